@@ -1,0 +1,324 @@
+/* kvattn: flash attention that reads any KV cache format in place.
+ *
+ * Conventions
+ *   - A function that can fail returns a kva_status and leaves a message for kva_last_error().
+ *     When it refuses its arguments, it has written nothing.
+ *   - A struct that begins with struct_size may grow at its end. Zero it and set struct_size to
+ *     its sizeof; a field that a later version adds will then keep today's behaviour.
+ *     kva_buffer, kva_tensor and kva_indices are embedded in those structs and never change.
+ *   - Extents count elements and strides count bytes. Enum values are fixed.
+ */
+#ifndef KVATTN_KVATTN_H
+#define KVATTN_KVATTN_H
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define KVA_API __attribute__((visibility("default")))
+#else
+#define KVA_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVA_VERSION_MAJOR 0
+#define KVA_VERSION_MINOR 1
+#define KVA_VERSION_PATCH 0
+
+/* The version of the library that is running, as "major.minor.patch". */
+KVA_API const char* kva_version(void);
+
+/* ---- Statuses ------------------------------------------------------------------------------ */
+
+typedef int32_t kva_status;
+enum {
+  KVA_OK = 0,
+  KVA_INVALID_ARGUMENT = 1,
+  KVA_UNSUPPORTED = 2, /* well formed, but beyond this build, backend or machine */
+  KVA_WORKSPACE_TOO_SMALL = 3,
+  KVA_OUT_OF_MEMORY = 4,
+  KVA_CANCELLED = 5, /* outputs may be partly written */
+  KVA_INTERNAL_ERROR = 6
+};
+
+KVA_API const char* kva_status_name(kva_status status);
+
+/* Why the latest failed call on this thread failed. Valid until the thread's next failure. */
+KVA_API const char* kva_last_error(void);
+
+/* ---- Formats ------------------------------------------------------------------------------- */
+
+typedef int32_t kva_format;
+enum {
+  KVA_FORMAT_F32 = 1,
+  KVA_FORMAT_F16 = 2,
+  KVA_FORMAT_BF16 = 3,
+  KVA_FORMAT_Q8_0 = 4,
+  KVA_FORMAT_Q5_1 = 5,
+  KVA_FORMAT_Q5_0 = 6,
+  KVA_FORMAT_Q4_1 = 7,
+  KVA_FORMAT_Q4_0 = 8,
+  KVA_FORMAT_IQ4_NL = 9,
+  KVA_FORMAT_TURBO2 = 10,
+  KVA_FORMAT_TURBO3 = 11,  /* revision B */
+  KVA_FORMAT_TURBO4 = 12,  /* revision B */
+  KVA_FORMAT_TURBO3A = 13, /* revision A */
+  KVA_FORMAT_TURBO4A = 14  /* revision A */
+};
+
+typedef struct kva_format_info {
+  size_t struct_size;
+  const char* name;
+  int64_t block_values; /* a row is a whole number of blocks */
+  int64_t block_bytes;
+  int64_t rotation_values; /* nonzero if the encoder rotates runs of this many values */
+} kva_format_info;
+
+/* Formats are numbered from 1 to this count. */
+KVA_API int32_t kva_format_count(void);
+KVA_API kva_status kva_format_describe(kva_format format, kva_format_info* info);
+/* Ignores letter case. */
+KVA_API kva_status kva_format_from_name(const char* name, kva_format* format);
+KVA_API kva_status kva_row_bytes(kva_format format, int64_t values, int64_t* bytes);
+
+/* ---- Operands ------------------------------------------------------------------------------ */
+
+typedef int32_t kva_memory;
+enum { KVA_MEMORY_HOST = 0 /* the handle is an address in this process */ };
+
+typedef struct kva_buffer {
+  kva_memory memory;
+  void* handle;
+  int64_t offset; /* in bytes */
+} kva_buffer;
+
+/* Rows of `size` packed values, indexed by batch, head and token. Strides may be in any order,
+ * negative or, for an input, zero. Host memory needs no alignment. An optional tensor is absent
+ * when it is zeroed. */
+typedef struct kva_tensor {
+  kva_buffer data;
+  kva_format format;
+  int64_t batches, heads, tokens, size;
+  int64_t batch_stride, head_stride, token_stride;
+} kva_tensor;
+
+typedef int32_t kva_index_type;
+enum { KVA_INDEX_I32 = 1, KVA_INDEX_I64 = 2 };
+
+/* A packed array of integers. Absent when zeroed. */
+typedef struct kva_indices {
+  kva_buffer data;
+  kva_index_type type;
+  int64_t count;
+} kva_indices;
+
+typedef int32_t kva_layout;
+enum {
+  KVA_TOKEN_MAJOR = 0, /* [batch][token][head][size], as in llama.cpp's cache */
+  KVA_HEAD_MAJOR = 1   /* [batch][head][token][size] */
+};
+
+/* Describes host memory that has no gaps. `data` may be null and filled in later. */
+KVA_API kva_status kva_tensor_init(kva_tensor* tensor, const void* data, kva_format format,
+                                   kva_layout layout, int64_t batches, int64_t heads,
+                                   int64_t tokens, int64_t size);
+
+/* ---- Contexts ------------------------------------------------------------------------------ */
+
+typedef int32_t kva_backend;
+enum {
+  KVA_BACKEND_CPU = 0,
+  KVA_BACKEND_REFERENCE = 1 /* float64, one thread: for checking answers */
+};
+
+/* A way to run: a backend and one of its variants. */
+typedef struct kva_target_info {
+  size_t struct_size;
+  kva_backend backend;
+  const char* backend_name;
+  const char* variant;     /* on the CPU, the instruction set */
+  const char* unavailable; /* why it cannot run on this machine; null if it can */
+} kva_target_info;
+
+/* Targets are numbered from 0. Each backend's variants come best first. */
+KVA_API int32_t kva_target_count(void);
+KVA_API kva_status kva_target_describe(int32_t index, kva_target_info* info);
+
+/* Must call task(argument, i) once for each i in [0, count), on any threads and in any order,
+ * and return when all have finished. */
+typedef void (*kva_parallel_for)(void* user, int32_t count, void (*task)(void*, int32_t),
+                                 void* argument);
+
+typedef struct kva_context_options {
+  size_t struct_size;
+  kva_backend backend;
+  int32_t device;                /* which of the backend's devices; the CPU has one */
+  const char* variant;           /* null: $KVATTN_ISA on the CPU, or else the best available */
+  int32_t threads;               /* 0: OpenMP's default */
+  kva_parallel_for parallel_for; /* null: OpenMP */
+  void* parallel_for_user;
+} kva_context_options;
+
+typedef struct kva_context_info {
+  size_t struct_size;
+  kva_backend backend;
+  const char* backend_name;
+  const char* variant;
+  const char* device_name; /* lives as long as the context */
+  int32_t threads;
+  int64_t workspace_bytes; /* what the context has allocated so far */
+} kva_context_info;
+
+/* A device, its threads and a workspace. Threads may share a context: calls that use its
+ * workspace take turns, and calls that bring their own run at once. */
+typedef struct kva_context kva_context;
+
+/* `options` may be null. */
+KVA_API kva_status kva_context_create(const kva_context_options* options, kva_context** context);
+KVA_API void kva_context_destroy(kva_context* context);
+KVA_API kva_status kva_context_describe(kva_context* context, kva_context_info* info);
+KVA_API kva_status kva_context_set_threads(kva_context* context, int32_t threads);
+
+/* Where and how one call runs. Every function that takes one also takes null. */
+typedef struct kva_launch {
+  size_t struct_size;
+  void* queue;          /* the device's stream or command buffer; null on the CPU */
+  kva_buffer workspace; /* zeroed: the context's own, which grows on demand */
+  int64_t workspace_bytes;
+  /* Polled during attention, by one thread at a time; nonzero ends it with KVA_CANCELLED. */
+  int32_t (*cancelled)(void* user);
+  void* cancelled_user;
+} kva_launch;
+
+/* Waits for the work on `queue` and reports its faults. CPU calls finish before they return. */
+KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
+
+/* ---- Attention ----------------------------------------------------------------------------- */
+
+typedef int32_t kva_precision;
+enum {
+  KVA_PRECISION_DEFAULT = 0, /* integer arithmetic where it meets the stated accuracy */
+  KVA_PRECISION_EXACT = 1    /* f32 arithmetic throughout */
+};
+
+/* Which key positions a query at position p sees, in addition to any mask. */
+typedef int32_t kva_window;
+enum {
+  KVA_WINDOW_ALL = 0,
+  KVA_WINDOW_CAUSAL = 1, /* up to p */
+  KVA_WINDOW_SLIDING = 2 /* from p - window_left to p + window_right, both included */
+};
+#define KVA_UNLIMITED INT64_MAX
+
+/* For each batch, head h and query, over the keys j that the query sees:
+ *
+ *   a[j]   = scale * dot(Q, K[j]) + logit_offset
+ *   a[j]   = softcap * tanh(a[j] / softcap)        if softcap is not 0
+ *   s[j]   = a[j] + slope(h) * mask[j]
+ *   Z      = sum(exp(s[j])) + exp(sinks[h])        the last term if there are sinks
+ *   output = sum(exp(s[j]) * V[j]) / Z             zeros if the query sees no key
+ *
+ * Shapes are (batches, heads, tokens, size). Outputs may not overlap any other operand. */
+typedef struct kva_attention {
+  size_t struct_size;
+
+  kva_tensor q;      /* (B, H, Nq, Dk) in f32, f16 or bf16 */
+  kva_tensor k;      /* (B, a divisor of H, Nkv, Dk); consecutive query heads share a head */
+  kva_tensor v;      /* (B, a divisor of H, Nkv, Dv); may lie inside K */
+  kva_tensor output; /* (B, H, Nq, Dv) in f32, f16 or bf16 */
+
+  /* Optional. */
+  kva_tensor log_sum_exp;   /* (B, H, Nq, 1) in f32: receives ln Z, or -infinity if Z is 0 */
+  kva_tensor mask;          /* (a divisor of B, a divisor of H, Nq or more, Nkv or more) in f32,
+                               f16 or bf16, repeated over batches and heads; -infinity hides */
+  kva_tensor sinks;         /* (1, H, 1, 1) in f32 */
+  kva_tensor logit_offsets; /* (B, H, Nq, 1) in f32 */
+
+  /* Optional, with one entry per sequence. */
+  kva_indices key_lengths;     /* default: all Nkv keys */
+  kva_indices query_positions; /* of the first query; default: the last query is at the last key */
+  kva_indices key_positions;   /* of the first key; default: 0. Needs query_positions. */
+
+  /* Optional: B rows of page numbers. K and V are then pools of shape (pages, heads, tokens per
+   * page, size), and Nkv is the number of tokens that one row of the table spans. */
+  kva_indices block_table;
+
+  float scale; /* taken as given, even 0 */
+  float softcap;
+  /* If positive, sets ALiBi's slope(h); otherwise slope(h) is 1. With ALiBi and no mask tensor,
+   * mask[j] is minus the distance between the positions of the query and the key. */
+  float alibi_max_bias;
+  kva_precision precision;
+  kva_window window;
+  int64_t window_left, window_right; /* for KVA_WINDOW_SLIDING; either may be KVA_UNLIMITED */
+} kva_attention;
+
+/* 1 / sqrt(head_size): the scale that most models use. */
+KVA_API float kva_usual_scale(int64_t head_size);
+
+typedef struct kva_plan {
+  size_t struct_size;
+  char kernel[128];        /* such as "cpu avx2 decode K=q8_0:int16 V=f16:f32" */
+  int64_t workspace_bytes; /* does not depend on the number of keys */
+  int64_t work_items;      /* pieces that can run side by side */
+  int64_t key_splits;      /* partial results that are merged for each row */
+} kva_plan;
+
+/* Says what kva_attend would do. Reads no operand, so handles may be null. */
+KVA_API kva_status kva_plan_attention(kva_context* context, const kva_attention* attention,
+                                      kva_plan* plan);
+
+/* Does ahead of time what a first kva_attend would do beside its work: on the CPU, growing the
+ * context's workspace and starting its threads. Reads no operand. */
+KVA_API kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
+                                         const kva_launch* launch);
+
+KVA_API kva_status kva_attend(kva_context* context, const kva_attention* attention,
+                              const kva_launch* launch);
+
+/* Joins results over disjoint sets of keys into the result over all of them. Give the sinks
+ * either here or to exactly one of the parts. */
+typedef struct kva_partials {
+  size_t struct_size;
+  int64_t count;
+  const kva_tensor* outputs;      /* count of (B, H, Nq, Dv) in f32, f16 or bf16 */
+  const kva_tensor* log_sum_exps; /* count of (B, H, Nq, 1) in f32 */
+  kva_tensor sinks;               /* optional */
+  kva_tensor output;              /* may be one of `outputs` */
+  kva_tensor log_sum_exp;         /* optional; may be one of `log_sum_exps` */
+} kva_partials;
+
+KVA_API kva_status kva_merge(kva_context* context, const kva_partials* partials,
+                             const kva_launch* launch);
+
+/* ---- Filling and reading caches ------------------------------------------------------------ */
+
+/* Encodes `values` (f32, f16 or bf16) into `cache`, which has the same shape. A block format
+ * refuses NaN, infinity and values that overflow its scale. Turbo formats store rotated values. */
+KVA_API kva_status kva_encode(kva_context* context, const kva_tensor* values,
+                              const kva_tensor* cache, const kva_launch* launch);
+
+/* Gives the values that attention sees. It does not undo a turbo format's rotation. */
+KVA_API kva_status kva_decode(kva_context* context, const kva_tensor* cache,
+                              const kva_tensor* values, const kva_launch* launch);
+
+typedef int32_t kva_rotation;
+enum {
+  KVA_ROTATE_TURBO = 1,        /* for Q, when K is in a turbo format */
+  KVA_ROTATE_TURBO_INVERSE = 2 /* for the output, when V is in a turbo format */
+};
+
+/* Rotates each run of 128 values (f32, f16 or bf16). `to` may be `from`. */
+KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const kva_tensor* from,
+                              const kva_tensor* to, const kva_launch* launch);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

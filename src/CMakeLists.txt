@@ -1,0 +1,64 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(kvattn_headers INTERFACE)
+target_include_directories(kvattn_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
+
+# Encoders must round once per written operation, and kernels fuse only where they say so.
+add_library(kvattn_internal INTERFACE)
+target_include_directories(kvattn_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(kvattn_internal INTERFACE -ffp-contract=off -fno-math-errno)
+target_compile_definitions(kvattn_internal INTERFACE KVATTN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kvattn_internal INTERFACE kvattn_headers OpenMP::OpenMP_CXX)
+
+add_library(kvattn_common OBJECT
+  api/context.cpp
+  api/formats.cpp
+  api/operations.cpp
+  api/status.cpp
+  backends/cpu/backend.cpp
+  backends/cpu/decode.cpp
+  backends/cpu/engine.cpp
+  backends/cpu/isa/portable.cpp
+  backends/cpu/masking.cpp
+  backends/cpu/prefill.cpp
+  backends/cpu/processor.cpp
+  backends/cpu/streamer.cpp
+  backends/cpu/team.cpp
+  backends/cpu/tile.cpp
+  core/convert.cpp
+  core/merge.cpp
+  core/partial.cpp
+  core/problem.cpp
+  core/view.cpp
+  formats/decode.cpp
+  formats/encode.cpp
+  formats/rotation.cpp
+  reference/reference.cpp)
+target_link_libraries(kvattn_common PRIVATE kvattn_internal)
+set(objects $<TARGET_OBJECTS:kvattn_common>)
+
+# Least demanding first: of an inline function that several objects hold, the linker keeps the
+# first copy.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_flags ${avx512bw_flags} -mavx512vnni)
+  foreach(isa avx2 avx512bw avx512)
+    add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
+    target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags})
+    target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
+    list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
+  endforeach()
+endif()
+
+add_library(kvattn SHARED ${objects})
+set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_link_options(kvattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+
+add_library(kvattn_static STATIC ${objects})
+set_target_properties(kvattn_static PROPERTIES OUTPUT_NAME kvattn)
+
+foreach(library kvattn kvattn_static)
+  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE OpenMP::OpenMP_CXX)
+  add_library(kvattn::${library} ALIAS ${library})
+endforeach()

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "core/backend.h"
+
+struct kva_context {
+  std::unique_ptr<kvattn::Backend> backend;
+  std::atomic<int> threads{1};
+
+  // Held for the whole of a call that uses the workspace.
+  std::mutex workspace_lock;
+  std::unique_ptr<std::byte[]> workspace;  // NOLINT(modernize-avoid-c-arrays): left untouched
+  std::atomic<int64_t> workspace_bytes{0};
+};

@@ -1,0 +1,144 @@
+// Entry points that work on tensors.
+#include <cstdio>
+#include <new>
+
+#include "api/boundary.h"
+#include "api/context.h"
+#include "core/convert.h"
+#include "core/merge.h"
+
+using namespace kvattn;
+
+namespace {
+
+void check_queue(const kva_context* context, const void* queue) {
+  non_null("context", context);
+  require(queue == nullptr, "queue is ", queue, ", but this backend has no queues; pass null");
+}
+
+kva_launch read_launch(const kva_context* context, const kva_launch* given) {
+  const auto launch = read_optional("launch", given);
+  check_queue(context, launch.queue);
+  return launch;
+}
+
+// The memory that one call works in: the caller's, or else the context's.
+class Workspace {
+ public:
+  Workspace(kva_context& context, const kva_launch& launch, int64_t needed)
+      : data_(address_of("workspace", launch.workspace)) {
+    if (data_ == nullptr) {
+      require(launch.workspace_bytes == 0, "workspace_bytes is ", launch.workspace_bytes,
+              ", but the workspace's handle is null");
+      borrow(context, needed);
+    } else if (launch.workspace_bytes < needed) {
+      fail(KVA_WORKSPACE_TOO_SMALL, "workspace_bytes is ", launch.workspace_bytes,
+           ", but this call needs ", needed, "; kva_plan_attention gives the size");
+    }
+  }
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+
+ private:
+  void borrow(kva_context& context, int64_t needed) {
+    lock_ = std::unique_lock(context.workspace_lock);
+    if (context.workspace_bytes < needed) {
+      context.workspace.reset();
+      context.workspace.reset(new (std::nothrow) std::byte[needed]);
+      context.workspace_bytes = context.workspace ? needed : 0;
+      if (!context.workspace)
+        fail(KVA_OUT_OF_MEMORY, "no memory for a workspace of ", needed, " bytes");
+    }
+    data_ = context.workspace.get();
+  }
+
+  std::byte* data_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+struct Call {
+  Call(const kva_context* context, const kva_attention* attention, Handles handles)
+      : backend(*non_null("context", context).backend),
+        problem(validate(read_sized("attention", attention), handles)),
+        plan(backend.plan(problem, context->threads)) {}
+
+  const Backend& backend;
+  Problem problem;
+  Plan plan;
+};
+
+}  // namespace
+
+kva_status kva_plan_attention(kva_context* context, const kva_attention* attention,
+                              kva_plan* plan) {
+  return guarded([&] {
+    const Call call(context, attention, Handles::optional);
+    const Target target = call.backend.target();
+    kva_plan result{.workspace_bytes = call.plan.workspace_bytes,
+                    .work_items = call.plan.items,
+                    .key_splits = call.plan.key_splits};
+    std::snprintf(result.kernel, sizeof result.kernel, "%s %s %s K=%s:%s V=%s:%s",
+                  target.backend_name, target.variant, call.plan.engine,
+                  call.problem.k.format->name, call.plan.key_arithmetic,
+                  call.problem.v.format->name, call.plan.value_arithmetic);
+    write_sized("plan", plan, result);
+  });
+}
+
+kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
+                                 const kva_launch* launch) {
+  return guarded([&] {
+    const Call call(context, attention, Handles::optional);
+    const Workspace workspace(*context, read_launch(context, launch), call.plan.workspace_bytes);
+    call.backend.prepare(call.plan);
+  });
+}
+
+kva_status kva_attend(kva_context* context, const kva_attention* attention,
+                      const kva_launch* launch) {
+  return guarded([&] {
+    const Call call(context, attention, Handles::required);
+    const kva_launch how = read_launch(context, launch);
+    const Workspace workspace(*context, how, call.plan.workspace_bytes);
+    const Cancellation cancellation{how.cancelled, how.cancelled_user};
+    if (call.backend.run(call.problem, call.plan, workspace.data(), cancellation) ==
+        Outcome::cancelled) {
+      fail(KVA_CANCELLED, "the launch's callback cancelled attention");
+    }
+  });
+}
+
+kva_status kva_synchronize(kva_context* context, void* queue) {
+  return guarded([&] { check_queue(context, queue); });
+}
+
+kva_status kva_merge(kva_context* context, const kva_partials* partials, const kva_launch* launch) {
+  return guarded([&] {
+    read_launch(context, launch);
+    merge(read_sized("partials", partials));
+  });
+}
+
+kva_status kva_encode(kva_context* context, const kva_tensor* values, const kva_tensor* cache,
+                      const kva_launch* launch) {
+  return guarded([&] {
+    read_launch(context, launch);
+    encode(non_null("values", values), non_null("cache", cache));
+  });
+}
+
+kva_status kva_decode(kva_context* context, const kva_tensor* cache, const kva_tensor* values,
+                      const kva_launch* launch) {
+  return guarded([&] {
+    read_launch(context, launch);
+    decode(non_null("cache", cache), non_null("values", values));
+  });
+}
+
+kva_status kva_rotate(kva_context* context, kva_rotation rotation, const kva_tensor* from,
+                      const kva_tensor* to, const kva_launch* launch) {
+  return guarded([&] {
+    read_launch(context, launch);
+    rotate(rotation, non_null("from", from), non_null("to", to));
+  });
+}

@@ -1,0 +1,104 @@
+// Chooses an instruction set for a context, and an engine for each call.
+#include "backends/cpu/backend.h"
+
+#include <strings.h>
+
+#include <cstdlib>
+
+#include "backends/cpu/engine.h"
+#include "backends/cpu/processor.h"
+#include "core/error.h"
+
+namespace kvattn::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  const char* lack;
+
+  [[nodiscard]] Target target() const {
+    static const unsigned features = processor_features();  // slow to ask in a virtual machine
+    return {KVA_BACKEND_CPU, "cpu", name, (kernels->needs & ~features) == 0 ? nullptr : lack};
+  }
+};
+
+constexpr std::array kInstructionSets{
+#ifdef __x86_64__
+    InstructionSet{"avx512", &kAvx512Kernels, "the processor lacks AVX-512 with VNNI"},
+    InstructionSet{"avx512bw", &kAvx512BwKernels, "the processor lacks AVX-512"},
+    InstructionSet{"avx2", &kAvx2Kernels, "the processor lacks AVX2 with FMA and F16C"},
+#endif
+    InstructionSet{"portable", &kPortableKernels, nullptr},
+};
+
+const InstructionSet& choose_instruction_set(const char* variant) {
+  const char* source = variant != nullptr ? "variant" : "KVATTN_ISA";
+  const char* wanted = variant != nullptr ? variant : std::getenv(source);
+  const bool forced = wanted != nullptr && *wanted != '\0';
+  std::string choices;
+  for (const InstructionSet& set : kInstructionSets) {
+    const char* unavailable = set.target().unavailable;
+    if (forced ? strcasecmp(wanted, set.name) == 0 : unavailable == nullptr) {
+      if (unavailable != nullptr)
+        fail(KVA_UNSUPPORTED, source, " is '", wanted, "', but ", unavailable);
+      return set;
+    }
+    choices.append(choices.empty() ? "" : ", ").append(set.name);
+  }
+  fail(KVA_INVALID_ARGUMENT, source, " is '", wanted, "'; choose from ", choices);
+}
+
+// Up to 8 queries always stream, so that a draft token gets the same bits alone or in a batch.
+// With 16 rows or fewer, decoding a tile would cost more than it saves.
+const Engine& engine_for(const Problem& problem) {
+  return problem.q.tokens <= 8 || rows_per_group(problem) <= 16 ? kDecode : kPrefill;
+}
+
+class Cpu final : public Backend {
+ public:
+  explicit Cpu(const kva_context_options& options)
+      : set_(choose_instruction_set(options.variant)),
+        parallel_for_{options.parallel_for, options.parallel_for_user} {}
+
+  [[nodiscard]] Target target() const override { return set_.target(); }
+  [[nodiscard]] const char* device_name() const override { return name_.c_str(); }
+  [[nodiscard]] int threads_for(int requested) const override {
+    return requested > 0 ? requested : default_threads();
+  }
+
+  [[nodiscard]] Plan plan(const Problem& problem, int threads) const override {
+    const Engine& engine = engine_for(problem);
+    Plan plan = engine.plan(problem, *set_.kernels, threads);
+    plan.engine = engine.name;
+    return plan;
+  }
+
+  void prepare(const Plan& plan) const override {
+    const Plan busy{.threads = plan.threads, .items = plan.threads};
+    Team(parallel_for_, busy, {}).run([](int /*worker*/) {});
+  }
+
+  Outcome run(const Problem& problem, const Plan& plan, std::byte* workspace,
+              const Cancellation& cancellation) const override {
+    Team team(parallel_for_, plan, cancellation);
+    return engine_for(problem).run(problem, *set_.kernels, plan, workspace, team);
+  }
+
+ private:
+  const InstructionSet& set_;
+  ParallelFor parallel_for_;
+  std::string name_ = processor_name();
+};
+
+}  // namespace
+
+int target_count() { return kInstructionSets.size(); }
+
+Target target(int index) { return kInstructionSets[index].target(); }
+
+std::unique_ptr<Backend> create(const kva_context_options& options) {
+  return std::make_unique<Cpu>(options);
+}
+
+}  // namespace kvattn::cpu

@@ -1,0 +1,11 @@
+namespace kvattn::cpu {
+constexpr int kLanes = 8;
+}  // namespace kvattn::cpu
+
+#include "backends/cpu/simd/avx2.h"
+// The kernels are written in the vocabulary above.
+#include "backends/cpu/kernels/table_int16.h"
+
+namespace kvattn::cpu {
+constinit const Kernels kAvx2Kernels = int16_kernels(kAvx2);
+}  // namespace kvattn::cpu

@@ -1,0 +1,11 @@
+namespace kvattn::cpu {
+constexpr int kLanes = 16;
+}  // namespace kvattn::cpu
+
+#include "backends/cpu/simd/avx512.h"
+// The kernels are written in the vocabulary above.
+#include "backends/cpu/kernels/table_int16.h"
+
+namespace kvattn::cpu {
+constinit const Kernels kAvx512BwKernels = int16_kernels(kAvx2 | kAvx512);
+}  // namespace kvattn::cpu

@@ -1,0 +1,61 @@
+// Reading f32, f16 and bf16: rows of the cache, and masks.
+#pragma once
+
+#include "backends/cpu/kernels/math.h"
+
+namespace kvattn::cpu {
+namespace {
+
+template <const Format& F>
+KVATTN_INLINE F32 load_floats(const std::byte* row, int index) {
+  const std::byte* from = row + ptrdiff_t{index} * F.block_bytes();
+  if constexpr (F.encoding == Encoding::f32) return read<F32>(from);
+  if constexpr (F.encoding == Encoding::f16) return load_f16(from);
+  if constexpr (F.encoding == Encoding::bf16) return load_bf16(from);
+}
+
+template <const Format& F>
+void widen_floats(const std::byte* row, int size, float* padded) {
+  int done = 0;
+#pragma GCC unroll 4
+  for (; done + kLanes <= size; done += kLanes) store(padded + done, load_floats<F>(row, done));
+  if (done < size) {  // a whole vector could cross into an unmapped page
+    std::array<std::byte, sizeof(F32)> tail{};
+    std::memcpy(tail.data(), row + F.row_bytes(done), F.row_bytes(size - done));
+    store(padded + done, load_floats<F>(tail.data(), 0));
+    done += kLanes;
+  }
+  for (; done % kGroup != 0; done += kLanes) store(padded + done, F32{});
+}
+
+inline Coverage survey_mask(std::span<const MaskRow> rows, Range bytes, uint32_t hidden) {
+  constexpr int64_t kStep = sizeof(I32);
+  if (bytes.size() < kStep) return Coverage::mixed;
+  const I32 pattern = splat(static_cast<int32_t>(hidden));
+  I32 any_set{};
+  I32 all_set = pattern;
+  for (const MaskRow& row : rows) {
+    const auto look = [&](int64_t at) {
+      const auto entries = read<I32>(row.entries + at);
+      any_set |= entries;
+      all_set &= entries;
+    };
+    for (int64_t at = bytes.begin; at < bytes.end - kStep; at += kStep) look(at);
+    look(bytes.end - kStep);
+  }
+  if (differing_lanes(any_set, I32{}) == 0) return Coverage::open;
+  const bool all_hidden =
+      (differing_lanes(any_set, pattern) | differing_lanes(all_set, pattern)) == 0;
+  return all_hidden ? Coverage::hidden : Coverage::mixed;
+}
+
+inline uint64_t visible_bits(const float* bias) {
+  uint64_t bits = 0;
+  for (int i = 0; i < 64; i += kLanes) {
+    bits |= uint64_t{differing_lanes(read<I32>(bias + i), as<I32>(splat(kHidden)))} << i;
+  }
+  return bits;
+}
+
+}  // namespace
+}  // namespace kvattn::cpu

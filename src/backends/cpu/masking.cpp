@@ -1,0 +1,58 @@
+#include "backends/cpu/masking.h"
+
+#include "formats/codec.h"
+
+namespace kvattn::cpu {
+
+Masking::Masking(const Problem& problem, const Kernels& kernels)
+    : problem_(problem), kernels_(kernels) {
+  if (!problem.mask) return;
+  entry_bytes_ = problem.mask.format->block_bytes();
+  const std::array hidden{kHidden, kHidden};
+  encode_row(*problem.mask.format, hidden.data(), 4 / entry_bytes_,
+             reinterpret_cast<std::byte*>(&hidden_pattern_));
+}
+
+Coverage Masking::coverage(std::span<const MaskRow> rows, Range tile) const {
+  // Windows move forward with the query, so the first and the last row bound the others.
+  const Range first = rows.front().window;
+  const Range last = rows.back().window;
+  if (tile.within({first.begin, last.end}).empty()) return Coverage::hidden;
+  const Coverage masked =
+      problem_.mask ? kernels_.survey_mask(rows, bytes(tile), hidden_pattern_) : Coverage::open;
+  if (masked != Coverage::open) return masked;
+  const bool plain = tile.within(first).within(last) == tile && !problem_.biased_by_distance();
+  return plain ? Coverage::open : Coverage::mixed;
+}
+
+void Masking::fill_bias(const MaskRow& row, Range tile, std::span<float> bias) const {
+  const Range seen = row.window.within(tile).shifted(-tile.begin);
+  if (seen.empty()) {
+    std::ranges::fill(bias, kHidden);
+    return;
+  }
+  if (problem_.mask) {
+    kernels_.of(*problem_.mask.format)
+        .to_floats(row.entries + bytes(tile).begin, static_cast<int>(tile.size()), bias.data());
+  } else if (problem_.biased_by_distance()) {
+    const auto ahead = static_cast<double>(tile.begin - row.position);
+    for (int i = 0; i < static_cast<int>(seen.end); ++i)
+      bias[i] = -std::abs(static_cast<float>(ahead + i));
+  } else {
+    std::ranges::fill(bias, 0.0F);
+  }
+  std::ranges::fill(bias.first(seen.begin), kHidden);
+  std::ranges::fill(bias.subspan(seen.end), kHidden);
+}
+
+void Masking::prefetch(std::span<const MaskRow> rows, Range tile) const {
+  if (!problem_.mask) return;
+  const Range span = bytes(tile);
+  for (const MaskRow& row : rows) {
+    for (int64_t at = span.begin; at < span.end; at += kCacheLine)
+      __builtin_prefetch(row.entries + at);
+    __builtin_prefetch(row.entries + span.end - 1);
+  }
+}
+
+}  // namespace kvattn::cpu

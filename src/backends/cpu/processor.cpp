@@ -1,0 +1,44 @@
+#include "backends/cpu/processor.h"
+
+#include "backends/cpu/kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace kvattn::cpu {
+
+#ifdef __x86_64__
+
+unsigned processor_features() {
+  __builtin_cpu_init();
+  std::array<unsigned, 4> basic{};
+  __get_cpuid(1, basic.data(), &basic[1], &basic[2], &basic[3]);
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (basic[2] & bit_F16C) != 0;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = __builtin_cpu_supports("avx512vnni");
+  return (avx2 ? kAvx2 : 0U) | (avx512 ? kAvx512 : 0U) | (vnni ? kVnni : 0U);
+}
+
+std::string processor_name() {
+  std::array<unsigned, 13> words{};  // 48 characters and a terminator
+  for (size_t part = 0; part < 3; ++part) {
+    unsigned* to = &words[4 * part];
+    __get_cpuid(0x80000002 + part, to, to + 1, to + 2, to + 3);
+  }
+  std::string name(reinterpret_cast<const char*>(words.data()));
+  name.erase(name.find_last_not_of(' ') + 1);
+  name.erase(0, name.find_first_not_of(' '));
+  return name.empty() ? "x86-64" : name;
+}
+
+#else
+
+unsigned processor_features() { return 0; }
+std::string processor_name() { return "host processor"; }
+
+#endif
+
+}  // namespace kvattn::cpu

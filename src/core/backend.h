@@ -1,0 +1,59 @@
+// What a backend is to the layers above it. A call is validate, plan, run.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace kvattn {
+
+struct Target {
+  kva_backend backend;
+  const char* backend_name;
+  const char* variant;
+  const char* unavailable;  // null if it can run here
+};
+
+// Decided once per call; sizing the workspace and running both read it.
+struct Plan {
+  const char* engine = "";
+  // What multiplies K and V: "int16", "f32", ...
+  const char* key_arithmetic = "";
+  const char* value_arithmetic = "";
+  int threads = 1;
+  int64_t workspace_bytes = 0;
+  // Work is cut along four axes: batches, groups of heads, a group's rows, and keys.
+  int64_t groups_per_item = 1;
+  int64_t rows_per_item = 1;
+  int64_t key_splits = 1;
+  int64_t items = 0;
+};
+
+struct Cancellation {
+  int32_t (*poll)(void*) = nullptr;
+  void* user = nullptr;
+
+  [[nodiscard]] bool requested() const { return poll != nullptr && poll(user) != 0; }
+};
+
+enum class Outcome { finished, cancelled };
+
+// Holds no state that a call changes, so calls may run at once.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Target target() const = 0;
+  [[nodiscard]] virtual const char* device_name() const = 0;
+  // How many threads a request gets; 0 asks for the default.
+  [[nodiscard]] virtual int threads_for(int requested) const = 0;
+
+  [[nodiscard]] virtual Plan plan(const Problem& problem, int threads) const = 0;
+  virtual void prepare(const Plan& plan) const = 0;
+  // `workspace` has the plan's size, any alignment and any contents.
+  virtual Outcome run(const Problem& problem, const Plan& plan, std::byte* workspace,
+                      const Cancellation& cancellation) const = 0;
+};
+
+}  // namespace kvattn

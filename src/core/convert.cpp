@@ -1,0 +1,100 @@
+#include "core/convert.h"
+
+#include "core/error.h"
+#include "core/float_mode.h"
+#include "core/integers.h"
+#include "core/view.h"
+#include "formats/codec.h"
+#include "formats/rotation.h"
+
+namespace kvattn {
+namespace {
+
+// A run of a row's values, decoded: a whole number of blocks in any format.
+struct Run {
+  RowIndex at;
+  Range columns;
+  float* values;
+};
+
+template <class Visit>
+void for_each_run(const View& from, Visit visit) {
+  if (from.size == 0) return;
+  const FloatMode mode(Subnormals::keep);
+  std::array<float, kMaxBlockValues> values{};
+  for_each_row(from, [&](const RowIndex& at) {
+    for (int64_t run = 0; run < ceil_div(from.size, kMaxBlockValues); ++run) {
+      const Range columns = piece(run, kMaxBlockValues, from.size);
+      decode_row(*from.format, from.row(at) + from.format->row_bytes(columns.begin), columns.size(),
+                 values.data());
+      visit(Run{at, columns, values.data()});
+    }
+  });
+}
+
+void store(const Run& run, const View& to) {
+  encode_row(*to.format, run.values, run.columns.size(),
+             to.row(run.at) + to.format->row_bytes(run.columns.begin));
+}
+
+void check_pair(const View& from, const View& to) {
+  require_shape(to, from);
+  require_writable(to);
+  require_same_or_apart(to, from);
+}
+
+void require_encodable(const Run& run, const Format& format) {
+  for (int64_t first = 0; first < run.columns.size(); first += format.block_values) {
+    const float* block = run.values + first;
+    if (is_encodable(format, block)) continue;
+    const float* worst =
+        std::ranges::max_element(block, block + format.block_values, {}, [](float x) {
+          return std::bit_cast<uint32_t>(x) << 1;  // orders by magnitude, with NaN on top
+        });
+    fail(KVA_INVALID_ARGUMENT, "values holds ", *worst, " at batch ", run.at.batch, ", head ",
+         run.at.head, ", token ", run.at.token, ", index ",
+         run.columns.begin + (worst - run.values), "; ", format.name,
+         " needs finite values whose block scale fits f16");
+  }
+}
+
+}  // namespace
+
+void encode(const kva_tensor& values, const kva_tensor& cache) {
+  const View from = view_of("values", values, Handles::required);
+  const View to = view_of("cache", cache, Handles::required);
+  require_float(from);
+  check_pair(from, to);
+  if (!to.format->is_float()) {
+    for_each_run(from, [&](const Run& run) { require_encodable(run, *to.format); });
+  }
+  for_each_run(from, [&](const Run& run) { store(run, to); });
+}
+
+void decode(const kva_tensor& cache, const kva_tensor& values) {
+  const View from = view_of("cache", cache, Handles::required);
+  const View to = view_of("values", values, Handles::required);
+  require_float(to);
+  check_pair(from, to);
+  for_each_run(from, [&](const Run& run) { store(run, to); });
+}
+
+void rotate(kva_rotation rotation, const kva_tensor& from, const kva_tensor& to) {
+  static_assert(kRotationValues == kMaxBlockValues, "a run must be one rotation");
+  require(rotation == KVA_ROTATE_TURBO || rotation == KVA_ROTATE_TURBO_INVERSE, "rotation is ",
+          rotation, "; use KVA_ROTATE_TURBO or KVA_ROTATE_TURBO_INVERSE");
+  const View input = view_of("from", from, Handles::required);
+  const View output = view_of("to", to, Handles::required);
+  require_float(input);
+  require_float(output);
+  require(input.size % kRotationValues == 0, "from has size ", input.size,
+          ", but the rotation works on runs of ", kRotationValues, "; pad it with zeros to ",
+          round_up(input.size, kRotationValues));
+  check_pair(input, output);
+  for_each_run(input, [&](const Run& run) {
+    rotate(run.values, rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse);
+    store(run, output);
+  });
+}
+
+}  // namespace kvattn

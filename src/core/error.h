@@ -1,0 +1,29 @@
+// Failures travel as exceptions inside the library and become statuses at its edge.
+#pragma once
+
+#include <kvattn/kvattn.h>
+
+#include <sstream>
+#include <stdexcept>
+
+namespace kvattn {
+
+struct Error : std::runtime_error {
+  Error(kva_status code, const std::string& message) : std::runtime_error(message), status(code) {}
+  kva_status status;
+};
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(kva_status status, Parts... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(status, message.str());
+}
+
+// The message names the argument, its value and the rule. It is only built on failure.
+template <class... Parts>
+void require(bool holds, Parts... parts) {
+  if (!holds) fail(KVA_INVALID_ARGUMENT, parts...);
+}
+
+}  // namespace kvattn

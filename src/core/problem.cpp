@@ -1,0 +1,164 @@
+#include "core/problem.h"
+
+#include <numeric>
+
+#include "core/error.h"
+
+namespace kvattn {
+namespace {
+
+bool divides(int64_t divisor, int64_t value) { return divisor > 0 && value % divisor == 0; }
+
+void check_cache(const Problem& problem, const View& cache) {
+  require(cache.size >= 1, cache.name, " has head size ", cache.size, "; it must be at least 1");
+  if (cache.size > kMaxHeadSize) {
+    fail(KVA_UNSUPPORTED, cache.name, " has head size ", cache.size, "; the limit is ",
+         kMaxHeadSize);
+  }
+  require(divides(cache.heads, problem.q.heads), cache.name, " has ", cache.heads,
+          " heads, which must divide q's ", problem.q.heads);
+  require(problem.block_table || cache.batches == problem.q.batches, cache.name, " has ",
+          cache.batches, " batches, but q has ", problem.q.batches,
+          "; to share one cache, give it a batch_stride of 0");
+}
+
+void check_operands(const Problem& problem) {
+  const View& q = problem.q;
+  const View& k = problem.k;
+  const View& v = problem.v;
+  require_float(q);
+  require(q.heads >= 1, "q has ", q.heads, " heads; it needs at least 1");
+  check_cache(problem, k);
+  check_cache(problem, v);
+  require(k.size == q.size, "k has head size ", k.size, ", but q has ", q.size);
+  require_shape(v, {k.batches, v.heads, k.tokens, v.size});
+  require_float(problem.output);
+  require_shape(problem.output, {q.batches, q.heads, q.tokens, v.size});
+  require_scalars(problem.log_sum_exp, q);
+  require_scalars(problem.logit_offsets, q);
+  require_scalars(problem.sinks, {1, q.heads, 1});
+  for (const View* output : {&problem.output, &problem.log_sum_exp}) {
+    require_writable(*output);
+    require_apart(*output, {&q, &k, &v, &problem.mask, &problem.sinks, &problem.logit_offsets});
+  }
+  require_apart(problem.log_sum_exp, {&problem.output});
+}
+
+int64_t count_keys(const Problem& problem) {
+  if (!problem.block_table) return problem.k.tokens;
+  if (problem.q.batches == 0) return 0;
+  require(divides(problem.q.batches, problem.block_table.count), "block_table has ",
+          problem.block_table.count, " entries, but needs an equal number for each of ",
+          problem.q.batches, " sequences");
+  require(problem.k.tokens >= 1, "k has pages of 0 tokens; a page needs at least 1");
+  return checked_product("block_table", problem.block_table.count / problem.q.batches,
+                         problem.k.tokens);
+}
+
+void check_mask(const Problem& problem) {
+  const View& mask = problem.mask;
+  if (!mask || problem.q.rows() == 0) return;
+  require_float(mask);
+  require(divides(mask.batches, problem.q.batches), "mask has ", mask.batches,
+          " batches, which must divide q's ", problem.q.batches);
+  require(divides(mask.heads, problem.q.heads), "mask has ", mask.heads,
+          " heads, which must divide q's ", problem.q.heads);
+  require(mask.tokens >= problem.q.tokens, "mask has ", mask.tokens, " rows, but there are ",
+          problem.q.tokens, " queries");
+  require(mask.size >= problem.keys, "mask has ", mask.size, " columns, but there are ",
+          problem.keys, " keys");
+}
+
+void check_sequence_counts(const Problem& problem) {
+  for (const IndexView& array :
+       {problem.key_lengths, problem.query_positions, problem.key_positions}) {
+    require(!array || array.count == problem.q.batches, array.name, " has ", array.count,
+            " entries, but there are ", problem.q.batches, " sequences");
+  }
+  require(!problem.key_positions || problem.query_positions,
+          "key_positions is given without query_positions; give both");
+}
+
+void check_sequence(const Problem& problem, int64_t batch) {
+  for (const IndexView& positions : {problem.query_positions, problem.key_positions}) {
+    if (!positions) continue;
+    require(positions[batch] >= -kMaxPosition && positions[batch] <= kMaxPosition, positions.name,
+            "[", batch, "] is ", positions[batch], "; positions must be within 2^59 of 0");
+  }
+  const int64_t length = problem.sequence(batch).keys;
+  require(length >= 0 && length <= problem.keys, "key_lengths[", batch, "] is ", length,
+          ", but must be from 0 to the ", problem.keys, " keys that ",
+          problem.block_table ? "block_table spans" : "k holds");
+  for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens) {
+    const int64_t page = problem.page_of(batch, key).batch;
+    require(page >= 0 && page < problem.k.batches, "block_table names page ", page, " for key ",
+            key, " of sequence ", batch, ", but k has ", problem.k.batches, " pages");
+  }
+}
+
+void read_options(const kva_attention& attention, Problem& problem) {
+  const auto finite = [](const char* name, float value) {
+    require(std::isfinite(value), name, " is ", value, "; it must be finite");
+    return value;
+  };
+  problem.scale = finite("scale", attention.scale);
+  problem.softcap = std::abs(finite("softcap", attention.softcap));  // the cap is even in it
+  problem.alibi_max_bias = finite("alibi_max_bias", attention.alibi_max_bias);
+
+  require(
+      attention.precision == KVA_PRECISION_DEFAULT || attention.precision == KVA_PRECISION_EXACT,
+      "precision is ", attention.precision, "; use KVA_PRECISION_DEFAULT or KVA_PRECISION_EXACT");
+  problem.exact = attention.precision == KVA_PRECISION_EXACT;
+}
+
+void read_window(const kva_attention& attention, Problem& problem) {
+  const int64_t left = attention.window_left;
+  const int64_t right = attention.window_right;
+  if (attention.window == KVA_WINDOW_SLIDING) {
+    require(left >= 0 && right >= 0, "window_left is ", left, " and window_right is ", right,
+            "; neither can be negative (KVA_UNLIMITED lifts a limit)");
+    problem.window_left = std::min(left, kNoWindow);
+    problem.window_right = std::min(right, kNoWindow);
+    return;
+  }
+  require(attention.window == KVA_WINDOW_ALL || attention.window == KVA_WINDOW_CAUSAL, "window is ",
+          attention.window, "; use KVA_WINDOW_ALL, KVA_WINDOW_CAUSAL or KVA_WINDOW_SLIDING");
+  require(left == 0 && right == 0, "window_left is ", left, " and window_right is ", right,
+          ", but they apply only to KVA_WINDOW_SLIDING");
+  if (attention.window == KVA_WINDOW_CAUSAL) problem.window_right = 0;
+}
+
+}  // namespace
+
+Problem validate(const kva_attention& attention, Handles handles) {
+  Problem problem{
+      .q = view_of("q", attention.q, handles),
+      .k = view_of("k", attention.k, handles),
+      .v = view_of("v", attention.v, handles),
+      .output = view_of("output", attention.output, handles),
+      .log_sum_exp = optional_view_of("log_sum_exp", attention.log_sum_exp, handles),
+      .mask = optional_view_of("mask", attention.mask, handles),
+      .sinks = optional_view_of("sinks", attention.sinks, handles),
+      .logit_offsets = optional_view_of("logit_offsets", attention.logit_offsets, handles),
+      .key_lengths = optional_view_of("key_lengths", attention.key_lengths, handles),
+      .query_positions = optional_view_of("query_positions", attention.query_positions, handles),
+      .key_positions = optional_view_of("key_positions", attention.key_positions, handles),
+      .block_table = optional_view_of("block_table", attention.block_table, handles),
+  };
+  check_operands(problem);
+  problem.keys = count_keys(problem);
+  checked_product("the number of scores", problem.q.rows(), problem.keys);
+  problem.group_size =
+      std::gcd(problem.q.heads / problem.k.heads, problem.q.heads / problem.v.heads);
+  check_mask(problem);
+  check_sequence_counts(problem);
+  read_options(attention, problem);
+  read_window(attention, problem);
+  if (handles == Handles::required &&
+      (problem.key_lengths || problem.query_positions || problem.block_table)) {
+    for (int64_t batch = 0; batch < problem.q.batches; ++batch) check_sequence(problem, batch);
+  }
+  return problem;
+}
+
+}  // namespace kvattn

@@ -1,0 +1,174 @@
+#include "core/view.h"
+
+#include "core/error.h"
+#include "core/integers.h"
+
+namespace kvattn {
+namespace {
+
+// Far beyond any address space, and small enough that sums of a few such numbers cannot overflow.
+constexpr int64_t kMaxMagnitude = int64_t{1} << 59;
+
+struct Axis {
+  const char* name;
+  int64_t extent, stride;
+};
+
+std::array<Axis, 3> axes_of(const View& view) {
+  return {{{"batch_stride", view.batches, view.batch_stride},
+           {"head_stride", view.heads, view.head_stride},
+           {"token_stride", view.tokens, view.token_stride}}};
+}
+
+// The bytes that the rows span, relative to the first row.
+Range span_of(const View& view) {
+  Range span{0, view.row_bytes()};
+  for (const Axis& axis : axes_of(view)) {
+    const int64_t reach = checked_product(view.name, axis.extent - 1, axis.stride);
+    (reach < 0 ? span.begin : span.end) += reach;
+  }
+  return span;
+}
+
+// Whether the first row of `other` starts within `view`, at a byte that surely belongs to it.
+bool covers_start(const View& view, const View& other) {
+  const Range span = span_of(view);
+  const bool has_gaps = span.size() > view.rows() * view.row_bytes();
+  const Range sure = has_gaps ? Range{0, view.row_bytes()} : span;
+  const auto distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(other.data) -
+                                             reinterpret_cast<uintptr_t>(view.data));
+  return sure.begin <= distance && distance < sure.end;
+}
+
+bool has_bytes(const View& view) { return view.data != nullptr && view.rows() * view.size > 0; }
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  return stream << "(batches " << shape.batches << ", heads " << shape.heads << ", tokens "
+                << shape.tokens << ", size " << shape.size << ")";
+}
+
+const Format& format_of(const char* name, kva_format id) {
+  require(id >= 1 && id <= std::ssize(kFormats), name, " has unknown format ", id,
+          "; formats are numbered from 1 to ", kFormats.size());
+  return *kFormats[id - 1];
+}
+
+int64_t checked_product(const char* name, int64_t a, int64_t b) {
+  int64_t product = 0;
+  require(!__builtin_mul_overflow(a, b, &product) && product <= kMaxMagnitude &&
+              product >= -kMaxMagnitude,
+          name, " overflows: ", a, " times ", b, " is beyond 2^59");
+  return product;
+}
+
+int64_t checked_row_bytes(const char* name, const Format& format, int64_t values) {
+  require(values >= 0, name, " has size ", values, ", which is negative");
+  const int64_t bytes = checked_product(name, values / format.block_values, format.block_bytes());
+  require(values % format.block_values == 0, name, " has size ", values, ", but ", format.name,
+          " stores blocks of ", format.block_values, "; pad it to ",
+          round_up(values, format.block_values), " or use f16");
+  return bytes;
+}
+
+std::byte* address_of(const char* name, const kva_buffer& buffer) {
+  if (buffer.memory != KVA_MEMORY_HOST) {
+    fail(KVA_UNSUPPORTED, name, " has memory kind ", buffer.memory,
+         ", but this context takes only KVA_MEMORY_HOST");
+  }
+  require(buffer.offset >= 0 && buffer.offset <= kMaxMagnitude, name, " has offset ", buffer.offset,
+          "; it must be from 0 to 2^59");
+  if (buffer.handle == nullptr) return nullptr;
+  return static_cast<std::byte*>(buffer.handle) + buffer.offset;
+}
+
+View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
+  const View view{{tensor.batches, tensor.heads, tensor.tokens, tensor.size},
+                  name,
+                  &format_of(name, tensor.format),
+                  address_of(name, tensor.data),
+                  tensor.batch_stride,
+                  tensor.head_stride,
+                  tensor.token_stride};
+  require(view.batches >= 0 && view.heads >= 0 && view.tokens >= 0, name, " has shape ",
+          view.shape(), "; extents cannot be negative");
+  int64_t elements = std::max({checked_row_bytes(name, *view.format, view.size), int64_t{1}});
+  for (const Axis& axis : axes_of(view)) {
+    elements = checked_product(name, elements, std::max<int64_t>(axis.extent, 1));
+    checked_product(name, std::max<int64_t>(axis.extent, 1), axis.stride);
+  }
+  require(view.data != nullptr || handles == Handles::optional || view.rows() * view.size == 0,
+          name, " has shape ", view.shape(), ", but its handle is null");
+  return view;
+}
+
+View optional_view_of(const char* name, const kva_tensor& tensor, Handles handles) {
+  const Shape shape{tensor.batches, tensor.heads, tensor.tokens, tensor.size};
+  if (tensor.data.handle == nullptr && tensor.format == 0 && shape == Shape{}) return {};
+  return view_of(name, tensor, handles);
+}
+
+IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles) {
+  if (indices.data.handle == nullptr && indices.type == 0 && indices.count == 0) return {};
+  require(indices.type == KVA_INDEX_I32 || indices.type == KVA_INDEX_I64, name,
+          " has unknown type ", indices.type, "; use KVA_INDEX_I32 or KVA_INDEX_I64");
+  require(indices.count >= 0, name, " has count ", indices.count, ", which is negative");
+  const IndexView view{name, address_of(name, indices.data), indices.type == KVA_INDEX_I32 ? 4 : 8,
+                       indices.count};
+  checked_product(name, view.count, view.width);
+  require(view.data != nullptr || handles == Handles::optional || view.count == 0, name,
+          " has count ", view.count, ", but its handle is null");
+  return view;
+}
+
+void require_shape(const View& view, const Shape& shape) {
+  require(!view || view.shape() == shape, view.name, " has shape ", view.shape(),
+          ", but must have ", shape);
+}
+
+void require_float(const View& view) {
+  if (!view) return;
+  require(view.format->is_float(), view.name, " has format ", view.format->name,
+          ", but must be f32, f16 or bf16");
+}
+
+void require_scalars(const View& view, const Shape& rows) {
+  if (!view) return;
+  require(view.format == &formats::f32, view.name, " has format ", view.format->name,
+          ", but must be f32");
+  require_shape(view, {rows.batches, rows.heads, rows.tokens, 1});
+}
+
+void require_writable(const View& view) {
+  if (!view || view.rows() == 0) return;
+  auto axes = axes_of(view);
+  std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
+  int64_t covered = view.row_bytes();
+  for (const Axis& axis : axes) {
+    require(axis.extent == 1 || std::abs(axis.stride) >= covered, view.name, " has ", axis.name,
+            " ", axis.stride, ", so its rows overlap; it must be at least ", covered);
+    covered += (axis.extent - 1) * std::abs(axis.stride);
+  }
+}
+
+void require_apart(const View& output, std::initializer_list<const View*> others) {
+  for (const View* other : others) {
+    if (!has_bytes(output) || !has_bytes(*other)) continue;
+    require(!covers_start(output, *other) && !covers_start(*other, output), output.name,
+            " overlaps ", other->name, "; it needs memory of its own");
+  }
+}
+
+void require_same_or_apart(const View& output, const View& input) {
+  const auto same_step = [](const Axis& a, const Axis& b) {
+    return a.extent == 1 || a.stride == b.stride;
+  };
+  if (output.data == input.data && output.format == input.format &&
+      std::ranges::equal(axes_of(output), axes_of(input), same_step)) {
+    return;
+  }
+  require_apart(output, {&input});
+}
+
+}  // namespace kvattn

@@ -1,0 +1,85 @@
+// Operands after validation: every address that they can form is free of overflow.
+#pragma once
+
+#include <initializer_list>
+#include <ostream>
+
+#include "formats/format.h"
+#include "formats/scalars.h"
+
+namespace kvattn {
+
+// Planning looks at shapes alone, so it accepts operands that have no memory yet.
+enum class Handles { required, optional };
+
+struct Shape {
+  int64_t batches = 0, heads = 0, tokens = 0, size = 0;
+
+  [[nodiscard]] int64_t rows() const { return batches * heads * tokens; }
+  bool operator==(const Shape&) const = default;
+};
+std::ostream& operator<<(std::ostream& stream, const Shape& shape);
+
+struct RowIndex {
+  int64_t batch, head, token;
+};
+
+struct View : Shape {
+  const char* name = "";
+  const Format* format = nullptr;  // null if the operand is absent
+  std::byte* data = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, token_stride = 0;
+
+  explicit operator bool() const { return format != nullptr; }
+  [[nodiscard]] const Shape& shape() const { return *this; }
+  [[nodiscard]] int64_t row_bytes() const { return format->row_bytes(size); }
+  [[nodiscard]] std::byte* row(const RowIndex& at) const {
+    return data + (at.batch * batch_stride + at.head * head_stride + at.token * token_stride);
+  }
+  [[nodiscard]] float scalar(const RowIndex& at) const { return read<float>(row(at)); }
+};
+
+template <class Visit>
+void for_each_row(const Shape& shape, Visit visit) {
+  if (shape.rows() == 0) return;
+  for (int64_t batch = 0; batch < shape.batches; ++batch) {
+    for (int64_t token = 0; token < shape.tokens; ++token) {
+      for (int64_t head = 0; head < shape.heads; ++head) visit(RowIndex{batch, head, token});
+    }
+  }
+}
+
+struct IndexView {
+  const char* name = "";
+  const std::byte* data = nullptr;
+  int width = 0;  // in bytes; 0 if the operand is absent
+  int64_t count = 0;
+
+  explicit operator bool() const { return width != 0; }
+  int64_t operator[](int64_t i) const {
+    return width == 4 ? read<int32_t>(data + i * 4) : read<int64_t>(data + i * 8);
+  }
+};
+
+// All of these throw an Error that names the operand.
+const Format& format_of(const char* name, kva_format id);
+int64_t checked_row_bytes(const char* name, const Format& format, int64_t values);
+int64_t checked_product(const char* name, int64_t a, int64_t b);
+std::byte* address_of(const char* name, const kva_buffer& buffer);
+View view_of(const char* name, const kva_tensor& tensor, Handles handles);
+View optional_view_of(const char* name, const kva_tensor& tensor, Handles handles);
+IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles);
+
+// These accept an absent operand.
+void require_shape(const View& view, const Shape& shape);
+void require_float(const View& view);
+// One f32 for each row of `rows`.
+void require_scalars(const View& view, const Shape& rows);
+// No two rows share a byte.
+void require_writable(const View& view);
+// Refuses overlap that is certain. Two operands with gaps may be interleaved, and pass.
+void require_apart(const View& output, std::initializer_list<const View*> others);
+// The same, except that the output may be the very same rows as the input.
+void require_same_or_apart(const View& output, const View& input);
+
+}  // namespace kvattn

@@ -1,0 +1,241 @@
+// The one description of each cache format. Sizes, names, the reference codec and every
+// backend's decoders follow from it.
+#pragma once
+
+#include <kvattn/kvattn.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+namespace kvattn {
+
+// How values become bytes. The first three store each value alone. The others store blocks that
+// open with an f16 scale and decode as
+//
+//   value = scale * (levels[code], or else code - zero) + minimum
+enum class Encoding {
+  f32,
+  f16,
+  bf16,
+  magnitude,  // the greatest magnitude becomes 127; codes are signed bytes
+  peak,       // the value of greatest magnitude becomes code 0
+  range,      // codes span the least value to the greatest
+  fitted,     // the nearest level, then a least-squares scale
+  rotated,    // unit length, the turbo rotation, then thresholds
+};
+
+enum class Packing {
+  in_order,      // from the lowest bits of the first byte on
+  split_halves,  // byte i holds code i in its low half and code i + 16 in its high half
+};
+
+// Some of the bits of every code in a block.
+struct Plane {
+  int offset = 0;
+  int bits = 0;
+  Packing packing = Packing::in_order;
+
+  struct Place {
+    int byte, shift;
+  };
+  [[nodiscard]] constexpr Place place(int index) const {
+    if (packing == Packing::split_halves) return {offset + index % 16, index / 16 * 4};
+    return {offset + index * bits / 8, index * bits % 8};
+  }
+};
+
+struct Format {
+  kva_format id;
+  const char* name;
+  Encoding encoding;
+  int block_values = 1;
+  int minimum_offset = 0;  // of an f16; 0 if there is none
+  Plane low{};
+  Plane high{};
+  int zero = 0;
+  std::span<const float> levels{};
+  std::span<const float> thresholds{};
+
+  [[nodiscard]] constexpr bool is_float() const { return block_values == 1; }
+  [[nodiscard]] constexpr bool has_minimum() const { return minimum_offset != 0; }
+  [[nodiscard]] constexpr int code_bits() const { return low.bits + high.bits; }
+  [[nodiscard]] constexpr int block_bytes() const {
+    if (is_float()) return encoding == Encoding::f32 ? 4 : 2;
+    return std::max(low.offset + block_values * low.bits / 8,
+                    high.offset + block_values * high.bits / 8);
+  }
+  [[nodiscard]] constexpr int64_t row_bytes(int64_t values) const {
+    return values / block_values * block_bytes();
+  }
+};
+
+namespace formats {
+
+// Ascending and symmetric about zero; an odd count has zero itself in the middle.
+template <size_t Count>
+constexpr std::array<float, Count> mirrored(const std::array<float, Count / 2>& positive) {
+  std::array<float, Count> all{};
+  for (size_t i = 0; i < Count / 2; ++i) {
+    all[Count / 2 - 1 - i] = -positive[i];
+    all[(Count + 1) / 2 + i] = positive[i];
+  }
+  return all;
+}
+
+inline constexpr std::array<float, 16> kIq4Levels{-127, -104, -83, -65, -49, -35, -22, -10,
+                                                  1,    13,   25,  38,  53,  69,  89,  113};
+
+// Thresholds are the published, rounded midpoints: recomputing them gives other codes.
+inline constexpr auto kTurbo2Levels = mirrored<4>({0.039994F, 0.133462F});
+inline constexpr auto kTurbo2Thresholds = mirrored<3>({0.086728F});
+inline constexpr auto kTurbo3Levels = mirrored<8>({0.021663F, 0.066822F, 0.118786F, 0.190207F});
+inline constexpr auto kTurbo3Thresholds = mirrored<7>({0.044243F, 0.092804F, 0.154496F});
+inline constexpr auto kTurbo3aLevels = mirrored<8>({0.021460F, 0.065717F, 0.117832F, 0.190685F});
+inline constexpr auto kTurbo3aThresholds = mirrored<7>({0.043589F, 0.091775F, 0.154259F});
+inline constexpr auto kTurbo4Levels = mirrored<16>(
+    {0.011349F, 0.034299F, 0.058050F, 0.083292F, 0.111036F, 0.143016F, 0.182877F, 0.241529F});
+inline constexpr auto kTurbo4Thresholds =
+    mirrored<15>({0.022824F, 0.046174F, 0.070671F, 0.097164F, 0.127026F, 0.162947F, 0.212203F});
+inline constexpr auto kTurbo4aLevels = mirrored<16>(
+    {0.006938F, 0.020989F, 0.035597F, 0.051262F, 0.068756F, 0.089527F, 0.117195F, 0.173926F});
+inline constexpr auto kTurbo4aThresholds =
+    mirrored<15>({0.013963F, 0.028293F, 0.043430F, 0.060009F, 0.079142F, 0.103361F, 0.145560F});
+
+inline constexpr Format f32{.id = KVA_FORMAT_F32, .name = "f32", .encoding = Encoding::f32};
+inline constexpr Format f16{.id = KVA_FORMAT_F16, .name = "f16", .encoding = Encoding::f16};
+inline constexpr Format bf16{.id = KVA_FORMAT_BF16, .name = "bf16", .encoding = Encoding::bf16};
+
+inline constexpr Format q8_0{
+    .id = KVA_FORMAT_Q8_0,
+    .name = "q8_0",
+    .encoding = Encoding::magnitude,
+    .block_values = 32,
+    .low = {.offset = 2, .bits = 8},
+};
+
+inline constexpr Format q5_1{
+    .id = KVA_FORMAT_Q5_1,
+    .name = "q5_1",
+    .encoding = Encoding::range,
+    .block_values = 32,
+    .minimum_offset = 2,
+    .low = {.offset = 8, .bits = 4, .packing = Packing::split_halves},
+    .high = {.offset = 4, .bits = 1},
+};
+
+inline constexpr Format q5_0{
+    .id = KVA_FORMAT_Q5_0,
+    .name = "q5_0",
+    .encoding = Encoding::peak,
+    .block_values = 32,
+    .low = {.offset = 6, .bits = 4, .packing = Packing::split_halves},
+    .high = {.offset = 2, .bits = 1},
+    .zero = 16,
+};
+
+inline constexpr Format q4_1{
+    .id = KVA_FORMAT_Q4_1,
+    .name = "q4_1",
+    .encoding = Encoding::range,
+    .block_values = 32,
+    .minimum_offset = 2,
+    .low = {.offset = 4, .bits = 4, .packing = Packing::split_halves},
+};
+
+inline constexpr Format q4_0{
+    .id = KVA_FORMAT_Q4_0,
+    .name = "q4_0",
+    .encoding = Encoding::peak,
+    .block_values = 32,
+    .low = {.offset = 2, .bits = 4, .packing = Packing::split_halves},
+    .zero = 8,
+};
+
+inline constexpr Format iq4_nl{
+    .id = KVA_FORMAT_IQ4_NL,
+    .name = "iq4_nl",
+    .encoding = Encoding::fitted,
+    .block_values = 32,
+    .low = {.offset = 2, .bits = 4, .packing = Packing::split_halves},
+    .levels = kIq4Levels,
+};
+
+inline constexpr Format turbo2{
+    .id = KVA_FORMAT_TURBO2,
+    .name = "turbo2",
+    .encoding = Encoding::rotated,
+    .block_values = 128,
+    .low = {.offset = 2, .bits = 2},
+    .levels = kTurbo2Levels,
+    .thresholds = kTurbo2Thresholds,
+};
+
+inline constexpr Format turbo3{
+    .id = KVA_FORMAT_TURBO3,
+    .name = "turbo3",
+    .encoding = Encoding::rotated,
+    .block_values = 128,
+    .low = {.offset = 2, .bits = 2},
+    .high = {.offset = 34, .bits = 1},
+    .levels = kTurbo3Levels,
+    .thresholds = kTurbo3Thresholds,
+};
+
+inline constexpr Format turbo4{
+    .id = KVA_FORMAT_TURBO4,
+    .name = "turbo4",
+    .encoding = Encoding::rotated,
+    .block_values = 128,
+    .low = {.offset = 2, .bits = 4},
+    .levels = kTurbo4Levels,
+    .thresholds = kTurbo4Thresholds,
+};
+
+inline constexpr Format turbo3a{
+    .id = KVA_FORMAT_TURBO3A,
+    .name = "turbo3a",
+    .encoding = Encoding::rotated,
+    .block_values = 128,
+    .low = {.offset = 2, .bits = 2},
+    .high = {.offset = 34, .bits = 1},
+    .levels = kTurbo3aLevels,
+    .thresholds = kTurbo3aThresholds,
+};
+
+inline constexpr Format turbo4a{
+    .id = KVA_FORMAT_TURBO4A,
+    .name = "turbo4a",
+    .encoding = Encoding::rotated,
+    .block_values = 128,
+    .low = {.offset = 4, .bits = 4},
+    .levels = kTurbo4aLevels,
+    .thresholds = kTurbo4aThresholds,
+};
+
+}  // namespace formats
+
+inline constexpr std::array kFormats{
+    &formats::f32,    &formats::f16,    &formats::bf16,    &formats::q8_0,    &formats::q5_1,
+    &formats::q5_0,   &formats::q4_1,   &formats::q4_0,    &formats::iq4_nl,  &formats::turbo2,
+    &formats::turbo3, &formats::turbo4, &formats::turbo3a, &formats::turbo4a,
+};
+inline constexpr int kMaxBlockValues = 128;
+
+constexpr size_t index_of(const Format& format) { return format.id - 1; }
+
+// A table with make.operator()<format>() for each format, to be read at index_of(format).
+template <class Make>
+constexpr auto per_format(Make make) {
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    static_assert(((index_of(*kFormats[I]) == I) && ...));
+    static_assert(((kFormats[I]->block_values <= kMaxBlockValues) && ...));
+    return std::array{make.template operator()<*kFormats[I]>()...};
+  }
+  (std::make_index_sequence<kFormats.size()>{});
+}
+
+}  // namespace kvattn
