@@ -1,0 +1,42 @@
+"""Installs conda-forge's CPU builds of llama.cpp. No conda program is needed."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import GatewayError, InstallerError, SolverError
+
+from scripts.cache import cache_root, cached_directory
+from scripts.errors import DownloadError
+
+# One on each side of the change to ggml's backend table (ggml 0.9.5 and 0.12).
+BUILDS = (7880, 9222)
+
+
+def install_llama_cpp(build: int) -> Path:
+    """Returns the directory that holds the programs of llama.cpp's release `build`."""
+
+    def fill(prefix: Path) -> None:
+        print(f"Installing conda-forge's llama.cpp b{build} into {prefix}", file=sys.stderr)
+        try:
+            asyncio.run(_install(f"llama.cpp =={build} cpu*", prefix))
+        except (GatewayError, InstallerError, SolverError) as error:
+            raise DownloadError(
+                f"cannot install llama.cpp b{build} from conda-forge: {error}"
+            ) from error
+
+    return cached_directory(f"llama.cpp-b{build}", fill) / "bin"
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    downloads = cache_root() / "conda"
+    records = await rattler.solve(
+        ["conda-forge"],
+        [spec],
+        gateway=rattler.Gateway(cache_dir=downloads / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(
+        records, prefix, cache_dir=downloads / "packages", show_progress=sys.stderr.isatty()
+    )
