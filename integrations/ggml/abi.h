@@ -1,0 +1,122 @@
+// The layouts of ggml's backend interface, API version 2. The plug-in is not built against ggml,
+// so that one binary serves many releases; host.cpp checks what can be checked before any work.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace kvattn::ggml {
+
+inline constexpr int kApiVersion = 2;
+
+enum class Status : int { no_memory = -2, failed = -1, success = 0, aborted = 1 };
+enum class DeviceType : int { cpu = 0, accelerator = 3 };
+
+struct Graph;
+struct Arena;  // ggml_context
+struct BufferType;
+struct Device;
+struct Registry;
+
+// Its leading fields. Extents and strides come fastest first.
+struct Tensor {
+  int type;
+  void* buffer;
+  std::array<int64_t, 4> extents;
+  std::array<size_t, 4> strides;
+  int op;
+  std::array<int32_t, 16> parameters;
+  int32_t flags;
+  std::array<Tensor*, 10> sources;
+  Tensor* view_source;
+  size_t view_offset;
+  void* data;
+};
+
+// More than room for a ggml_cgraph. Any struct this large is returned through a hidden pointer.
+struct GraphStorage {
+  std::array<void*, 64> words;
+};
+
+struct ArenaOptions {
+  size_t bytes;
+  void* memory;
+  bool headers_only;
+};
+
+struct TypeTraits {
+  const char* name;
+  int64_t block_values;
+  int64_t interleave;
+  size_t block_bytes;
+  bool quantized;
+  void (*to_floats)(const void* blocks, float* values, int64_t count);
+};
+
+// The slots that follow these move between releases.
+struct Backend {
+  const std::array<uint8_t, 16>* guid;
+  const char* (*name)(Backend*);
+  void (*free)(Backend*);
+};
+
+using ComputeGraph = Status (*)(Backend*, Graph*);
+using AbortCallback = bool (*)(void*);
+using SetThreads = void (*)(Backend*, int);
+using SetAbortCallback = void (*)(Backend*, AbortCallback, void*);
+inline constexpr const char* kSetThreads = "ggml_backend_set_n_threads";
+inline constexpr const char* kSetAbortCallback = "ggml_backend_set_abort_callback";
+
+// Hosts that export ggml_backend_tensor_set_2d_async have five copy slots, and older ones three.
+template <int CopySlots>
+struct BackendLayout {
+  Backend head;
+  std::array<void*, CopySlots> async_copies;
+  void* synchronize;
+  std::array<void*, 4> graph_plans;
+  ComputeGraph compute;
+  std::array<void*, 2> events;
+  void* optimize;
+  Device* device;
+  void* context;
+};
+
+// Its leading fields; the struct grows at its end.
+struct DeviceProperties {
+  const char* name;
+  const char* description;
+  size_t free_bytes, total_bytes;
+  DeviceType type;
+  const char* id;
+  std::array<bool, 4> capabilities;
+};
+
+struct Device {
+  const char* (*name)(Device*);
+  const char* (*description)(Device*);
+  void (*memory)(Device*, size_t* free_bytes, size_t* total_bytes);
+  DeviceType (*type)(Device*);
+  void (*properties)(Device*, DeviceProperties*);
+  Backend* (*create_backend)(Device*, const char* options);
+  BufferType* (*buffer_type)(Device*);
+  void* pinned_buffer_type;
+  void* buffer_from_pointer;
+  bool (*supports_node)(Device*, const Tensor*);
+  bool (*supports_buffer_type)(Device*, BufferType*);
+  void* wants_offload;
+  std::array<void*, 3> events;
+  Registry* registry;
+  void* context;
+};
+
+struct Registry {
+  int api_version;
+  const char* (*name)(Registry*);
+  size_t (*device_count)(Registry*);
+  Device* (*device)(Registry*, size_t index);
+  void* (*function)(Registry*, const char* name);
+  void* context;
+};
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,138 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <span>
+
+#include "report.h"
+#include "types.h"
+
+namespace kvattn::ggml {
+namespace {
+
+enum Source { kQ, kK, kV, kMask, kSinks, kSourceCount };
+enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kParameterCount };
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+kva_precision precision_from_environment() {
+  const std::string_view name = variable("KVATTN_PRECISION");
+  if (name == "exact") return KVA_PRECISION_EXACT;
+  if (name.empty() || name == "default") return KVA_PRECISION_DEFAULT;
+  throw std::runtime_error("KVATTN_PRECISION is '" + std::string(name) +
+                           "'; choose from default, exact");
+}
+
+// For a tensor whose dimensions are (size, tokens, heads, batches).
+kva_tensor tensor_of(const Host& host, const Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  const kva_format format = format_of(host, tensor->type);
+  const auto stride = [&](int axis) { return static_cast<int64_t>(tensor->strides[axis]); };
+  if (stride(0) != kva::describe(format).block_bytes)
+    throw std::runtime_error("an operand's rows are not packed");
+  return {.data = {.handle = tensor->data},
+          .format = format,
+          .batches = tensor->extents[3],
+          .heads = tensor->extents[2],
+          .tokens = tensor->extents[1],
+          .size = tensor->extents[0],
+          .batch_stride = stride(3),
+          .head_stride = stride(2),
+          .token_stride = stride(1)};
+}
+
+// A later ggml may give attention a meaning that we would silently get wrong.
+void require_known_options(const Tensor& node) {
+  const auto any_set = [](auto slots) {
+    return std::ranges::any_of(slots, [](auto slot) { return slot != decltype(slot){}; });
+  };
+  if (any_set(std::span(node.sources).subspan(kSourceCount))) {
+    throw std::runtime_error("it has an operand that kvattn does not know");
+  }
+  // Both known precisions, "default" and "f32", are met by summing in f32.
+  const int32_t precision = node.parameters[kPrecision];
+  if (any_set(std::span(node.parameters).subspan(kParameterCount)) ||
+      (precision != 0 && precision != 10)) {
+    throw std::runtime_error("it has a parameter that kvattn does not know");
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Attention> Attention::create() noexcept {
+  try {
+    const Host* host = Host::get();
+    return std::unique_ptr<Attention>(host == nullptr ? nullptr : new Attention(*host));
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+    return nullptr;
+  }
+}
+
+Attention::Attention(const Host& host)
+    : host_(host),
+      precision_(precision_from_environment()),
+      logs_(!variable("KVATTN_LOG").empty() && variable("KVATTN_LOG") != "0") {}
+
+kva_attention Attention::translate(const Tensor& node) const {
+  require_known_options(node);
+  auto attention = kva::make<kva_attention>();
+  attention.q = tensor_of(host_, node.sources[kQ]);
+  attention.k = tensor_of(host_, node.sources[kK]);
+  attention.v = tensor_of(host_, node.sources[kV]);
+  attention.mask = tensor_of(host_, node.sources[kMask]);
+  attention.output = tensor_of(host_, &node);
+  std::swap(attention.output.heads, attention.output.tokens);
+  std::swap(attention.output.head_stride, attention.output.token_stride);
+  if (node.sources[kSinks] != nullptr) {
+    const kva_tensor row = tensor_of(host_, node.sources[kSinks]);
+    attention.sinks = kva::tensor(row.data.handle, row.format, {.heads = row.size});
+  }
+  attention.scale = std::bit_cast<float>(node.parameters[kScale]);
+  attention.softcap = std::bit_cast<float>(node.parameters[kSoftcap]);
+  // In ggml, distances come only from the mask.
+  if (node.sources[kMask] != nullptr)
+    attention.alibi_max_bias = std::bit_cast<float>(node.parameters[kMaxBias]);
+  attention.precision = precision_;
+  return attention;
+}
+
+bool Attention::accepts(const Tensor& node) const noexcept {
+  try {
+    static_cast<void>(context_.plan(translate(node)));
+    return true;
+  } catch (const std::exception& error) {
+    report_declined("a node", error.what());
+    return false;
+  }
+}
+
+Status Attention::compute(const Tensor& node) noexcept {
+  try {
+    const kva_attention attention = translate(node);
+    auto launch = kva::make<kva_launch>();
+    launch.cancelled_user = this;
+    launch.cancelled = [](void* erased) -> int32_t {
+      const Attention& self = *static_cast<Attention*>(erased);
+      return self.abort_callback_ != nullptr && self.abort_callback_(self.abort_argument_) ? 1 : 0;
+    };
+    const kva_status status = kva_attend(context_.get(), &attention, &launch);
+    if (status != KVA_CANCELLED) kva::check(status);
+    if (logs_) say_once(context_.plan(attention).kernel);
+    report_progress(progress::kAttended);
+    return status == KVA_CANCELLED ? Status::aborted : Status::success;
+  } catch (const std::exception& error) {
+    report_declined("a node", error.what());
+    return Status::failed;
+  }
+}
+
+void Attention::set_threads(int threads) const noexcept {
+  if (kva_context_set_threads(context_.get(), threads) != KVA_OK) say_once(kva_last_error());
+}
+
+}  // namespace kvattn::ggml

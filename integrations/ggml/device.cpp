@@ -1,0 +1,111 @@
+// The way in through ggml's own extension point: an accelerator that works in the CPU's buffers.
+#include <cstring>
+#include <new>
+
+#include "attention.h"
+
+namespace kvattn::ggml {
+namespace {
+
+constexpr const char* kName = "kvattn";
+constexpr const char* kDescription = "Flash attention that reads any KV cache format in place";
+constexpr std::array<uint8_t, 16> kGuid{0x6B, 0x76, 0x61, 0x74, 0x74, 0x6E, 0x4D, 0x1C,
+                                        0x9A, 0x35, 0xE2, 0x70, 0x0B, 0xC8, 0x57, 0xF3};
+
+// Answers the scheduler's questions. Null if we declined the host.
+const Attention* judge() {
+  static const Attention* const attention = Attention::create().release();
+  return attention;
+}
+
+struct OwnBackend {
+  BackendLayout<5> slots{};  // the larger layout; the host sees only this
+  std::unique_ptr<Attention> attention = Attention::create();
+
+  static OwnBackend* from(Backend* backend) { return reinterpret_cast<OwnBackend*>(backend); }
+};
+
+Status compute(Backend* backend, Graph* graph) {
+  Attention& attention = *OwnBackend::from(backend)->attention;
+  const Host& host = attention.host();
+  for (int i = 0; i < host.node_count(graph); ++i) {
+    const Tensor& node = *host.node_at(graph, i);
+    if (host.is_view(node) || !host.needs_result(node)) continue;
+    const Status status = host.is_attention(node) ? attention.compute(node) : Status::failed;
+    if (status != Status::success) return status;
+  }
+  return Status::success;
+}
+
+Backend* create_backend(Device* device, const char* /*options*/) {
+  std::unique_ptr<OwnBackend> own(new (std::nothrow) OwnBackend);
+  if (!own || !own->attention) return nullptr;
+  own->attention->host().with_layout(&own->slots.head, [&](auto& slots) {
+    slots.head = {.guid = &kGuid,
+                  .name = [](Backend*) { return kName; },
+                  .free = [](Backend* backend) { delete OwnBackend::from(backend); }};
+    slots.compute = compute;
+    slots.device = device;
+  });
+  return &own.release()->slots.head;
+}
+
+// Views are accepted because test-backend-ops skips a case unless all its tensors are.
+bool supports_node(Device* /*device*/, const Tensor* node) {
+  const Host& host = judge()->host();
+  return host.is_attention(*node) ? judge()->accepts(*node) : host.is_view(*node);
+}
+
+void describe(Device* /*device*/, DeviceProperties* properties) {
+  const DeviceProperties known{
+      .name = kName, .description = kDescription, .type = DeviceType::accelerator};
+  // Without the struct's padding, where later releases keep more flags.
+  std::memcpy(properties, &known,
+              offsetof(DeviceProperties, capabilities) + sizeof known.capabilities);
+}
+
+void* function_named(Registry* /*registry*/, const char* name) {
+  const SetThreads set_threads = [](Backend* backend, int threads) {
+    OwnBackend::from(backend)->attention->set_threads(threads);
+  };
+  const SetAbortCallback set_abort_callback = [](Backend* backend, AbortCallback callback,
+                                                 void* argument) {
+    OwnBackend::from(backend)->attention->set_abort_callback(callback, argument);
+  };
+  if (std::strcmp(name, kSetThreads) == 0) return reinterpret_cast<void*>(set_threads);
+  if (std::strcmp(name, kSetAbortCallback) == 0) return reinterpret_cast<void*>(set_abort_callback);
+  return nullptr;
+}
+
+extern Registry registry;
+
+Device device{
+    .name = [](Device*) { return kName; },
+    .description = [](Device*) { return kDescription; },
+    .memory = [](Device*, size_t* free_bytes,
+                 size_t* total_bytes) { *free_bytes = *total_bytes = 0; },
+    .type = [](Device*) { return DeviceType::accelerator; },
+    .properties = describe,
+    .create_backend = create_backend,
+    .buffer_type = [](Device*) { return judge()->host().cpu_buffer_type(); },
+    .supports_node = supports_node,
+    .supports_buffer_type = [](Device*,
+                               BufferType* type) { return judge()->host().is_host_memory(type); },
+    .registry = &registry,
+};
+
+Registry registry{
+    .api_version = kApiVersion,
+    .name = [](Registry*) { return kName; },
+    .device_count = [](Registry*) -> size_t { return 1; },
+    .device = [](Registry*, size_t) { return &device; },
+    .function = function_named,
+};
+
+}  // namespace
+
+extern "C" KVA_API Registry* ggml_backend_init() {
+  return judge() == nullptr ? nullptr : &registry;
+}
+
+}  // namespace kvattn::ggml

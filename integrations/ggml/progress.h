@@ -1,0 +1,16 @@
+// How the plug-in tells `kvattn run` how far it got: it appends lines to the file that a variable
+// names, each of them once.
+#pragma once
+
+#include <string_view>
+
+namespace kvattn::ggml::progress {
+
+inline constexpr const char* kFileVariable = "KVATTN_PROGRESS_FILE";
+
+inline constexpr std::string_view kWrapped = "wrapped a CPU backend";
+inline constexpr std::string_view kSawGraph = "saw a graph";
+inline constexpr std::string_view kAttended = "attended";
+inline constexpr std::string_view kDeclined = "declined ";  // then what, and why
+
+}  // namespace kvattn::ggml::progress

@@ -1,0 +1,133 @@
+// The way in for a preloaded plug-in. It stands in for the function that creates backends, and
+// gives each CPU backend a new "compute graph" that cuts graphs at their attention nodes. The
+// host's scheduler sees no change, so its default flags work.
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "attention.h"
+#include "report.h"
+
+namespace kvattn::ggml {
+namespace {
+
+struct Wrapped {
+  std::unique_ptr<Attention> attention;
+  ComputeGraph compute;  // the host's own
+  void (*free)(Backend*);
+};
+
+// A host's backend has no room for our state.
+struct Wrappings {
+  std::mutex lock;
+  std::map<Backend*, Wrapped> backends;
+  Registry* registry = nullptr;
+  void* (*host_function_named)(Registry*, const char*) = nullptr;
+
+  Wrapped* find(Backend* backend) {
+    const std::lock_guard guard(lock);
+    const auto found = backends.find(backend);
+    return found == backends.end() ? nullptr : &found->second;
+  }
+
+  template <class Function>
+  Function host_function(const char* name) const {
+    return reinterpret_cast<Function>(host_function_named(registry, name));
+  }
+};
+
+Wrappings& wrappings() {
+  static Wrappings& all = *new Wrappings;  // never destroyed: hosts free backends as they exit
+  return all;
+}
+
+Status compute(Backend* backend, Graph* graph) {
+  report_progress(progress::kSawGraph);
+  const Wrapped& wrapped = *wrappings().find(backend);
+  const Host& host = wrapped.attention->host();
+  const auto pass_to_host = [&](int first, int end) {
+    if (first == end) return Status::success;
+    GraphStorage piece = host.graph_piece(graph, first, end);
+    return wrapped.compute(backend, reinterpret_cast<Graph*>(&piece));
+  };
+  const int count = host.node_count(graph);
+  int done = 0;
+  for (int i = 0; i < count; ++i) {
+    const Tensor& node = *host.node_at(graph, i);
+    if (!host.is_attention(node) || !host.needs_result(node)) continue;
+    if (const Status status = pass_to_host(done, i); status != Status::success) return status;
+    const Status status = wrapped.attention->compute(node);
+    if (status == Status::aborted) return status;
+    done = status == Status::success ? i + 1 : i;  // a node that we declined opens the next piece
+  }
+  return done == 0 ? wrapped.compute(backend, graph) : pass_to_host(done, count);
+}
+
+void free_backend(Backend* backend) {
+  std::unique_lock guard(wrappings().lock);
+  const auto entry = wrappings().backends.extract(backend);
+  guard.unlock();
+  entry.mapped().free(backend);
+}
+
+void set_threads(Backend* backend, int threads) {
+  wrappings().host_function<SetThreads>(kSetThreads)(backend, threads);
+  if (const Wrapped* wrapped = wrappings().find(backend)) wrapped->attention->set_threads(threads);
+}
+
+void set_abort_callback(Backend* backend, AbortCallback callback, void* argument) {
+  wrappings().host_function<SetAbortCallback>(kSetAbortCallback)(backend, callback, argument);
+  if (const Wrapped* wrapped = wrappings().find(backend))
+    wrapped->attention->set_abort_callback(callback, argument);
+}
+
+// A backend's settings are private, so we listen as they are made.
+void* function_named(Registry* /*registry*/, const char* name) {
+  void* function = wrappings().host_function<void*>(name);
+  if (function == nullptr) return nullptr;
+  if (std::strcmp(name, kSetThreads) == 0) return reinterpret_cast<void*>(set_threads);
+  if (std::strcmp(name, kSetAbortCallback) == 0) return reinterpret_cast<void*>(set_abort_callback);
+  return function;
+}
+
+void wrap(const Host& host, Device* device, Backend* backend) {
+  std::unique_ptr<Attention> attention = Attention::create();
+  if (!attention) return;
+  Wrappings& all = wrappings();
+  const std::lock_guard guard(all.lock);
+  host.with_layout(backend, [&](auto& slots) {
+    Registry* registry = host.registry_of(device);
+    if (registry->api_version != kApiVersion || slots.device != device ||
+        slots.compute == nullptr) {
+      throw std::runtime_error("its ggml has an unknown backend layout");
+    }
+    if (all.registry == nullptr) {
+      all.registry = registry;
+      all.host_function_named = std::exchange(registry->function, function_named);
+    }
+    if (all.registry != registry) throw std::runtime_error("it has a second CPU backend");
+    all.backends[backend] = {std::move(attention), slots.compute, slots.head.free};
+    slots.compute = compute;
+    slots.head.free = free_backend;
+  });
+  report_progress(progress::kWrapped);
+}
+
+}  // namespace
+
+extern "C" KVA_API Backend* ggml_backend_dev_init(Device* device, const char* options) {
+  Backend* (*const create)(Device*, const char*) = HostFunction("ggml_backend_dev_init");
+  Backend* backend = create(device, options);
+  try {
+    const Host* host = Host::get();
+    if (backend != nullptr && host != nullptr && host->device_type(device) == DeviceType::cpu) {
+      wrap(*host, device, backend);
+    }
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+  }
+  return backend;
+}
+
+}  // namespace kvattn::ggml
