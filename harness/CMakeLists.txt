@@ -1,0 +1,9 @@
+# Made-up problems and the judging of answers, for the command, the benchmarks and the tests.
+find_package(fmt REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp
+                                  workload.cpp)
+target_include_directories(kvattn_harness PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(kvattn_harness PUBLIC kvattn fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
+set_source_files_properties(ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

@@ -1,0 +1,225 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/progress_line.h"
+#include "harness/ceilings.h"
+#include "harness/workload.h"
+
+namespace kvattn::cli {
+namespace {
+
+using harness::Case;
+using Json = nlohmann::ordered_json;
+constexpr double kMebibyte = 1 << 20;
+
+Case with_overrides(Case shape, const BenchOptions& options) {
+  shape.batches = options.batches.value_or(shape.batches);
+  shape.heads = options.heads.value_or(shape.heads);
+  shape.kv_heads = options.kv_heads.value_or(shape.kv_heads);
+  shape.key_size = options.head_size.value_or(shape.key_size);
+  shape.value_size = options.value_size.value_or(options.head_size.value_or(shape.value_size));
+  shape.v_inside_k = shape.v_inside_k && shape.value_size <= shape.key_size;
+  if (options.mask) {
+    shape.mask = options.mask == "dense" ? harness::Mask::causal : harness::Mask::none;
+    shape.window = options.mask == "causal" ? KVA_WINDOW_CAUSAL : KVA_WINDOW_ALL;
+  }
+  return shape;
+}
+
+std::vector<Case> shapes_of(const BenchOptions& options) {
+  std::vector<std::string> names = options.presets;
+  if (names.empty()) names = {"llama-prefill", "llama-decode"};
+  if (options.presets.empty() && !options.queries.empty()) names.resize(1);
+  std::vector<Case> shapes;
+  for (const std::string& name : names) {
+    Case shape = with_overrides(harness::presets().at(name), options);
+    for (const int64_t keys : options.keys.empty() ? std::vector{shape.keys} : options.keys) {
+      for (const int64_t queries :
+           options.queries.empty() ? std::vector{shape.queries} : options.queries) {
+        shape.keys = keys;
+        shape.queries = queries;
+        shapes.push_back(shape);
+      }
+    }
+  }
+  return shapes;
+}
+
+// Without a list, those of the usual formats that the head sizes allow.
+std::vector<Case> in_each_format(Case shape, const std::vector<std::string>& named) {
+  const std::vector<std::string> usual{"f16", "q8_0", "q4_0", "turbo3"};
+  std::vector<Case> cases;
+  for (const std::string& pair : named.empty() ? usual : named) {
+    Case spec = shape;
+    set_formats(spec, pair);
+    const int64_t block = kva::describe(spec.k_format).block_values;
+    if (!named.empty() || (shape.key_size % block == 0 && shape.value_size % block == 0))
+      cases.push_back(spec);
+  }
+  return cases;
+}
+
+// Refuses a shape before anything is allocated for it.
+void check_shape(const kva::Context& context, std::span<const Case> cases) {
+  double bytes = 0;
+  for (const Case& spec : cases) {
+    const auto tensor = [&](kva_format format, int64_t heads, int64_t tokens, int64_t size) {
+      const kva_tensor result = kva::tensor(nullptr, format, {spec.batches, heads, tokens, size});
+      bytes += static_cast<double>(result.batches) * static_cast<double>(result.batch_stride);
+      return result;
+    };
+    if (spec.mask != harness::Mask::none) tensor(spec.mask_format, 1, spec.queries, spec.keys);
+    static_cast<void>(context.plan(
+        kva::attention(tensor(spec.q_format, spec.heads, spec.queries, spec.key_size),
+                       tensor(spec.k_format, spec.kv_heads, spec.keys, spec.key_size),
+                       tensor(spec.v_format, spec.kv_heads, spec.keys, spec.value_size),
+                       tensor(KVA_FORMAT_F32, spec.heads, spec.queries, spec.value_size))));
+  }
+  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (bytes > memory) {
+    throw std::runtime_error(
+        fmt::format("the operands need {:.0f} MiB, but this machine has {:.0f} MiB",
+                    bytes / kMebibyte, memory / kMebibyte));
+  }
+}
+
+class Bench {
+ public:
+  explicit Bench(const BenchOptions& options) : options_(options) {
+    context_.set_threads(options.threads);
+  }
+
+  [[nodiscard]] const kva::Context& context() const { return context_; }
+
+  // The formats and the ceiling take turns, so that all meet the same noise.
+  Json measure(std::span<const Case> cases) {
+    ProgressLine progress;
+    std::list<Contestant> contestants;
+    for (const Case& spec : cases) {
+      progress.show("filling a cache in " + harness::pair_name(spec.k_format, spec.v_format));
+      contestants.emplace_back(spec);
+    }
+    const bool streaming = contestants.front().workload.is_streaming();
+    double ceiling = 0;
+    for (int round = 1; round <= options_.repeats; ++round) {
+      for (Contestant& contestant : contestants) {
+        progress.show(
+            fmt::format("round {} of {}: {}", round, options_.repeats,
+                        harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)));
+        ceiling = std::max(ceiling, measure_ceiling(streaming));
+        contestant.seconds = std::min(contestant.seconds, seconds_per_call(contestant.workload));
+      }
+    }
+    progress.show("checking the answers");
+    const Case& shape = cases.front();
+    Json report{{"batches", shape.batches},
+                {"heads", shape.heads},
+                {"kv_heads", shape.kv_heads},
+                {"head_size", shape.key_size},
+                {"value_size", shape.value_size},
+                {"queries", shape.queries},
+                {"keys", shape.keys},
+                {streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops", ceiling / 1e9}};
+    for (const Contestant& contestant : contestants)
+      report["results"].push_back(result_of(contestant, ceiling));
+    return report;
+  }
+
+ private:
+  struct Contestant {
+    explicit Contestant(const Case& given) : spec(given), workload(given) {}
+    Case spec;
+    harness::Workload workload;
+    double seconds = INFINITY;
+  };
+
+  [[nodiscard]] kva_attention with_precision(kva_attention call) const {
+    call.precision = options_.exact ? KVA_PRECISION_EXACT : KVA_PRECISION_DEFAULT;
+    return call;
+  }
+
+  double measure_ceiling(bool streaming) {
+    const kva_context_info cpu = context_.info();
+    if (!streaming) return harness::f32_ceiling(cpu.variant, cpu.threads);
+    if (!read_ceiling_) read_ceiling_.emplace();
+    return read_ceiling_->measure(cpu.variant, cpu.threads);
+  }
+
+  [[nodiscard]] double seconds_per_call(const harness::Workload& workload) const {
+    context_.prepare(with_precision(workload.calls().front()));
+    const double seconds = harness::seconds_of([&] {
+      for (const kva_attention& call : workload.calls()) context_.attend(with_precision(call));
+    });
+    return seconds / static_cast<double>(workload.calls().size());
+  }
+
+  [[nodiscard]] Json result_of(const Contestant& contestant, double ceiling) const {
+    const harness::Workload& workload = contestant.workload;
+    const kva_plan plan = context_.plan(with_precision(workload.calls().front()));
+    const double operations = workload.operations() / contestant.seconds;
+    const double bytes = static_cast<double>(workload.cache_bytes()) / contestant.seconds;
+    return {{"format", harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)},
+            {"kernel", plan.kernel},
+            {"milliseconds", contestant.seconds * 1e3},
+            {"gflops", operations / 1e9},
+            {"gb_per_s", bytes / 1e9},
+            {"share_of_ceiling", (workload.is_streaming() ? bytes : operations) / ceiling},
+            {"cache_bytes", workload.cache_bytes()},
+            {"workspace_bytes", plan.workspace_bytes},
+            {"error", workload.sampled_error(workload.calls().front().output)}};
+  }
+
+  const BenchOptions& options_;
+  kva::Context context_;
+  std::optional<harness::ReadCeiling> read_ceiling_;
+};
+
+void print_table(const Json& shape) {
+  const auto number = [](const Json& object, const char* name) {
+    return object.at(name).get<double>();
+  };
+  const bool streaming = shape.contains("read_ceiling_gb_per_s");
+  fmt::print("\nqueries {}, keys {}, heads {}/{} of size {}/{}, batch {}; {} ceiling {:.1f} {}\n",
+             number(shape, "queries"), number(shape, "keys"), number(shape, "heads"),
+             number(shape, "kv_heads"), number(shape, "head_size"), number(shape, "value_size"),
+             number(shape, "batches"), streaming ? "read" : "f32",
+             number(shape, streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops"),
+             streaming ? "GB/s" : "GFLOP/s");
+  fmt::print("{:<15} {:>9} {:>8} {:>7} {:>11} {:>10} {:>14} {:>8}\n", "format", "ms", "GFLOP/s",
+             "GB/s", "of ceiling", "cache MiB", "workspace MiB", "error");
+  for (const Json& row : shape.at("results")) {
+    fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>10.0f}% {:>10.1f} {:>14.2f} {:>8.1e}\n",
+               row.at("format").get<std::string>(), number(row, "milliseconds"),
+               number(row, "gflops"), number(row, "gb_per_s"),
+               100 * number(row, "share_of_ceiling"), number(row, "cache_bytes") / kMebibyte,
+               number(row, "workspace_bytes") / kMebibyte, number(row, "error"));
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+int bench(const BenchOptions& options) {
+  Bench bench(options);
+  std::vector<std::vector<Case>> contests;
+  for (const Case& shape : shapes_of(options)) {
+    check_shape(bench.context(), contests.emplace_back(in_each_format(shape, options.formats)));
+  }
+  const kva_context_info cpu = bench.context().info();
+  Json report{
+      {"processor", cpu.device_name}, {"instruction_set", cpu.variant}, {"threads", cpu.threads}};
+  if (!options.json) fmt::print("{}; {}; threads: {}\n", cpu.device_name, cpu.variant, cpu.threads);
+  for (const std::vector<Case>& cases : contests) {
+    const Json& shape = report["shapes"].emplace_back(bench.measure(cases));
+    if (!options.json) print_table(shape);
+  }
+  if (options.json) fmt::print("{}\n", report.dump(2));
+  return 0;
+}
+
+}  // namespace kvattn::cli

@@ -1,0 +1,28 @@
+// The subcommands. Each returns the exit status, or throws with a message for the user.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvattn::cli {
+
+int info(bool json);
+
+struct BenchOptions {
+  std::vector<std::string> presets, formats;
+  // These replace a preset's own.
+  std::vector<int64_t> queries, keys;
+  std::optional<int64_t> batches, heads, kv_heads, head_size, value_size;
+  std::optional<std::string> mask;
+  bool exact = false, json = false;
+  int threads = 0, repeats = 5;
+};
+int bench(const BenchOptions& options);
+
+int check(int threads, bool json);
+
+int run(const std::vector<std::string>& command);
+
+}  // namespace kvattn::cli

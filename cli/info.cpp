@@ -1,0 +1,62 @@
+#include <fmt/format.h>
+
+#include <kvattn/kvattn.hpp>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+
+namespace kvattn::cli {
+namespace {
+
+double bits_per_value(const kva_format_info& format) {
+  return 8 * static_cast<double>(format.block_bytes) / static_cast<double>(format.block_values);
+}
+
+void print_json(const kva_context_info& cpu) {
+  nlohmann::ordered_json report{{"version", kva_version()},
+                                {"processor", cpu.device_name},
+                                {"instruction_set", cpu.variant},
+                                {"threads", cpu.threads}};
+  for (const kva_target_info& target : kva::targets()) {
+    auto& entry = report["backends"].emplace_back(
+        nlohmann::ordered_json{{"backend", target.backend_name},
+                               {"variant", target.variant},
+                               {"available", target.unavailable == nullptr}});
+    if (target.unavailable != nullptr) entry["reason"] = target.unavailable;
+  }
+  for (const kva_format id : kva::formats()) {
+    const kva_format_info format = kva::describe(id);
+    report["formats"].push_back({{"name", format.name},
+                                 {"bits_per_value", bits_per_value(format)},
+                                 {"block_values", format.block_values},
+                                 {"block_bytes", format.block_bytes},
+                                 {"rotated", format.rotation_values != 0}});
+  }
+  fmt::print("{}\n", report.dump(2));
+}
+
+void print_text(const kva_context_info& cpu) {
+  fmt::print(
+      "kvattn {}\nprocessor        {}\ninstruction set  {}\nthreads          {}\n\nbackends\n",
+      kva_version(), cpu.device_name, cpu.variant, cpu.threads);
+  for (const kva_target_info& target : kva::targets()) {
+    fmt::print("  {:<10} {:<9} {}\n", target.backend_name, target.variant,
+               target.unavailable == nullptr ? "available" : target.unavailable);
+  }
+  fmt::print("\nformats    bits per value  values per block\n");
+  for (const kva_format id : kva::formats()) {
+    const kva_format_info format = kva::describe(id);
+    fmt::print("  {:<8} {:>14.3f} {:>17}{}\n", format.name, bits_per_value(format),
+               format.block_values, format.rotation_values != 0 ? "  rotated" : "");
+  }
+}
+
+}  // namespace
+
+int info(bool json) {
+  const kva::Context context;
+  (json ? print_json : print_text)(context.info());
+  return 0;
+}
+
+}  // namespace kvattn::cli

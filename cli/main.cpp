@@ -1,0 +1,93 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.h"
+#include "harness/workload.h"
+
+namespace kvattn::cli {
+namespace {
+
+void add_bench_options(CLI::App& command, BenchOptions& options) {
+  std::vector<std::string> presets;
+  for (const auto& [name, shape] : harness::presets()) presets.push_back(name);
+  const CLI::Range extent(int64_t{1}, int64_t{1} << 31, "POSITIVE");
+  command
+      .add_option("preset,-p,--preset", options.presets,
+                  "Named shapes (default: llama-prefill and llama-decode)")
+      ->delimiter(',')
+      ->check(CLI::IsMember(presets));
+  command
+      .add_option("-f,--formats", options.formats,
+                  "Cache formats, or pairs such as q8_0/q4_0 (default: f16,q8_0,q4_0,turbo3)")
+      ->delimiter(',');
+  command.add_option("--queries", options.queries, "Queries per call")
+      ->delimiter(',')
+      ->check(extent);
+  command.add_option("--keys", options.keys, "Tokens in the cache")->delimiter(',')->check(extent);
+  command.add_option("--batches", options.batches, "Sequences")->check(extent);
+  command.add_option("--heads", options.heads, "Query heads")->check(extent);
+  command.add_option("--kv-heads", options.kv_heads, "K and V heads")->check(extent);
+  command.add_option("--head-size", options.head_size, "Values per head")->check(extent);
+  command.add_option("--value-size", options.value_size, "The same for V, if it differs")
+      ->check(extent);
+  command
+      .add_option("--mask", options.mask,
+                  "dense: a causal f16 array, as in llama.cpp; causal: no array")
+      ->check(CLI::IsMember({"dense", "causal", "none"}));
+  command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
+  command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
+      ->check(CLI::Range(1, 100000))
+      ->capture_default_str();
+}
+
+int parse_and_run(int argc, char** argv) {
+  CLI::App app("Flash attention that reads any KV cache format in place", "kvattn");
+  app.set_version_flag("--version", std::string("kvattn ") + kva_version());
+  app.require_subcommand(0, 1);
+  CLI::App* info_command = app.add_subcommand("info", "Show the processor, backends and formats");
+  CLI::App* bench_command = app.add_subcommand("bench", "Measure speed, memory and error");
+  CLI::App* check_command =
+      app.add_subcommand("check", "Compare every available backend with the reference");
+  CLI::App* run_command =
+      app.add_subcommand("run", "Run a llama.cpp program on kvattn's attention");
+  run_command->footer("Example: kvattn run -- llama-server -m model.gguf -ctk q8_0 -ctv q4_0");
+
+  BenchOptions options;
+  add_bench_options(*bench_command, options);
+  for (CLI::App* command : {bench_command, check_command}) {
+    command->add_option("-t,--threads", options.threads, "Threads (default: all)")
+        ->check(CLI::Range(1, 1024));
+  }
+  for (CLI::App* command : {info_command, bench_command, check_command}) {
+    command->add_flag("--json", options.json, "Print JSON");
+  }
+
+  // The program's arguments go to it exactly as they are, so the parser never sees them.
+  if (argc > 2 && std::string_view(argv[1]) == "run") {
+    const bool has_separator = std::string_view(argv[2]) == "--";
+    if (has_separator || argv[2][0] != '-')
+      return run({argv + (has_separator ? 3 : 2), argv + argc});
+  }
+  CLI11_PARSE(app, argc, argv);
+  if (info_command->parsed()) return info(options.json);
+  if (bench_command->parsed()) return bench(options);
+  if (check_command->parsed()) return check(options.threads, options.json);
+  if (run_command->parsed()) return run({});
+  fmt::print(stderr, "{}", app.help());
+  return 2;
+}
+
+}  // namespace
+}  // namespace kvattn::cli
+
+int main(int argc, char** argv) {
+  try {
+    return kvattn::cli::parse_and_run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("kvattn: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kvattn: %s\n", error.what());
+  }
+  return 2;
+}

@@ -1,0 +1,171 @@
+// Starts a program with the plug-in preloaded, and stays only to pass on signals and the exit
+// status, and to explain a plug-in that was never used.
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "cli/commands.h"
+#include "integrations/ggml/progress.h"
+
+namespace kvattn::cli {
+namespace {
+
+namespace fs = std::filesystem;
+namespace progress = ggml::progress;
+
+constexpr const char* kPluginName = "libggml-kvattn.so";
+constexpr std::array kForwardedSignals{SIGHUP,  SIGINT,  SIGQUIT, SIGTERM,
+                                       SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH};
+
+[[noreturn]] void fail_with_errno(const std::string& what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory() {
+    std::string name = fs::absolute(fs::temp_directory_path() / "kvattn-XXXXXX");
+    if (mkdtemp(name.data()) == nullptr) fail_with_errno("cannot create " + name);
+    path = name;
+  }
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory() {
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+  }
+
+  fs::path path;
+};
+
+std::string preload_list(const fs::path& scratch) {
+  fs::path plugin =
+      fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / kPluginName;
+  if (!fs::exists(plugin))
+    throw std::runtime_error(fmt::format("the plug-in is missing: {}", plugin.string()));
+  // The loader cuts its list at these characters or expands them, and has no way to quote them.
+  const auto is_plain = [](const fs::path& path) {
+    return path.string().find_first_of(" :$") == std::string::npos;
+  };
+  if (!is_plain(plugin)) {
+    if (!is_plain(scratch))
+      throw std::runtime_error("set TMPDIR to a path without spaces, colons or dollar signs");
+    fs::create_symlink(plugin, scratch / kPluginName);
+    plugin = scratch / kPluginName;
+  }
+  const char* others = std::getenv("LD_PRELOAD");
+  return others == nullptr || *others == '\0' ? plugin.string()
+                                              : fmt::format("{}:{}", others, plugin.string());
+}
+
+[[noreturn]] void become(const std::vector<std::string>& command, const fs::path& progress_file) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  execvp(arguments[0], arguments.data());
+  const int error = errno;
+  std::fprintf(stderr, "kvattn: cannot run %s: %s\n", arguments[0], std::strerror(error));
+  unlink(progress_file.c_str());  // there is nothing more to explain
+  _exit(error == ENOENT ? 127 : 126);
+}
+
+// Returns the status from waitpid.
+int supervise(const std::vector<std::string>& command, const fs::path& progress_file) {
+  sigset_t awaited;
+  sigset_t original;
+  sigemptyset(&awaited);
+  for (const int number : kForwardedSignals) sigaddset(&awaited, number);
+  sigaddset(&awaited, SIGCHLD);
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &awaited, &original);
+
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) fail_with_errno("cannot start " + command[0]);
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);  // the one signal that cannot be passed on
+    if (getppid() != parent) _exit(1);
+    sigprocmask(SIG_SETMASK, &original, nullptr);
+    become(command, progress_file);
+  }
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    siginfo_t info{};
+    if (sigwaitinfo(&awaited, &info) < 0 || info.si_signo == SIGCHLD) continue;
+    // A terminal sends its keys to the program too, and llama.cpp quits at once on a second Ctrl-C.
+    const bool already_has_it = info.si_code == SI_KERNEL && info.si_signo != SIGHUP;
+    if (!already_has_it) kill(child, info.si_signo);
+  }
+  return status;
+}
+
+// Empty if the plug-in was used.
+std::string why_unused(std::istream& report, const std::string& program) {
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(report, line);) lines.push_back(line);
+  const auto find = [&](std::string_view start) {
+    return std::ranges::find_if(lines,
+                                [&](const std::string& line) { return line.starts_with(start); });
+  };
+  if (find(progress::kAttended) != lines.end()) return "";
+  if (const auto declined = find(progress::kDeclined); declined != lines.end())
+    return "it " + *declined;
+  if (find(progress::kSawGraph) != lines.end()) {
+    return "no flash attention ran on the CPU. Either flash attention is off (pass -fa on, or -fa "
+           "1 to "
+           "llama-bench), or the model's layers are all on a GPU (see -ngl)";
+  }
+  if (find(progress::kWrapped) != lines.end())
+    return program + " ended before it ran a model on the CPU";
+  return program +
+         " never created a ggml backend. It may have ended before loading a model, be linked "
+         "statically, or not be a llama.cpp program";
+}
+
+int run_and_explain(const std::vector<std::string>& command) {
+  const TemporaryDirectory scratch;
+  const fs::path progress_file = scratch.path / "progress";
+  if (!std::ofstream(progress_file)) fail_with_errno("cannot create " + progress_file.string());
+  setenv("LD_PRELOAD", preload_list(scratch.path).c_str(), 1);
+  setenv(progress::kFileVariable, progress_file.c_str(), 1);
+  const int status = supervise(command, progress_file);
+  if (std::ifstream report(progress_file); report) {
+    const std::string reason = why_unused(report, command[0]);
+    if (!reason.empty()) fmt::print(stderr, "kvattn: the plug-in was not used: {}.\n", reason);
+  }
+  return status;
+}
+
+}  // namespace
+
+int run(const std::vector<std::string>& command) {
+  if (command.empty())
+    throw std::runtime_error(
+        "run needs a program, as in: kvattn run -- llama-server -m model.gguf");
+  const int status = run_and_explain(command);
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+
+  // End as the program did, but leave no core file in place of its own.
+  const int number = WTERMSIG(status);
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+  sigset_t fatal;
+  sigemptyset(&fatal);
+  sigaddset(&fatal, number);
+  sigprocmask(SIG_UNBLOCK, &fatal, nullptr);
+  return 128 + number;
+}
+
+}  // namespace kvattn::cli
