@@ -27,7 +27,7 @@ class Team {
   Outcome run(Work work) {
     work_ = &work;
     call_ = [](void* erased, int worker) { (*static_cast<Work*>(erased))(worker); };
-    start();
+    if (!cancelled(0)) start();
     return cancelled_ ? Outcome::cancelled : Outcome::finished;
   }
 

@@ -1,0 +1,77 @@
+#include "harness/conformance.h"
+
+#include "support.h"
+
+namespace kvattn::testing {
+namespace {
+
+class Conformance : public ::testing::TestWithParam<Family> {};
+INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::ValuesIn(conformance_families()),
+                         [](const auto& family) { return std::string(family.param.name); });
+
+// All targets at once, since the reference takes most of the time.
+TEST_P(Conformance, EveryTargetIsWithinTheAccuracyTable) {
+  const std::vector<kva::Context> contexts = available_contexts(2);
+  ASSERT_FALSE(contexts.empty());
+  ASSERT_FALSE(GetParam().cases.empty());
+  for (const Case& spec : GetParam().cases) {
+    for (const Verdict& verdict : judge(spec, contexts)) {
+      EXPECT_LE(verdict.share_of_bound, 1)
+          << verdict.kernel << ": " << describe(spec) << ": mean " << verdict.errors.mean
+          << ", worst " << verdict.errors.worst;
+    }
+  }
+}
+
+TEST(Judging, NoticesEachKindOfWrongAnswer) {
+  const Answer right{{3, 4, 0, 0}, {1, -INFINITY}, 2};
+  EXPECT_EQ(compare(right, right).share_of(1e-10), 0);
+  EXPECT_NEAR(compare({{3, 4.5, 0, 0}, right.log_sum_exp}, right).worst, 0.01, 1e-9);
+  EXPECT_GT(compare({{3, NAN, 0, 0}, right.log_sum_exp}, right).share_of(1e-4), 1);
+  EXPECT_GT(compare({{3, 4, 1e-35, 0}, right.log_sum_exp}, right).share_of(1e-4), 1);
+  EXPECT_GT(compare({right.output, {1.1, -INFINITY}}, right).share_of(1e-4), 1);
+  EXPECT_GT(compare({right.output, {1, 0}}, right).share_of(1e-4), 1);
+}
+
+KVATTN_TEST_SUITE(Plans, false);
+
+TEST_P(Plans, EveryPairHasTheTunedKernels) {
+  const bool has_integers = std::string_view(GetParam().variant) != "portable";
+  for (const kva_format k : kva::formats()) {
+    for (const kva_format v : kva::formats()) {
+      for (const int queries : {1, 64}) {
+        const auto side = [&](kva_format format) {
+          const bool blocks = kva::describe(format).block_values > 1;
+          const char* arithmetic = has_integers && (blocks || queries > 1) ? ":int16"
+                                   : blocks && queries == 1                ? ":f32-tile"
+                                                                           : ":f32";
+          return kva::describe(format).name + std::string(arithmetic);
+        };
+        const Operands operands({.heads = 7, .queries = queries, .k_format = k, .v_format = v});
+        EXPECT_EQ(context().plan(operands.attention).kernel,
+                  "cpu " + std::string(GetParam().variant) +
+                      (queries == 1 ? " decode" : " prefill") + " K=" + side(k) + " V=" + side(v));
+      }
+    }
+  }
+}
+
+TEST_P(Plans, WorkspaceIsFlatAndAtMostTwoMebibytesPerThread) {
+  for (const kva_format format : kva::formats()) {
+    for (const int64_t queries : {1, 8, 512, 2048}) {
+      const auto workspace = [&](int64_t keys) {
+        const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {1, 32, queries, 128});
+        const kva_tensor cache = kva::tensor(nullptr, format, {1, 8, keys, 128});
+        kva_attention attention = kva::attention(rows, cache, cache, rows);
+        attention.window = KVA_WINDOW_CAUSAL;
+        return context().plan(attention).workspace_bytes;
+      };
+      EXPECT_LE(workspace(4096), context().info().threads * (2 << 20));
+      for (const int64_t keys : {1, 512, 131072, 262144})
+        EXPECT_EQ(workspace(keys), workspace(4096));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::testing

@@ -1,0 +1,69 @@
+#include "support.h"
+
+#include <bit>
+
+namespace kvattn::testing {
+
+void OnEachTarget::SetUp() {
+  if (GetParam().unavailable != nullptr) GTEST_SKIP() << GetParam().unavailable;
+  context_.emplace(options(2));
+}
+
+kva_context_options OnEachTarget::options(int threads) {
+  return {.struct_size = sizeof(kva_context_options),
+          .backend = GetParam().backend,
+          .variant = GetParam().variant,
+          .threads = threads};
+}
+
+void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const {
+  const Answer expected = solve(reference(), attention);
+  for (const kva_precision precision : {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT}) {
+    attention.precision = precision;
+    const Errors errors = compare(solve(context(), attention), expected);
+    EXPECT_LE(errors.share_of(error_bound(attention, data)), 1)
+        << context().plan(attention).kernel << ", precision " << precision << ": mean "
+        << errors.mean << ", worst " << errors.worst << ", log-sum-exp " << errors.log_sum_exp;
+  }
+}
+
+std::vector<kva_target_info> targets_to_test(bool with_reference) {
+  std::vector<kva_target_info> targets = kva::targets();
+  std::erase_if(targets, [&](const kva_target_info& target) {
+    return !with_reference && target.backend == KVA_BACKEND_REFERENCE;
+  });
+  return targets;
+}
+
+std::vector<Case> on_every_path(Case spec) {
+  std::vector<Case> cases;
+  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q8_0, KVA_FORMAT_Q4_1}) {
+    for (const int queries : {1, 3, 19}) {
+      spec.k_format = spec.v_format = format;
+      spec.queries = queries;
+      cases.push_back(spec);
+    }
+  }
+  return cases;
+}
+
+void fill_with(const kva_tensor& tensor, float value) {
+  fill(tensor, [=](const Index& /*at*/) { return value; });
+}
+
+::testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b) {
+  if (a.size() != b.size())
+    return ::testing::AssertionFailure() << a.size() << " values against " << b.size();
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (std::bit_cast<uint32_t>(a[i]) == std::bit_cast<uint32_t>(b[i])) continue;
+    return ::testing::AssertionFailure() << "value " << i << " is " << a[i] << " against " << b[i];
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult same_bits(const Answer& a, const Answer& b) {
+  const ::testing::AssertionResult outputs = same_bits(a.output, b.output);
+  return outputs ? same_bits(a.log_sum_exp, b.log_sum_exp) : outputs;
+}
+
+}  // namespace kvattn::testing
