@@ -3,7 +3,7 @@ project(kvattn VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Flash attention that reads any KV cache format in place")
 
 option(KVATTN_BUILD_PLUGIN "Build the ggml plug-in" ${PROJECT_IS_TOP_LEVEL})
-option(KVATTN_BUILD_CLI "Build the kvattn command" ${PROJECT_IS_TOP_LEVEL})
+option(KVATTN_BUILD_CLI "Build the kvattn command and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVATTN_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -36,6 +36,7 @@ if(KVATTN_BUILD_CLI OR KVATTN_BUILD_TESTS)
 endif()
 if(KVATTN_BUILD_CLI)
   add_subdirectory(cli)
+  add_subdirectory(bench)
 endif()
 if(KVATTN_BUILD_TESTS)
   enable_testing()
