@@ -31,10 +31,12 @@ class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
 
 std::vector<kva_target_info> targets_to_test(bool with_reference);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define KVATTN_TEST_SUITE(Name, with_reference)                                          \
   class Name : public OnEachTarget {};                                                   \
   INSTANTIATE_TEST_SUITE_P(, Name, ::testing::ValuesIn(targets_to_test(with_reference)), \
                            [](const auto& target) { return std::string(target.param.variant); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 // The case for one query, a few and many, each with a float, a byte and a narrow format.
 std::vector<Case> on_every_path(Case spec);

@@ -11,12 +11,12 @@ namespace kvattn::cpu {
 namespace {
 
 // Adding this rounds a small f32 to an integer, which is then in the sum's low bits.
-constexpr float kRounder = 0x1.8p23F;
+inline constexpr float kRounder = 0x1.8p23F;
 
 // Minimax fits of (2^f - 1) / f on [-0.5, 0.5]. They give 2^f within 1e-4 and 1e-7.
-constexpr std::array kRoughExp{0.693282928F, 0.242210969F, 0.0550089309F};
-constexpr std::array kFineExp{0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
-                              0.00132647272F};
+inline constexpr std::array kRoughExp{0.693282928F, 0.242210969F, 0.0550089309F};
+inline constexpr std::array kFineExp{0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
+                                     0.00132647272F};
 
 // e^x = power * (1 + fraction * slope)
 struct ExpParts {

@@ -6,9 +6,9 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr int kPanelRows = 2 * kLanes;
+inline constexpr int kPanelRows = 2 * kLanes;
 // Two vectors of rows by this many columns of sums fill half the registers.
-constexpr int kColumns = kLanes == 16 ? 8 : 4;
+inline constexpr int kColumns = kLanes == 16 ? 8 : 4;
 static_assert(kKeyStep % kColumns == 0 && kPanelRows <= kMaxPanelRows);
 
 using PanelVectors = std::array<F32, 2>;

@@ -11,13 +11,13 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr float kValueLimit = 4095;
-constexpr float kWeightLimit = 32767;
+inline constexpr float kValueLimit = 4095;
+inline constexpr float kWeightLimit = 32767;
 // Rounding adds up to a half to each weight.
-constexpr float kTileWeightLimit = 524000;
+inline constexpr float kTileWeightLimit = 524000;
 static_assert((kTileWeightLimit + kTileKeys) * kValueLimit < 0x1p31F);
 // The least divisor, so that rows of zeros need no branch. Its inverse times 32767 is finite.
-constexpr float kTiny = 1e-33F;
+inline constexpr float kTiny = 1e-33F;
 
 struct ShortWords {
   using Sum = I32;

@@ -9,7 +9,7 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr int kStreamRows = 4;
+inline constexpr int kStreamRows = 4;
 
 template <int N>
 using Count = std::integral_constant<int, N>;

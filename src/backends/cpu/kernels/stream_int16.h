@@ -9,12 +9,12 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr int kShortVectors = std::tuple_size_v<Shorts>;
-constexpr int kMaxBlocks = 1024 / kGroup;
+inline constexpr int kShortVectors = std::tuple_size_v<Shorts>;
+inline constexpr int kMaxBlocks = 1024 / kGroup;
 
 // A lane sums at most four products of a group, or one per key of a tile.
-constexpr int kKeyLevelLimit = 16383;
-constexpr int kValueLevelLimit = 1023;
+inline constexpr int kKeyLevelLimit = 16383;
+inline constexpr int kValueLevelLimit = 1023;
 static_assert(4.0 * kKeyLevelLimit * kWeightLimit < 0x1p31);
 static_assert(1.0 * kStreamKeys * kValueLevelLimit * kWeightLimit < 0x1p31);
 
@@ -276,7 +276,7 @@ void accumulate_blocks(const StreamValues& job) {
 
 // Where accumulate_blocks leaves each element, after unpacking and interleaving.
 template <const Format& F>
-constexpr Order kAccumulateOrder = make_order([](int p) {
+inline constexpr Order kAccumulateOrder = make_order([](int p) {
   const int vector = p / (2 * kLanes);
   const int half = p / kLanes % 2;
   const int lane = p % kLanes;

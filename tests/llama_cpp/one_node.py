@@ -1,0 +1,85 @@
+"""A tiny ggml host: computes one attention node twice, and prints what happened as JSON.
+
+Its one argument is JSON: `library`, `threads`, and optionally `device` (the plug-in's path),
+`abort`, `k_type` and `parameter`. K is zero and V is 3, so every output is 3.
+"""
+
+import ctypes
+import json
+import sys
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+SIZE, KEYS, HEADS = 256, 4096, 8
+F32, CPU_DEVICE = 0, 0
+FIFTH_PARAMETER_OFFSET = 100
+
+options = json.loads(sys.argv[1])
+ggml = ctypes.CDLL(options["library"])
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("bytes", c_size_t), ("memory", c_void_p), ("headers_only", c_bool))
+
+
+def call(name, *arguments, result=c_void_p):
+    function = getattr(ggml, name)
+    function.restype = result
+    value = function(*arguments)
+    return c_void_p(value) if result is c_void_p else value
+
+
+def tensor(arena, type_id, tokens, heads, value=0):
+    made = call("ggml_new_tensor_3d", arena, type_id, *map(c_int64, (SIZE, tokens, heads)))
+    ctypes.memset(call("ggml_get_data", made), 0, call("ggml_nbytes", made, result=c_size_t))
+    return call("ggml_set_f32", made, c_float(value)) if value else made
+
+
+def setter(registry, name, *argument_types):
+    address = call("ggml_backend_reg_get_proc_address", registry, name)
+    return ctypes.CFUNCTYPE(None, c_void_p, *argument_types)(address.value)
+
+
+def thread_count():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
+if "device" in options:
+    loaded = call("ggml_backend_load", c_char_p(options["device"].encode()))
+    device = call("ggml_backend_reg_dev_get", loaded, c_size_t(0))
+    backend = call("ggml_backend_dev_init", device, None)
+else:
+    backend = call("ggml_backend_init_by_type", CPU_DEVICE, None)
+    device = call("ggml_backend_get_device", backend)
+registry = call("ggml_backend_dev_backend_reg", device)
+
+AbortCallback = ctypes.CFUNCTYPE(c_bool, c_void_p)
+should_abort = AbortCallback(lambda _: options.get("abort", False))
+setter(registry, b"ggml_backend_set_n_threads", c_int)(backend, options["threads"])
+setter(registry, b"ggml_backend_set_abort_callback", AbortCallback, c_void_p)(
+    backend, should_abort, None
+)
+
+arena = call("ggml_init", InitParams(64 << 20, None, False))
+q = tensor(arena, F32, 1, HEADS)
+k = tensor(arena, options.get("k_type", F32), KEYS, 1)
+v = tensor(arena, F32, KEYS, 1, 3)
+node = call("ggml_flash_attn_ext", arena, q, k, v, None, c_float(1), c_float(0), c_float(0))
+call("ggml_set_f32", node, c_float(-1))
+c_int.from_address(node.value + FIFTH_PARAMETER_OFFSET).value = options.get("parameter", 0)
+graph = call("ggml_new_graph", arena)
+call("ggml_build_forward_expand", graph, node)
+
+threads_before = thread_count()
+statuses = [
+    call("ggml_backend_graph_compute", backend, graph, result=c_int)
+    for _ in range(2)
+    if call("ggml_backend_dev_supports_op", device, node, result=c_bool)
+]
+output = (c_float * (SIZE * HEADS)).from_address(call("ggml_get_data", node).value)
+report = {
+    "statuses": statuses,
+    "new_threads": thread_count() - threads_before,
+    "output": sorted({round(value, 3) for value in output}),
+}
+print(json.dumps(report))

@@ -1,0 +1,129 @@
+"""The kvattn command, as a user meets it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+BUILD = Path(os.environ.get("KVATTN_BUILD_DIR", "build")).absolute()
+KVATTN = BUILD / "bin" / "kvattn"
+
+
+def kvattn(*arguments, program=KVATTN, stdin="", **variables):
+    return subprocess.run(
+        [program, *arguments],
+        input=stdin,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+def report(*arguments, **variables):
+    result = kvattn(*arguments, "--json", **variables)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_info_lists_formats_and_follows_the_forced_instruction_set():
+    info = report("info", KVATTN_ISA="portable")
+    assert info["instruction_set"] == "portable"
+    assert {"backend": "cpu", "variant": "portable", "available": True} in info["backends"]
+    bits = {entry["name"]: entry["bits_per_value"] for entry in info["formats"]}
+    assert (len(bits), bits["q8_0"], bits["turbo3"]) == (14, 8.5, 3.125)
+    assert "turbo4a" in kvattn("info").stdout
+
+
+def test_bench_reports_each_shape_in_each_format():
+    flags = ("--queries", "32,1", "--keys", "1024", "--formats", "f16,q8_0/q4_0", "--repeats", "1")
+    prefill, decode = report("bench", *flags)["shapes"]
+    assert (prefill["queries"], decode["queries"]) == (32, 1)
+    for shape, rate, ceiling in [
+        (prefill, "gflops", "f32_ceiling_gflops"),
+        (decode, "gb_per_s", "read_ceiling_gb_per_s"),
+    ]:
+        sizes = [row["cache_bytes"] // (1024 * 8) for row in shape["results"]]
+        assert sizes == [256 + 256, 136 + 72]
+        for row in shape["results"]:
+            assert 0 < row["error"] < 1e-5
+            assert row["workspace_bytes"] > 0
+            assert row["share_of_ceiling"] == pytest.approx(row[rate] / shape[ceiling])
+
+
+def test_a_preset_leaves_out_the_formats_that_its_head_size_rules_out():
+    table = kvattn("bench", "encoder", "--repeats", "1").stdout
+    assert "q4_0" in table
+    assert "turbo3" not in table
+
+
+def test_check_passes_on_every_available_backend():
+    checked = report("check")
+    assert checked["passed"]
+    available = {entry["variant"] for entry in report("info")["backends"] if entry["available"]}
+    assert {row["variant"] for row in checked["results"]} == available - {"float64"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench --formats q3_k", "unknown format 'q3_k'"),
+        ("bench --head-size 80 --formats q4_0", "pad it to 96"),
+        ("bench --heads 7", "must divide"),
+        ("bench --keys 0", "--keys"),
+        ("bench --keys 2000000000", "this machine has"),
+        ("bench gpt9", "llama-decode"),
+        ("run", "needs a program"),
+        ("run --", "needs a program"),
+        ("frobnicate", "frobnicate"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message):
+    result = kvattn(*arguments.split())
+    assert result.returncode > 0
+    assert message in result.stderr
+    assert result.stdout == ""
+
+
+def test_run_passes_arguments_and_input_untouched():
+    words = ["--help", "two words", "$(exit 1)", "", "--", "[a,b]"]
+    result = kvattn("run", "--", "sh", "-c", 'printf "%s\\n" "$@"; cat', "sh", *words, stdin="in")
+    assert result.stdout.split("\n") == [*words, "in"]
+    assert "the plug-in was not used: sh never created a ggml backend" in result.stderr
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 37", 37), ("kill -TERM $$", -15)])
+def test_run_ends_as_the_program_did_and_leaves_nothing(script, status, tmp_path):
+    assert kvattn("run", "sh", "-c", script, TMPDIR=str(tmp_path)).returncode == status
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_run_names_a_missing_program():
+    result = kvattn("run", "--", "no-such-program")
+    assert result.returncode == 127
+    assert result.stderr == "kvattn: cannot run no-such-program: No such file or directory\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_run_passes_signals_on(number):
+    script = f"trap 'exit 42' {int(number)}; echo ready; while :; do sleep 0.05; done"
+    with subprocess.Popen(
+        [KVATTN, "run", "--", "sh", "-c", script],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait() == 42
+
+
+def test_run_works_from_a_path_with_spaces(tmp_path):
+    copy = tmp_path / "my build"
+    shutil.copytree(BUILD / "lib", copy / "lib", ignore=shutil.ignore_patterns("*.a"))
+    (copy / "bin").mkdir()
+    program = shutil.copy(KVATTN, copy / "bin")
+    result = kvattn("run", "--", "cat", "/proc/self/maps", program=program)
+    assert str(copy / "lib" / "libggml-kvattn.so") in result.stdout
