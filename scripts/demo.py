@@ -14,8 +14,8 @@ from scripts import conda_forge, models, plugin, texts
 from scripts.errors import ScriptError
 from scripts.server import Server, reply_text
 
-DOCUMENT = "GPL-2"
-QUESTION = "In two sentences, what does this license allow people to do with the software?"
+DOCUMENT = "MPL-2.0"
+QUESTION = "What is the name of this license, and what is it about? Answer in one sentence."
 REPLY_TOKENS = 64
 CACHE_FORMAT = "q8_0"
 SERVER_FLAGS = (
@@ -132,7 +132,7 @@ def demo(arguments: argparse.Namespace) -> None:
     model = arguments.model or models.smollm2()
 
     print(f"Program   {program}\nModel     {model}\nKV cache  {CACHE_FORMAT}")
-    print(f'Prompt    the whole {DOCUMENT}, then "{QUESTION}"')
+    print(f"Prompt    the whole text of the {DOCUMENT}, then:\n          {QUESTION}")
 
     print("\n== With the plug-in ==", flush=True)
     ours = answer(kvattn_run, program, model, prompt)

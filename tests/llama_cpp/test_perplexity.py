@@ -9,9 +9,10 @@ from kernel_log import assert_plugin_ran
 from scripts import plugin, texts
 
 TOLERANCE = 0.005
-# Two micro-batches, so the second attends to a cache that the first has filled. llama.cpp scores
-# the second half.
-TOKENS = 1024
+CHUNK_TOKENS = 512  # llama.cpp scores the second half of each chunk
+# In a quantized cache a last-bit difference flips roundings, so llama.cpp's own result moves with
+# its BLAS code path: by 0.4% over 511 scored tokens. More chunks average that out.
+CHUNKS_BY_K_FORMAT = {"f16": 2, "q8_0": 4}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,8 @@ def perplexity(run_llama, smollm2, tmp_path_factory):
     text.write_text(texts.licence("GPL-3"))
 
     def measure(launcher, k_format, v_format):
-        task = ("-m", smollm2, "-f", text, "-c", TOKENS, "--chunks", 1)
+        chunks = CHUNKS_BY_K_FORMAT[k_format]
+        task = ("-m", smollm2, "-f", text, "-c", CHUNK_TOKENS, "--chunks", chunks)
         flags = ("-fa", "on", "-ctk", k_format, "-ctv", v_format)
         result = run_llama(launcher, "llama-perplexity", *task, *flags)
         if launcher is not plugin.STOCK:
