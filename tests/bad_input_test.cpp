@@ -84,6 +84,24 @@ TEST_F(BadInput, OutputsThatOverlap) {
   refused("output has token_stride 0, so its rows overlap");
   call.q.data = call.output.data;
   refused("output overlaps q");
+  call.key_lengths = kva::indices(static_cast<int32_t*>(call.output.data.handle) + 70, 2);
+  refused("output overlaps key_lengths");
+  call.k.tokens = call.v.tokens = 8;  // of 16, so that each sequence ends in a gap
+  call.output.data.handle = row_of(call.k, {.token = 1});
+  refused("output overlaps k");
+  launch.workspace = call.k.data;
+  launch.workspace_bytes = context.plan(call).workspace_bytes;
+  refused("workspace overlaps");
+}
+
+TEST_F(BadInput, ACallbackThatCallsIntoItsOwnContext) {
+  launch.cancelled_user = this;
+  launch.cancelled = [](void* test) -> int32_t {
+    const auto& self = *static_cast<decltype(this)>(test);
+    expect_refusal(kva_attend(self.context.get(), &self.call, nullptr), "already within a call");
+    return 1;
+  };
+  refused("cancelled", KVA_CANCELLED);
 }
 
 TEST_F(BadInput, UnknownFormatsAndOptions) {

@@ -1,4 +1,6 @@
 // Ways in which attention kernels lose numbers.
+#include <random>
+
 #include "support.h"
 
 namespace kvattn::testing {
@@ -63,6 +65,62 @@ TEST_P(Numbers, ALoudValueThatOnlyLaterQueriesSeeLeavesTheOthersAccurate) {
     const Operands operands(spec);
     fill_with(token_range(operands.v.tensor(), spec.keys - 1, 1), 30000);
     expect_within_bound(operands.attention);
+  }
+}
+
+// The loud channel averages away as the context grows, and a bias in the others would not.
+TEST_P(Numbers, QuietChannelsOfVSurviveALoudOne) {
+  std::mt19937 engine;
+  std::normal_distribution<float> normal;
+  for (const Case& spec :
+       on_every_path({.heads = 2, .keys = 8192, .key_size = 32, .value_size = 64})) {
+    const Operands operands(spec);
+    fill(operands.q.tensor(), [&](const Index& /*at*/) { return 0.1F * normal(engine); });
+    fill(operands.v.tensor(), [&](const Index& at) {
+      return at.i == 0 ? 3000 * normal(engine) : 0.1F + 0.1F * normal(engine);
+    });
+    expect_within_bound(operands.attention, Data::loud_values);
+  }
+}
+
+TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
+  std::mt19937 engine;
+  std::normal_distribution<float> normal;
+  for (const float bias : {10.0F, 14.0F, 19.4F}) {
+    const Operands operands(
+        {.queries = 32, .keys = 256, .key_size = 256, .k_format = KVA_FORMAT_BF16});
+    fill(operands.q.tensor(), [&](const Index& /*at*/) { return 1 + normal(engine); });
+    fill(operands.k.tensor(), [&](const Index& /*at*/) { return bias + normal(engine); });
+    kva_attention attention = operands.attention;
+    EXPECT_LT(compare(solve(context(), attention), solve(reference(), attention)).mean, 1e-4);
+  }
+}
+
+TEST_P(Numbers, ALargeBlockMinimumInKCostsNoAccuracy) {
+  std::mt19937 engine;
+  std::normal_distribution<float> normal;
+  const Operands operands({.queries = 8, .keys = 256, .k_format = KVA_FORMAT_Q5_1});
+  float previous = 0;
+  fill(operands.q.tensor(), [&](const Index& at) {  // every four values sum to 0
+    if (at.i % 4 == 3) return -std::exchange(previous, 0.0F);
+    const float value = normal(engine);
+    previous += value;
+    return value;
+  });
+  fill(operands.k.tensor(), [&](const Index& at) {
+    return normal(engine) + 2000 * std::sin(static_cast<float>(at.token));
+  });
+  const kva_attention& attention = operands.attention;
+  EXPECT_LT(compare(solve(context(), attention), solve(reference(), attention)).mean, 1e-4);
+}
+
+TEST_P(Numbers, ACapOfAnySizeWorks) {
+  for (Case spec : on_every_path(kSmall)) {
+    for (const float cap : {1e-42F, 1e19F, std::numeric_limits<float>::max()}) {
+      spec.softcap = cap;
+      const Operands operands(spec);
+      expect_within_bound(operands.attention);
+    }
   }
 }
 

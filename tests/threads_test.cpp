@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <thread>
 
 #include "support.h"
@@ -64,6 +67,16 @@ TEST_P(Threads, CallersMayShareAContext) {
                             solve(kva::Context(options(1)), operands.attention)));
     });
   }
+}
+
+TEST_P(Threads, AForkedChildStillGetsItsAnswer) {
+  const Operands operands(kCase);
+  const Answer expected = solve(context(), operands.attention);
+  const pid_t child = fork();
+  if (child == 0) _exit(same_bits(solve(context(), operands.attention), expected) ? 0 : 1);
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_P(Threads, ACallCanBeCancelledMidwayAndTheContextStillWorks) {

@@ -149,7 +149,7 @@ KVA_API int32_t kva_target_count(void);
 KVA_API kva_status kva_target_describe(int32_t index, kva_target_info* info);
 
 /* Must call task(argument, i) once for each i in [0, count), on any threads and in any order,
- * and return when all have finished. */
+ * and return when all have finished. No callback may throw. */
 typedef void (*kva_parallel_for)(void* user, int32_t count, void (*task)(void*, int32_t),
                                  void* argument);
 

@@ -39,6 +39,16 @@ void* find_host_function(const char* name) {
   return dlsym(library != nullptr ? library : RTLD_NEXT, name);
 }
 
+bool uses_another_ggml(const Device& device) {
+  Dl_info place{};
+  if (dladdr(reinterpret_cast<void*>(device.name), &place) == 0) return false;
+  void* library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  if (library == nullptr) return false;
+  const void* function = dlsym(library, "ggml_init");
+  dlclose(library);
+  return function != nullptr && function != find_host_function("ggml_init");
+}
+
 const Host* Host::get() {
   static const std::optional<Host> host = []() -> std::optional<Host> {
     try {

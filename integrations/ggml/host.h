@@ -12,6 +12,9 @@ namespace kvattn::ggml {
 // Null if the host has no such function. Never finds the plug-in's own.
 void* find_host_function(const char* name);
 
+// Two releases in one process may number their operators differently.
+bool uses_another_ggml(const Device& device);
+
 // Converts to the pointer type that it is assigned to.
 class HostFunction {
  public:

@@ -33,6 +33,7 @@ struct Wrappings {
 
   template <class Function>
   Function host_function(const char* name) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): set before any caller is installed
     return reinterpret_cast<Function>(host_function_named(registry, name));
   }
 };
@@ -92,6 +93,7 @@ void* function_named(Registry* /*registry*/, const char* name) {
 }
 
 void wrap(const Host& host, Device* device, Backend* backend) {
+  if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
   std::unique_ptr<Attention> attention = Attention::create();
   if (!attention) return;
   Wrappings& all = wrappings();
@@ -117,8 +119,10 @@ void wrap(const Host& host, Device* device, Backend* backend) {
 }  // namespace
 
 extern "C" KVA_API Backend* ggml_backend_dev_init(Device* device, const char* options) {
-  Backend* (*const create)(Device*, const char*) = HostFunction("ggml_backend_dev_init");
-  Backend* backend = create(device, options);
+  // A ggml that we cannot find must work all the same, and its function does no more than this.
+  const auto own = reinterpret_cast<decltype(device->create_backend)>(
+      find_host_function("ggml_backend_dev_init"));
+  Backend* backend = (own != nullptr ? own : device->create_backend)(device, options);
   try {
     const Host* host = Host::get();
     if (backend != nullptr && host != nullptr && host->device_type(device) == DeviceType::cpu) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "core/backend.h"
 
@@ -11,6 +12,7 @@ struct kva_context {
 
   // Held for the whole of a call that uses the workspace.
   std::mutex workspace_lock;
+  std::atomic<std::thread::id> workspace_holder;
   std::unique_ptr<std::byte[]> workspace;  // NOLINT(modernize-avoid-c-arrays): left untouched
   std::atomic<int64_t> workspace_bytes{0};
 };

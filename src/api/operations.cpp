@@ -1,6 +1,7 @@
 // Entry points that work on tensors.
 #include <cstdio>
 #include <new>
+#include <optional>
 
 #include "api/boundary.h"
 #include "api/context.h"
@@ -22,26 +23,64 @@ kva_launch read_launch(const kva_context* context, const kva_launch* given) {
   return launch;
 }
 
+struct Call {
+  Call(const kva_context* context, const kva_attention* attention, Handles handles)
+      : backend(*non_null("context", context).backend),
+        problem(validate(read_sized("attention", attention), handles)),
+        plan(backend.plan(problem, context->threads)) {}
+
+  const Backend& backend;
+  Problem problem;
+  Plan plan;
+};
+
+// Holds a context's workspace. A callback that asked for it again would wait for ever.
+class WorkspaceLock {
+ public:
+  explicit WorkspaceLock(kva_context& context) : context_(context) {
+    require(context.workspace_holder != std::this_thread::get_id(),
+            "this thread is already within a call on this context; give the inner call a "
+            "workspace or a context of its own");
+    context.workspace_lock.lock();
+    context.workspace_holder = std::this_thread::get_id();
+  }
+  WorkspaceLock(const WorkspaceLock&) = delete;
+  WorkspaceLock& operator=(const WorkspaceLock&) = delete;
+  ~WorkspaceLock() {
+    context_.workspace_holder = std::thread::id();
+    context_.workspace_lock.unlock();
+  }
+
+ private:
+  kva_context& context_;
+};
+
 // The memory that one call works in: the caller's, or else the context's.
 class Workspace {
  public:
-  Workspace(kva_context& context, const kva_launch& launch, int64_t needed)
+  Workspace(kva_context& context, const kva_launch& launch, const Call& call)
       : data_(address_of("workspace", launch.workspace)) {
+    const int64_t needed = call.plan.workspace_bytes;
     if (data_ == nullptr) {
       require(launch.workspace_bytes == 0, "workspace_bytes is ", launch.workspace_bytes,
               ", but the workspace's handle is null");
       borrow(context, needed);
-    } else if (launch.workspace_bytes < needed) {
+      return;
+    }
+    if (launch.workspace_bytes < needed) {
       fail(KVA_WORKSPACE_TOO_SMALL, "workspace_bytes is ", launch.workspace_bytes,
            ", but this call needs ", needed, "; kva_plan_attention gives the size");
     }
+    const View used = view_of_bytes("workspace", data_, needed);
+    require_apart_from_inputs(used, call.problem);
+    require_apart(used, {&call.problem.output, &call.problem.log_sum_exp});
   }
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
  private:
   void borrow(kva_context& context, int64_t needed) {
-    lock_ = std::unique_lock(context.workspace_lock);
+    lock_.emplace(context);
     if (context.workspace_bytes < needed) {
       context.workspace.reset();
       context.workspace.reset(new (std::nothrow) std::byte[needed]);
@@ -53,18 +92,7 @@ class Workspace {
   }
 
   std::byte* data_;
-  std::unique_lock<std::mutex> lock_;
-};
-
-struct Call {
-  Call(const kva_context* context, const kva_attention* attention, Handles handles)
-      : backend(*non_null("context", context).backend),
-        problem(validate(read_sized("attention", attention), handles)),
-        plan(backend.plan(problem, context->threads)) {}
-
-  const Backend& backend;
-  Problem problem;
-  Plan plan;
+  std::optional<WorkspaceLock> lock_;
 };
 
 }  // namespace
@@ -89,7 +117,7 @@ kva_status kva_prepare_attention(kva_context* context, const kva_attention* atte
                                  const kva_launch* launch) {
   return guarded([&] {
     const Call call(context, attention, Handles::optional);
-    const Workspace workspace(*context, read_launch(context, launch), call.plan.workspace_bytes);
+    const Workspace workspace(*context, read_launch(context, launch), call);
     call.backend.prepare(call.plan);
   });
 }
@@ -99,7 +127,7 @@ kva_status kva_attend(kva_context* context, const kva_attention* attention,
   return guarded([&] {
     const Call call(context, attention, Handles::required);
     const kva_launch how = read_launch(context, launch);
-    const Workspace workspace(*context, how, call.plan.workspace_bytes);
+    const Workspace workspace(*context, how, call);
     const Cancellation cancellation{how.cancelled, how.cancelled_user};
     if (call.backend.run(call.problem, call.plan, workspace.data(), cancellation) ==
         Outcome::cancelled) {

@@ -39,7 +39,7 @@ void check_operands(const Problem& problem) {
   require_scalars(problem.sinks, {1, q.heads, 1});
   for (const View* output : {&problem.output, &problem.log_sum_exp}) {
     require_writable(*output);
-    require_apart(*output, {&q, &k, &v, &problem.mask, &problem.sinks, &problem.logit_offsets});
+    require_apart_from_inputs(*output, problem);
   }
   require_apart(problem.log_sum_exp, {&problem.output});
 }
@@ -102,7 +102,10 @@ void read_options(const kva_attention& attention, Problem& problem) {
     return value;
   };
   problem.scale = finite("scale", attention.scale);
-  problem.softcap = std::abs(finite("softcap", attention.softcap));  // the cap is even in it
+  // The cap is even in it. A huge one changes no logit that f32 can tell from its neighbour, and
+  // dividing by it would underflow.
+  const float softcap = std::abs(finite("softcap", attention.softcap));
+  problem.softcap = softcap == 0 || softcap > 1e20F ? 0 : std::max(softcap, 1e-20F);
   problem.alibi_max_bias = finite("alibi_max_bias", attention.alibi_max_bias);
 
   require(
@@ -129,6 +132,16 @@ void read_window(const kva_attention& attention, Problem& problem) {
 }
 
 }  // namespace
+
+void require_apart_from_inputs(const View& written, const Problem& problem) {
+  require_apart(written, {&problem.q, &problem.k, &problem.v, &problem.mask, &problem.sinks,
+                          &problem.logit_offsets});
+  for (const IndexView* array : {&problem.key_lengths, &problem.query_positions,
+                                 &problem.key_positions, &problem.block_table}) {
+    const View bytes = view_of_bytes(array->name, array->data, array->count * array->width);
+    require_apart(written, {&bytes});
+  }
+}
 
 Problem validate(const kva_attention& attention, Handles handles) {
   Problem problem{

@@ -84,4 +84,6 @@ struct Problem {
 // the contents of the index arrays.
 Problem validate(const kva_attention& attention, Handles handles);
 
+void require_apart_from_inputs(const View& written, const Problem& problem);
+
 }  // namespace kvattn

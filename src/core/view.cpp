@@ -20,21 +20,25 @@ std::array<Axis, 3> axes_of(const View& view) {
            {"token_stride", view.tokens, view.token_stride}}};
 }
 
-// The bytes that the rows span, relative to the first row.
-Range span_of(const View& view) {
-  Range span{0, view.row_bytes()};
-  for (const Axis& axis : axes_of(view)) {
-    const int64_t reach = checked_product(view.name, axis.extent - 1, axis.stride);
-    (reach < 0 ? span.begin : span.end) += reach;
+std::array<Axis, 3> axes_by_stride(const View& view) {
+  auto axes = axes_of(view);
+  std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
+  return axes;
+}
+
+// The bytes around the first row that have no gap, relative to it.
+Range solid_part(const View& view) {
+  Range solid{0, view.row_bytes()};
+  for (const Axis& axis : axes_by_stride(view)) {
+    if (std::abs(axis.stride) > solid.size()) break;
+    (axis.stride < 0 ? solid.begin : solid.end) += (axis.extent - 1) * axis.stride;
   }
-  return span;
+  return solid;
 }
 
 // Whether the first row of `other` starts within `view`, at a byte that surely belongs to it.
 bool covers_start(const View& view, const View& other) {
-  const Range span = span_of(view);
-  const bool has_gaps = span.size() > view.rows() * view.row_bytes();
-  const Range sure = has_gaps ? Range{0, view.row_bytes()} : span;
+  const Range sure = solid_part(view);
   const auto distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(other.data) -
                                              reinterpret_cast<uintptr_t>(view.data));
   return sure.begin <= distance && distance < sure.end;
@@ -122,6 +126,13 @@ IndexView optional_view_of(const char* name, const kva_indices& indices, Handles
   return view;
 }
 
+View view_of_bytes(const char* name, const std::byte* data, int64_t bytes) {
+  return {{1, 1, 1, std::min(bytes, kMaxMagnitude) / 2},
+          name,
+          &formats::f16,
+          const_cast<std::byte*>(data)};
+}
+
 void require_shape(const View& view, const Shape& shape) {
   require(!view || view.shape() == shape, view.name, " has shape ", view.shape(),
           ", but must have ", shape);
@@ -142,10 +153,8 @@ void require_scalars(const View& view, const Shape& rows) {
 
 void require_writable(const View& view) {
   if (!view || view.rows() == 0) return;
-  auto axes = axes_of(view);
-  std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
   int64_t covered = view.row_bytes();
-  for (const Axis& axis : axes) {
+  for (const Axis& axis : axes_by_stride(view)) {
     require(axis.extent == 1 || std::abs(axis.stride) >= covered, view.name, " has ", axis.name,
             " ", axis.stride, ", so its rows overlap; it must be at least ", covered);
     covered += (axis.extent - 1) * std::abs(axis.stride);

@@ -69,6 +69,8 @@ std::byte* address_of(const char* name, const kva_buffer& buffer);
 View view_of(const char* name, const kva_tensor& tensor, Handles handles);
 View optional_view_of(const char* name, const kva_tensor& tensor, Handles handles);
 IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles);
+// Any memory as one row, to check it for overlap.
+View view_of_bytes(const char* name, const std::byte* data, int64_t bytes);
 
 // These accept an absent operand.
 void require_shape(const View& view, const Shape& shape);

@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kMaxItemRows = 512;
 constexpr int64_t kMaxItemValues = kMaxItemRows * 512;  // rows times (Dk + Dv)
 
-// Rounding Q and K to int16 moves a logit by about 1.3e-5 * scale * |Q| * |K|. Beyond this
+// Rounding Q and K to int16 moves a logit by about 1.8e-5 * scale * |Q| * |K|. Beyond this
 // product the error would leave the accuracy table, and a panel scores the tile in f32 instead.
-constexpr float kMaxInt16Product = 512;
+constexpr float kMaxInt16Product = 384;
 
 bool uses_int16(const Problem& problem, const Kernels& kernels) {
   return kernels.has_integers && !problem.exact;

@@ -1,10 +1,23 @@
 #include "backends/cpu/team.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include "core/float_mode.h"
 
 namespace kvattn::cpu {
+namespace {
+
+// A forked child inherits GNU OpenMP's list of threads but not the threads, and would wait for
+// them.
+bool can_use_openmp() {
+  static bool forked = false;
+  [[maybe_unused]] static const int watching =
+      pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  return !forked;
+}
+
+}  // namespace
 
 void Team::enter(int worker) {
   const FloatMode mode(Subnormals::flush);
@@ -12,7 +25,7 @@ void Team::enter(int worker) {
 }
 
 void Team::start() {
-  if (workers_ == 1) {
+  if (workers_ == 1 || (parallel_for_.function == nullptr && !can_use_openmp())) {
     enter(0);
   } else if (parallel_for_.function != nullptr) {
     // Numbered by arrival, so that worker 0 is at work even if the tasks run one after another.

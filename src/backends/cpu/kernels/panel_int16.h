@@ -28,10 +28,19 @@ struct ShortWords {
   KVATTN_INLINE static F32 value(I32 sum) { return to_float(sum); }
 };
 
-// Rounds a * a_scale and b * b_scale, and pairs them lane by lane.
-KVATTN_INLINE F32 round_to_words(F32 a, F32 a_scale, F32 b, F32 b_scale) {
-  return as<F32>(join_halves(as<U32>(mul_add(a, a_scale, splat(kRounder))),
-                             as<U32>(mul_add(b, b_scale, splat(kRounder)))));
+// Offsets spread evenly over (-0.5, 0.5), with neighbours far apart. Added before rounding, they
+// keep equal values from all erring the same way.
+template <int Count>
+inline constexpr auto kDither = [] {
+  std::array<float, Count> offsets{};
+  constexpr int kStride = static_cast<int>(Count * 0.618) | 1;
+  for (int i = 0; i < Count; ++i) offsets[i] = (i * kStride % Count + 0.5F) / Count - 0.5F;
+  return offsets;
+}();
+
+// Rounds a and b, and pairs them lane by lane.
+KVATTN_INLINE F32 round_to_words(F32 a, F32 b) {
+  return as<F32>(join_halves(as<U32>(a + kRounder), as<U32>(b + kRounder)));
 }
 
 inline float quantize_row(const float* row, int padded, int16_t* out) {
@@ -42,9 +51,12 @@ inline float quantize_row(const float* row, int padded, int16_t* out) {
                mul_add(values[1], values[1], squares[1])};
   }
   const float length = __builtin_sqrtf(across<add>(squares[0] + squares[1])[0]);
-  const float scale = kRowLength / length;
+  const F32 scale = splat(kRowLength / length);
+  const auto steps = [&](int i) {
+    return mul_add(load(row + i), scale, load(&kDither<kGroup>[i & (kGroup - 1)]));
+  };
   for (int i = 0; i < padded; i += 2 * kLanes) {
-    write(out + i, round_to_shorts(load(row + i) * scale, load(row + i + kLanes) * scale));
+    write(out + i, round_to_shorts(steps(i), steps(i + kLanes)));
   }
   return length;
 }
@@ -54,8 +66,10 @@ inline unsigned pack_values_int16(float* rows, int padded, int key, void* tile, 
   const F32 even = splat(kValueLimit / (peaks[key] + kTiny));
   const F32 odd = splat(kValueLimit / (peaks[key + 1] + kTiny));
   for (int i = 0; i < padded; i += kLanes) {
-    store(static_cast<float*>(tile) + i * kValueTileWords + key / 2 * kLanes,
-          round_to_words(load(rows + i), even, load(rows + padded + i), odd));
+    store(
+        static_cast<float*>(tile) + i * kValueTileWords + key / 2 * kLanes,
+        round_to_words(mul_add(load(rows + i), even, splat(kDither<kTileKeys>[key])),
+                       mul_add(load(rows + padded + i), odd, splat(kDither<kTileKeys>[key + 1]))));
   }
   return faulty;
 }
@@ -85,7 +99,7 @@ inline void accumulate_panel_int16(const PanelValues& job) {
     for (int pair = 0; pair < job.count / 2; ++pair) {
       const float* even = scores + 2 * pair * kPanelRows;
       store(scores + pair * kPanelRows,
-            round_to_words(load(even), scale, load(even + kPanelRows), scale));
+            round_to_words(load(even) * scale, load(even + kPanelRows) * scale));
     }
     store(job.totals + half, mul_add(load(job.totals + half), rescale.keep, total));
     store(keep.data() + half, rescale.keep);

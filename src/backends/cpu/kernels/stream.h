@@ -51,8 +51,8 @@ class Prefetcher {
     if (owner_ == nullptr) return;
     KVATTN_UNROLL
     for (int line = 0; line < Bytes; line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0,
-                         2);  // NOLINT(performance-no-int-to-ptr)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any object
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0, 2);
     }
     at_ += Bytes;
     if (at_ >= run_end_) [[unlikely]] {

@@ -19,18 +19,18 @@ static_assert(4.0 * kKeyLevelLimit * kWeightLimit < 0x1p31);
 static_assert(1.0 * kStreamKeys * kValueLevelLimit * kWeightLimit < 0x1p31);
 
 // out: [padded] int16, then for each group the mean over lanes of its sums, which meets a
-// block's minimum.
+// block's minimum. That may be far larger than the scale, so these sums are of unrounded values.
 inline float quantize_query(const float* row, int padded, float* out) {
   const F32 peak = greatest_magnitude(row, padded) + kTiny;
   const F32 scale = kWeightLimit / peak;
   for (int group = 0; group < padded / kGroup; ++group) {
-    I32 sum{};
+    F32 sum{};
     for (int i = group * kGroup; i < (group + 1) * kGroup; i += 2 * kLanes) {
-      const I16 shorts = round_to_shorts(load(row + i) * scale, load(row + i + kLanes) * scale);
-      store(out + i / 2, as<F32>(shorts));
-      sum = dot_add(shorts, 1 - I16{}, sum);
+      const PanelVectors steps{load(row + i) * scale, load(row + i + kLanes) * scale};
+      store(out + i / 2, as<F32>(round_to_shorts(steps[0], steps[1])));
+      sum += steps[0] + steps[1];
     }
-    out[padded / 2 + group] = across<add>(to_float(sum))[0] / kLanes;
+    out[padded / 2 + group] = across<add>(sum)[0] / kLanes;
   }
   return peak[0] / kWeightLimit;
 }
