@@ -5,6 +5,7 @@ project(kvattn VERSION 0.1.0 LANGUAGES C CXX
 option(KVATTN_BUILD_PLUGIN "Build the ggml plug-in" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_CLI "Build the kvattn command and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_TESTS "Build the tests and examples" OFF)
+option(KVATTN_TEST_EMULATED "Also test under qemu and SIMDe" OFF)
 option(KVATTN_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

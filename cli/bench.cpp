@@ -28,6 +28,12 @@ Case with_overrides(Case shape, const BenchOptions& options) {
     shape.mask = options.mask == "dense" ? harness::Mask::causal : harness::Mask::none;
     shape.window = options.mask == "causal" ? KVA_WINDOW_CAUSAL : KVA_WINDOW_ALL;
   }
+  if (options.window && shape.mask == harness::Mask::causal) {
+    shape.mask_reach = *options.window;
+  } else if (options.window) {
+    shape.window = KVA_WINDOW_SLIDING;
+    shape.window_left = *options.window - 1;
+  }
   return shape;
 }
 

@@ -14,7 +14,7 @@ struct BenchOptions {
   std::vector<std::string> presets, formats;
   // These replace a preset's own.
   std::vector<int64_t> queries, keys;
-  std::optional<int64_t> batches, heads, kv_heads, head_size, value_size;
+  std::optional<int64_t> batches, heads, kv_heads, head_size, value_size, window;
   std::optional<std::string> mask;
   bool exact = false, json = false;
   int threads = 0, repeats = 5;

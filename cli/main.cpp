@@ -35,6 +35,7 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
       .add_option("--mask", options.mask,
                   "dense: a causal f16 array, as in llama.cpp; causal: no array")
       ->check(CLI::IsMember({"dense", "causal", "none"}));
+  command.add_option("--window", options.window, "The most keys that a query sees")->check(extent);
   command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
   command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
       ->check(CLI::Range(1, 100000))

@@ -1,5 +1,10 @@
 # Made-up problems and the judging of answers, for the command, the benchmarks and the tests.
-find_package(fmt REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  add_library(fmt::fmt INTERFACE IMPORTED)  # from the build machine's headers
+  target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+else()
+  find_package(fmt REQUIRED)
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp

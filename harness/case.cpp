@@ -35,7 +35,8 @@ class Source {
     const int64_t behind = at.token + spec_.keys - spec_.queries - at.i;
     if (spec_.mask == Mask::interleaved) return behind % 4 == 0 ? 0 : -INFINITY;
     if (spec_.mask == Mask::causal) {
-      return behind < 0 ? -INFINITY : spec_.alibi_max_bias > 0 ? static_cast<float>(-behind) : 0;
+      if (behind < 0 || behind >= spec_.mask_reach) return -INFINITY;
+      return spec_.alibi_max_bias > 0 ? static_cast<float>(-behind) : 0;
     }
     const int64_t patch = (at.token / 11 + at.i / 150 + at.head + at.batch + spec_.seed) % 4;
     if (patch == 0) return 0;

@@ -32,6 +32,7 @@ struct Case {
   Mask mask = Mask::none;
   kva_format mask_format = KVA_FORMAT_F16;
   int64_t mask_heads = 1;
+  int64_t mask_reach = INT64_MAX;  // the most keys that a causal mask shows a query
   kva_window window = KVA_WINDOW_ALL;
   int64_t window_left = 0, window_right = 0;
   float softcap = 0, alibi_max_bias = 0;

@@ -49,6 +49,7 @@ struct Loops {
   int lanes;
   void (*multiply_add)();
   void (*read_all)(std::span<const uint64_t>);
+  void (*dot_add)() = nullptr;
 };
 
 #ifdef __x86_64__
@@ -60,26 +61,57 @@ struct Loops {
 [[gnu::target("avx2,fma")]] void read_all_256(std::span<const uint64_t> words) {
   read_all<Floats256>(words);
 }
+
+// In assembly, so that the compiler neither needs to know the instructions nor can drop them.
+// Registers 0 to 11 are the chains; what they hold does not matter.
+#define KVATTN_DOT_LOOP(step)                                                                  \
+  for (int64_t i = 0; i < kSteps; ++i) {                                                       \
+    asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" step "\n.endr" ::                        \
+                     : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", \
+                       "xmm9", "xmm10", "xmm11", "xmm12");                                     \
+  }                                                                                            \
+  asm volatile("vzeroupper")
+
+void dot_add_512_vnni() { KVATTN_DOT_LOOP("vpdpwssd %%zmm14, %%zmm15, %%zmm\\n"); }
+void dot_add_256_vnni() { KVATTN_DOT_LOOP("%{vex%} vpdpwssd %%ymm14, %%ymm15, %%ymm\\n"); }
+void dot_add_512() {
+  KVATTN_DOT_LOOP("vpmaddwd %%zmm14, %%zmm15, %%zmm12; vpaddd %%zmm12, %%zmm\\n, %%zmm\\n");
+}
+void dot_add_256() {
+  KVATTN_DOT_LOOP("vpmaddwd %%ymm14, %%ymm15, %%ymm12; vpaddd %%ymm12, %%ymm\\n, %%ymm\\n");
+}
 #endif
 
 Loops loops_for([[maybe_unused]] std::string_view variant) {
 #ifdef __x86_64__
-  if (variant.starts_with("avx512")) return {16, multiply_add_512, read_all_512};
-  if (variant == "avx2") return {8, multiply_add_256, read_all_256};
+  if (variant == "avx512") return {16, multiply_add_512, read_all_512, dot_add_512_vnni};
+  if (variant == "avx512bw") return {16, multiply_add_512, read_all_512, dot_add_512};
+  if (variant == "avxvnni") return {8, multiply_add_256, read_all_256, dot_add_256_vnni};
+  if (variant == "avx2") return {8, multiply_add_256, read_all_256, dot_add_256};
 #endif
   return {4, [] { multiply_add<Floats128>(); },
           [](std::span<const uint64_t> words) { read_all<Floats128>(words); }};
+}
+
+double operations_per_second(void (*loop)(), int products_per_instruction, int threads) {
+  const double seconds = seconds_of([&] {
+#pragma omp parallel for num_threads(threads)
+    for (int thread = 0; thread < threads; ++thread) loop();
+  });
+  return 2.0 * products_per_instruction * kChains * kSteps * threads / seconds;
 }
 
 }  // namespace
 
 double f32_ceiling(std::string_view variant, int threads) {
   const Loops loops = loops_for(variant);
-  const double seconds = seconds_of([&] {
-#pragma omp parallel for num_threads(threads)
-    for (int thread = 0; thread < threads; ++thread) loops.multiply_add();
-  });
-  return 2.0 * loops.lanes * kChains * kSteps * threads / seconds;
+  return operations_per_second(loops.multiply_add, loops.lanes, threads);
+}
+
+double int16_ceiling(std::string_view variant, int threads) {
+  const Loops loops = loops_for(variant);
+  return loops.dot_add == nullptr ? 0
+                                  : operations_per_second(loops.dot_add, 2 * loops.lanes, threads);
 }
 
 double ReadCeiling::measure(std::string_view variant, int threads) const {

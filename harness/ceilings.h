@@ -18,6 +18,9 @@ double seconds_of(Work work) {
 // Operations per second in independent f32 multiply-adds, with a CPU variant's widest vectors.
 double f32_ceiling(std::string_view variant, int threads);
 
+// The same in int16: vpdpwssd, or vpmaddwd and an add. 0 if the variant has neither.
+double int16_ceiling(std::string_view variant, int threads);
+
 // Bytes per second in a streaming read of 512 MiB.
 class ReadCeiling {
  public:

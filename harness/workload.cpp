@@ -93,11 +93,13 @@ Workload::Workload(const Case& spec)
 }
 
 double Workload::operations() const {
-  const bool is_causal = spec_.mask == Mask::causal || spec_.window == KVA_WINDOW_CAUSAL;
-  const auto keys = static_cast<double>(spec_.keys);
-  const auto queries =
-      static_cast<double>(is_causal ? std::min(spec_.queries, spec_.keys) : spec_.queries);
-  const double visible = queries * (is_causal ? keys - (queries - 1) / 2 : keys);
+  const bool is_causal = spec_.mask == Mask::causal || spec_.window != KVA_WINDOW_ALL;
+  const int64_t reach =
+      spec_.window == KVA_WINDOW_SLIDING ? spec_.window_left + 1 : spec_.mask_reach;
+  double visible = 0;
+  for (int64_t later = 0; later < spec_.queries; ++later)
+    visible += static_cast<double>(is_causal ? std::clamp<int64_t>(spec_.keys - later, 0, reach)
+                                             : spec_.keys);
   return 2 * visible *
          static_cast<double>(spec_.batches * spec_.heads * (spec_.key_size + spec_.value_size));
 }

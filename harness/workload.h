@@ -15,7 +15,7 @@ void set_formats(Case& spec, const std::string& pair);
 
 class Workload {
  public:
-  // The case may have a causal mask or window, or neither.
+  // The case may have a causal mask, a window that ends at the query, or neither.
   explicit Workload(const Case& spec);
 
   // With few queries the limit is memory, and the calls walk enough caches to miss the
@@ -27,6 +27,9 @@ class Workload {
   [[nodiscard]] double operations() const;
   [[nodiscard]] int64_t cache_bytes() const { return cache_bytes_; }
 
+  [[nodiscard]] double error_bound() const {
+    return harness::error_bound(calls_.front(), spec_.data);
+  }
   // The mean error of some rows of a finished call's output.
   [[nodiscard]] double sampled_error(const kva_tensor& output) const;
 

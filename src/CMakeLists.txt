@@ -17,11 +17,12 @@ add_library(kvattn_common OBJECT
   api/status.cpp
   backends/cpu/backend.cpp
   backends/cpu/decode.cpp
+  backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
   backends/cpu/isa/portable.cpp
   backends/cpu/masking.cpp
+  backends/cpu/merger.cpp
   backends/cpu/prefill.cpp
-  backends/cpu/processor.cpp
   backends/cpu/streamer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
@@ -32,24 +33,33 @@ add_library(kvattn_common OBJECT
   core/view.cpp
   formats/decode.cpp
   formats/encode.cpp
-  formats/rotation.cpp
   reference/reference.cpp)
 target_link_libraries(kvattn_common PRIVATE kvattn_internal)
-set(objects $<TARGET_OBJECTS:kvattn_common>)
+
+# Apart, so that tests can replace it.
+add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
+target_link_libraries(kvattn_processor PRIVATE kvattn_internal)
+set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_processor>)
 
 # Least demanding first: of an inline function that several objects hold, the linker keeps the
 # first copy.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(instruction_sets avx2 avxvnni avx512bw avx512)
   set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avxvnni_flags ${avx2_flags} -mavxvnni)
   set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512_flags ${avx512bw_flags} -mavx512vnni)
-  foreach(isa avx2 avx512bw avx512)
-    add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
-    target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags})
-    target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
-    list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
-  endforeach()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(instruction_sets neon dotprod i8mm)
+  set(dotprod_flags -march=armv8.2-a+dotprod)
+  set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
 endif()
+foreach(isa ${instruction_sets})
+  add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
+  target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags})
+  target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
+  list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
+endforeach()
 
 add_library(kvattn SHARED ${objects})
 set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -1,13 +1,23 @@
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(KVATTN_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's source, for cross builds")
+  add_subdirectory(${KVATTN_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+  set(gtest gmock gtest_main)
+else()
+  find_package(GTest REQUIRED)
+  set(gtest GTest::gmock GTest::gtest_main)
+endif()
 include(GoogleTest)
 
 add_library(kvattn_test_support STATIC support.cpp)
-target_link_libraries(kvattn_test_support PUBLIC kvattn_harness GTest::gmock GTest::gtest_main)
+target_link_libraries(kvattn_test_support PUBLIC kvattn_harness ${gtest})
 
 add_executable(kvattn_tests
   bad_input_test.cpp
   conformance_test.cpp
+  dispatch_test.cpp
+  encode_test.cpp
   layout_test.cpp
+  many_cores_test.cpp
   masks_test.cpp
   merge_test.cpp
   numbers_test.cpp
@@ -21,5 +31,11 @@ add_executable(kvattn_allocation_tests allocation_test.cpp)
 
 foreach(program kvattn_tests kvattn_allocation_tests)
   target_link_libraries(${program} PRIVATE kvattn_test_support)
-  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
+  if(NOT CMAKE_CROSSCOMPILING)
+    gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
+  endif()
 endforeach()
+
+if(KVATTN_TEST_EMULATED)
+  add_subdirectory(emulation)
+endif()

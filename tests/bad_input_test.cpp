@@ -86,7 +86,8 @@ TEST_F(BadInput, OutputsThatOverlap) {
   refused("output overlaps q");
   call.key_lengths = kva::indices(static_cast<int32_t*>(call.output.data.handle) + 70, 2);
   refused("output overlaps key_lengths");
-  call.k.tokens = call.v.tokens = 8;  // of 16, so that each sequence ends in a gap
+  const Array roomy(KVA_FORMAT_Q4_0, {2, 2, 1000, 64});
+  call.k = token_range(roomy.tensor(), 0, 16);  // so that each sequence ends in a gap
   call.output.data.handle = row_of(call.k, {.token = 1});
   refused("output overlaps k");
   launch.workspace = call.k.data;

@@ -1,5 +1,7 @@
 #include "harness/conformance.h"
 
+#include <cstdlib>
+
 #include "support.h"
 
 namespace kvattn::testing {
@@ -14,7 +16,10 @@ TEST_P(Conformance, EveryTargetIsWithinTheAccuracyTable) {
   const std::vector<kva::Context> contexts = available_contexts(2);
   ASSERT_FALSE(contexts.empty());
   ASSERT_FALSE(GetParam().cases.empty());
-  for (const Case& spec : GetParam().cases) {
+  const char* sample = std::getenv("KVATTN_CASE_STRIDE");  // for emulators
+  const size_t stride = sample == nullptr ? 1 : std::stoul(sample);
+  for (size_t index = 0; index < GetParam().cases.size(); index += stride) {
+    const Case& spec = GetParam().cases[index];
     for (const Verdict& verdict : judge(spec, contexts)) {
       EXPECT_LE(verdict.share_of_bound, 1)
           << verdict.kernel << ": " << describe(spec) << ": mean " << verdict.errors.mean
@@ -35,22 +40,36 @@ TEST(Judging, NoticesEachKindOfWrongAnswer) {
 
 KVATTN_TEST_SUITE(Plans, false);
 
+std::string arithmetic(std::string_view set, kva_format format, bool is_value, bool is_prefill) {
+  const kva_format_info info = kva::describe(format);
+  const bool arm_bytes = set == "dotprod" || set == "i8mm";
+  if (is_prefill) {
+    const bool narrow = info.block_bytes < info.block_values;
+    if (is_value && narrow && (arm_bytes || set == "avx512" || set == "avxvnni")) return "int8";
+    return set.starts_with("avx") ? "int16" : "f32";
+  }
+  if (info.block_values == 1) return "f32";
+  if (set == "portable") return "f32-tile";
+  return arm_bytes && info.rotation_values == 0 ? "int8" : "int16";
+}
+
 TEST_P(Plans, EveryPairHasTheTunedKernels) {
-  const bool has_integers = std::string_view(GetParam().variant) != "portable";
   for (const kva_format k : kva::formats()) {
     for (const kva_format v : kva::formats()) {
       for (const int queries : {1, 64}) {
-        const auto side = [&](kva_format format) {
-          const bool blocks = kva::describe(format).block_values > 1;
-          const char* arithmetic = has_integers && (blocks || queries > 1) ? ":int16"
-                                   : blocks && queries == 1                ? ":f32-tile"
-                                                                           : ":f32";
-          return kva::describe(format).name + std::string(arithmetic);
+        const auto side = [&](kva_format format, bool is_value) {
+          return std::string(kva::describe(format).name)
+              .append(":")
+              .append(arithmetic(GetParam().variant, format, is_value, queries > 1));
         };
-        const Operands operands({.heads = 7, .queries = queries, .k_format = k, .v_format = v});
-        EXPECT_EQ(context().plan(operands.attention).kernel,
+        const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {1, 7, queries, 128});
+        const auto cache = [](kva_format format) {
+          return kva::tensor(nullptr, format, {.size = 128});
+        };
+        EXPECT_EQ(context().plan(kva::attention(rows, cache(k), cache(v), rows)).kernel,
                   "cpu " + std::string(GetParam().variant) +
-                      (queries == 1 ? " decode" : " prefill") + " K=" + side(k) + " V=" + side(v));
+                      (queries == 1 ? " decode" : " prefill") + " K=" + side(k, false) +
+                      " V=" + side(v, true));
       }
     }
   }

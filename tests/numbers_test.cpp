@@ -83,6 +83,64 @@ TEST_P(Numbers, QuietChannelsOfVSurviveALoudOne) {
   }
 }
 
+// One key stands out, and each of the others is just under half a step of a byte, then of 12 bits.
+TEST_P(Numbers, ALongTailOfTinyWeightsIsNotLost) {
+  for (Case spec : on_every_path({.keys = 256, .key_size = 32, .value_size = 32})) {
+    spec.k_format = KVA_FORMAT_F32;
+    const Operands operands(spec);
+    fill(operands.q.tensor(), [](const Index& at) { return at.i == 0 ? std::sqrt(32.0F) : 0; });
+    fill(operands.v.tensor(),
+         [](const Index& at) { return (at.token == 5) == (at.i % 2 == 0) ? 1.0F : -1.0F; });
+    for (const float lead : {6.35F, 9.15F}) {
+      fill(operands.k.tensor(), [&](const Index& at) { return at.token == 5 ? lead : 0; });
+      expect_within_bound(operands.attention, Data::loud_values);
+    }
+  }
+}
+
+// One key stands out, and the others form two runs whose weights round differently.
+TEST_P(Numbers, RoundingErrorsThatFollowVStayWithinTheBound) {
+  for (Case spec : on_every_path({.keys = 256, .key_size = 32, .value_size = 32})) {
+    spec.k_format = KVA_FORMAT_F32;
+    const Operands operands(spec);
+    fill(operands.q.tensor(), [](const Index& at) { return at.i == 0 ? std::sqrt(32.0F) : 0; });
+    fill(operands.v.tensor(),
+         [](const Index& at) { return (at.token % 128 < 64) == (at.i % 2 == 0) ? 1.0F : -1.0F; });
+    for (const auto& gaps : {std::pair(6.3F, 12.0F), {6.3F, 6.15F}, {6.7F, 5.9F}, {7.5F, 9.0F}}) {
+      fill(operands.k.tensor(), [&](const Index& at) {
+        return at.token == 133 ? 0 : at.token % 128 < 64 ? -gaps.first : -gaps.second;
+      });
+      expect_within_bound(operands.attention, Data::loud_values);
+    }
+  }
+}
+
+TEST_P(Numbers, AQuietBlockOfVSurvivesALoudOne) {
+  for (const Case& spec : on_every_path({.keys = 512, .key_size = 32, .value_size = 64})) {
+    const Operands operands(spec);
+    fill_with(operands.q.tensor(), 0);
+    fill(operands.v.tensor(), [](const Index& at) {
+      return at.i >= 32 ? 0.3F : at.token % 2 == 0 ? 100.0F : -100.0F;
+    });
+    expect_within_bound(operands.attention, Data::loud_values);
+  }
+}
+
+TEST_P(Numbers, ValuesOfAnySizeKeepTheirAccuracy) {
+  for (const int queries : {1, 19}) {
+    for (const int exponent : {-80, 0, 110}) {
+      const Operands operands({.queries = queries, .keys = 400, .v_format = KVA_FORMAT_BF16});
+      // Whole tiles of zeros must still count in the denominator.
+      fill(operands.v.tensor(), [&](const Index& at) {
+        return at.token / 128 == 1
+                   ? 0
+                   : std::ldexp(std::sin(static_cast<float>(at.token * at.i)), exponent);
+      });
+      expect_within_bound(operands.attention);
+    }
+  }
+}
+
 TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
   std::mt19937 engine;
   std::normal_distribution<float> normal;

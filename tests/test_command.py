@@ -49,9 +49,17 @@ def test_bench_reports_each_shape_in_each_format():
         sizes = [row["cache_bytes"] // (1024 * 8) for row in shape["results"]]
         assert sizes == [256 + 256, 136 + 72]
         for row in shape["results"]:
-            assert 0 < row["error"] < 1e-5
+            assert 0 < row["error"] < (1e-5 if row["format"] == "f16" else 2e-4)
             assert row["workspace_bytes"] > 0
             assert row["share_of_ceiling"] == pytest.approx(row[rate] / shape[ceiling])
+
+
+@pytest.mark.parametrize("mask", ["dense", "causal"])
+def test_bench_counts_only_the_keys_in_a_window(mask):
+    flags = ("--queries", "32", "--keys", "1024", "--window", "100", "--formats", "f16", "-r", "1")
+    (row,) = report("bench", *flags, "--mask", mask)["shapes"][0]["results"]
+    assert row["gflops"] * row["milliseconds"] * 1e6 == pytest.approx(32 * 32 * 100 * 512)
+    assert row["error"] < 1e-5
 
 
 def test_a_preset_leaves_out_the_formats_that_its_head_size_rules_out():

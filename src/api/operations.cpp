@@ -151,7 +151,7 @@ kva_status kva_encode(kva_context* context, const kva_tensor* values, const kva_
                       const kva_launch* launch) {
   return guarded([&] {
     read_launch(context, launch);
-    encode(non_null("values", values), non_null("cache", cache));
+    encode(*context->backend, non_null("values", values), non_null("cache", cache));
   });
 }
 

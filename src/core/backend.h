@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/convert.h"
 #include "core/problem.h"
 
 namespace kvattn {
@@ -18,7 +19,7 @@ struct Target {
 // Decided once per call; sizing the workspace and running both read it.
 struct Plan {
   const char* engine = "";
-  // What multiplies K and V: "int16", "f32", ...
+  // What mostly multiplies K and V: "int16", "f32", ...
   const char* key_arithmetic = "";
   const char* value_arithmetic = "";
   int threads = 1;
@@ -26,6 +27,7 @@ struct Plan {
   // Work is cut along four axes: batches, groups of heads, a group's rows, and keys.
   int64_t groups_per_item = 1;
   int64_t rows_per_item = 1;
+  int64_t keys_per_item = 0;
   int64_t key_splits = 1;
   int64_t items = 0;
 };
@@ -54,6 +56,11 @@ class Backend {
   // `workspace` has the plan's size, any alignment and any contents.
   virtual Outcome run(const Problem& problem, const Plan& plan, std::byte* workspace,
                       const Cancellation& cancellation) const = 0;
+
+  // Throws, before it writes, if a block cannot be encoded.
+  virtual void encode(const View& values, const View& cache) const {
+    encode_plainly(values, cache);
+  }
 };
 
 }  // namespace kvattn

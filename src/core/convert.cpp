@@ -1,9 +1,9 @@
 #include "core/convert.h"
 
+#include "core/backend.h"
 #include "core/error.h"
 #include "core/float_mode.h"
 #include "core/integers.h"
-#include "core/view.h"
 #include "formats/codec.h"
 #include "formats/rotation.h"
 
@@ -60,15 +60,22 @@ void require_encodable(const Run& run, const Format& format) {
 
 }  // namespace
 
-void encode(const kva_tensor& values, const kva_tensor& cache) {
+void require_encodable(const View& values, const Format& format) {
+  if (format.is_float()) return;
+  for_each_run(values, [&](const Run& run) { require_encodable(run, format); });
+}
+
+void encode_plainly(const View& values, const View& cache) {
+  require_encodable(values, *cache.format);
+  for_each_run(values, [&](const Run& run) { store(run, cache); });
+}
+
+void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache) {
   const View from = view_of("values", values, Handles::required);
   const View to = view_of("cache", cache, Handles::required);
   require_float(from);
   check_pair(from, to);
-  if (!to.format->is_float()) {
-    for_each_run(from, [&](const Run& run) { require_encodable(run, *to.format); });
-  }
-  for_each_run(from, [&](const Run& run) { store(run, to); });
+  backend.encode(from, to);
 }
 
 void decode(const kva_tensor& cache, const kva_tensor& values) {

@@ -170,6 +170,11 @@ Problem validate(const kva_attention& attention, Handles handles) {
   if (handles == Handles::required &&
       (problem.key_lengths || problem.query_positions || problem.block_table)) {
     for (int64_t batch = 0; batch < problem.q.batches; ++batch) check_sequence(problem, batch);
+    // So that work is shared out over the keys that are there.
+    int64_t longest = 0;
+    for (int64_t batch = 0; batch < problem.q.batches; ++batch)
+      longest = std::max(longest, problem.sequence(batch).keys);
+    problem.keys = longest;
   }
   return problem;
 }

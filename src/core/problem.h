@@ -22,7 +22,7 @@ struct Sequence {
 struct Problem {
   View q, k, v, output, log_sum_exp, mask, sinks, logit_offsets;
   IndexView key_lengths, query_positions, key_positions, block_table;
-  int64_t keys = 0;  // the most that a sequence can have
+  int64_t keys = 0;  // the most that a sequence has, or can have if lengths were not read
   // Consecutive query heads that share both a K head and a V head.
   int64_t group_size = 1;
   int64_t window_left = kNoWindow, window_right = kNoWindow;

@@ -151,13 +151,12 @@ void encode_row(const Format& format, const float* values, int64_t count, std::b
 }
 
 bool is_encodable(const Format& format, const float* block) {
-  // No format's scale overflows below the first bound, and every one's does above the second.
   const auto all_within = [&](float bound) {
     return std::all_of(block, block + format.block_values,
                        [&](float value) { return std::abs(value) <= bound; });
   };
-  if (all_within(400)) return true;
-  if (!all_within(1e7F)) return false;
+  if (all_within(kSurelyEncodable)) return true;
+  if (!all_within(1e7F)) return false;  // every format's scale overflows
   std::array<std::byte, kMaxBlockValues> bytes{};
   encode_row(format, block, format.block_values, bytes.data());
   return std::isfinite(from_f16(read<uint16_t>(bytes.data()))) &&

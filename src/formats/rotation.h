@@ -1,5 +1,9 @@
-// The turbo formats' rotation: R = diag(s2) * Hadamard * diag(s1) / sqrt(128), with fixed signs.
+// The turbo formats' rotation, diag(s2) * Hadamard * diag(s1) / sqrt(128), in the fork's order of
+// operations, so that its bits are the same.
 #pragma once
+
+#include <array>
+#include <cstdint>
 
 namespace kvattn {
 
@@ -7,7 +11,43 @@ inline constexpr int kRotationValues = 128;
 
 enum class Direction { forward, inverse };
 
-// Rotates kRotationValues values in place.
-void rotate(float* values, Direction direction);
+namespace turbo {
+
+using Signs = std::array<float, kRotationValues>;
+
+// A set bit is -1.
+constexpr Signs signs_of(const std::array<uint8_t, kRotationValues / 8>& bits) {
+  Signs signs{};
+  for (int i = 0; i < kRotationValues; ++i) signs[i] = (bits[i / 8] >> i % 8 & 1) != 0 ? -1 : 1;
+  return signs;
+}
+
+inline constexpr Signs kS1 = signs_of({0x59, 0x03, 0x6a, 0xe4, 0x49, 0x59, 0xf8, 0x42, 0xbb, 0x3b,
+                                       0xc6, 0xa4, 0xa9, 0x50, 0xf2, 0x49});
+inline constexpr Signs kS2 = signs_of({0x90, 0xee, 0xac, 0x16, 0xdc, 0x8f, 0x62, 0x3f, 0x7a, 0x35,
+                                       0xa5, 0xb7, 0x62, 0x65, 0xa5, 0xbe});
+inline constexpr float kInverseRoot = 0.08838834764831845F;
+
+}  // namespace turbo
+
+// In place, on kRotationValues values. They may be vectors, with a block in each lane.
+template <class Value>
+[[gnu::always_inline]] inline void rotate(Value* values, Direction direction) {
+  using namespace turbo;
+  const Signs& before = direction == Direction::forward ? kS1 : kS2;
+  const Signs& after = direction == Direction::forward ? kS2 : kS1;
+  for (int i = 0; i < kRotationValues; ++i) values[i] *= before[i];
+  for (int distance = 1; distance < kRotationValues; distance *= 2) {
+    for (int first = 0; first < kRotationValues; first += 2 * distance) {
+      for (int i = first; i < first + distance; ++i) {
+        const Value a = values[i];
+        const Value b = values[i + distance];
+        values[i] = a + b;
+        values[i + distance] = a - b;
+      }
+    }
+  }
+  for (int i = 0; i < kRotationValues; ++i) values[i] *= kInverseRoot * after[i];
+}
 
 }  // namespace kvattn

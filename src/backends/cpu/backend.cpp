@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "backends/cpu/encoder.h"
 #include "backends/cpu/engine.h"
 #include "backends/cpu/processor.h"
 #include "core/error.h"
@@ -27,7 +28,12 @@ constexpr std::array kInstructionSets{
 #ifdef __x86_64__
     InstructionSet{"avx512", &kAvx512Kernels, "the processor lacks AVX-512 with VNNI"},
     InstructionSet{"avx512bw", &kAvx512BwKernels, "the processor lacks AVX-512"},
+    InstructionSet{"avxvnni", &kAvxVnniKernels, "the processor lacks AVX-VNNI"},
     InstructionSet{"avx2", &kAvx2Kernels, "the processor lacks AVX2 with FMA and F16C"},
+#elif defined(__aarch64__)
+    InstructionSet{"i8mm", &kI8mmKernels, "the processor lacks i8mm"},
+    InstructionSet{"dotprod", &kDotProdKernels, "the processor lacks dotprod"},
+    InstructionSet{"neon", &kNeonKernels, nullptr},
 #endif
     InstructionSet{"portable", &kPortableKernels, nullptr},
 };
@@ -83,6 +89,10 @@ class Cpu final : public Backend {
               const Cancellation& cancellation) const override {
     Team team(parallel_for_, plan, cancellation);
     return engine_for(problem).run(problem, *set_.kernels, plan, workspace, team);
+  }
+
+  void encode(const View& values, const View& cache) const override {
+    cpu::encode(values, cache, *set_.kernels);
   }
 
  private:

@@ -27,11 +27,11 @@ inline RowIndex row_index(const Problem& problem, int64_t batch, int64_t group, 
 }
 
 // Gives a row of Q as padded f32, in the order of K's decoder.
-void load_query(const Problem& problem, const Kernels& kernels, const RowIndex& at,
-                const Order& order, float* out);
+void load_query(const Problem& problem, const Kernels& kernels, const RowIndex& at, Order order,
+                float* out);
 
 // Writes the output for padded sums that are in the order of V's decoder. Changes `sums`.
-void finish_row(const Problem& problem, const RowIndex& at, const Order& order, Weight weight,
+void finish_row(const Problem& problem, const RowIndex& at, Order order, Weight weight,
                 float* sums);
 
 }  // namespace kvattn::cpu

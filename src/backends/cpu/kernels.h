@@ -1,30 +1,31 @@
 // The contract between the engines, which know no instruction set, and the kernels, which are
 // written once over simd/ and compiled for each. Kernels hold no state and allocate nothing.
 //
-// Rows in scratch memory are padded with zeros to whole groups of kGroup values. Within a group,
-// a format's decoder leaves values in whatever order is cheapest; engines put Q in that order
-// once, and put the output back once.
+// Rows in scratch memory are padded with zeros to whole groups of kGroup values. A format's decoder
+// leaves values in whatever order is cheapest; engines put Q in that order once, and put the output
+// back once.
 #pragma once
 
+#include "backends/cpu/lookahead.h"
 #include "core/integers.h"
 #include "core/partial.h"
+#include "core/problem.h"
 #include "formats/format.h"
 
 namespace kvattn::cpu {
 
 inline constexpr int kGroup = 32;
-inline constexpr int kCacheLine = 64;
+inline constexpr int kMaxLanes = 16;
 
-// Position p of a group holds element order[p].
-using Order = std::array<uint8_t, kGroup>;
+// Of every order.size() values, position p holds element order[p]. Empty for the natural order.
+using Order = std::span<const uint8_t>;
 
-template <class ElementAt>
-constexpr Order make_order(ElementAt element_at) {
-  Order order{};
-  for (int position = 0; position < kGroup; ++position) order[position] = element_at(position);
+template <int Size, class ElementAt>
+constexpr std::array<uint8_t, Size> make_order(ElementAt element_at) {
+  std::array<uint8_t, Size> order{};
+  for (int position = 0; position < Size; ++position) order[position] = element_at(position);
   return order;
 }
-inline constexpr Order kNaturalOrder = make_order([](int position) { return position; });
 
 // ---- Masks ----
 
@@ -37,24 +38,43 @@ struct MaskRow {
   bool operator==(const MaskRow&) const = default;
 };
 
-enum class Coverage { hidden, open, mixed };  // open: all visible, and nothing to add
+enum class Coverage : uint8_t { hidden, open, mixed };  // open: all visible, and nothing to add
 
 // ---- Prefill: many rows against a decoded tile ----
 //
 // A panel is two vectors of rows. Its queries, scores and sums all have the layout
 // [index][panel row], so a lane is a row and no sum crosses lanes. A word is one f32, or two
-// int16 that are neighbours along the summed axis.
+// int16 or four bytes that are neighbours along the summed axis.
 
 inline constexpr int kTileKeys = 128;
 inline constexpr int kKeyStep = 8;  // panels work on multiples of this many keys
-inline constexpr int kMaxPanelRows = 32;
+inline constexpr int kMaxPanelRows = 2 * kMaxLanes;
 // V tiles have the layout [vector of dimensions][word of keys][lane]. The spare words keep the
 // vectors of one key out of each other's cache sets.
-inline constexpr int kValueTileWords = kTileKeys + 2;
+constexpr int value_tile_words(int keys_per_word) { return kTileKeys / keys_per_word + 2; }
 // Q and K rows get this Euclidean length, so by Cauchy-Schwarz their dot product fits int32.
 inline constexpr float kRowLength = 32700;
 
 using PanelFloats = std::array<float, kMaxPanelRows>;
+
+using TileFloats = std::array<float, kTileKeys>;
+
+struct ValueTile {
+  float* words;
+  float* column_sums;                    // for bytes only
+  alignas(kCacheLine) TileFloats peaks;  // each row's greatest magnitude
+  TileFloats logs;                       // a little above the natural log of each peak
+  // A row that is not finite is stored as zeros, since 0 * NaN would reach queries that do not see
+  // it.
+  std::array<uint64_t, kTileKeys / 64> faulty;
+  bool coarse;  // whether a row is too uneven for bytes
+};
+
+// Over the keys of a tile, for each row.
+struct alignas(kCacheLine) PanelExtremes {
+  PanelFloats peaks;    // the greatest score
+  PanelFloats loudest;  // the greatest sum of a score and its V row's log
+};
 
 struct PanelScores {
   const void* queries;  // [word][row]
@@ -62,7 +82,10 @@ struct PanelScores {
   int key_stride, words, count;
   const float* key_factors;  // for int16 only
   const float* row_factors;
+  const float* value_logs;
   float* scores;  // [key][row]
+  PanelExtremes* extremes;
+  Errands* errands;
 };
 
 struct PanelLogits {
@@ -78,20 +101,22 @@ struct PanelLogits {
 struct PanelValues {
   float* scores;  // of key `first` on; overwritten
   int first, count;
-  const void* values;
-  const float* value_peaks;  // each V row's greatest magnitude
+  const PanelExtremes* extremes;  // null if the scores have changed since
+  const ValueTile* values;
   int size;
   float* peaks;
   float* totals;
   float* sums;  // [dimension][row]
+  Errands* errands;
 };
 
-struct PanelKernels {
-  void (*score)(const PanelScores&);
-  // Stores two neighbouring rows, [2][padded], at an even key of a V tile. A row that is not
-  // finite is stored as zeros, with a peak of 0, and its bit is set in the result.
-  unsigned (*pack_values)(float* rows, int padded, int key, void* tile, float* peaks);
-  void (*accumulate)(const PanelValues&);
+// P.V in one arithmetic.
+struct ValueKernels {
+  // Stores `lanes` rows, [row][padded], from `key` on. Changes them.
+  void (*pack)(float* rows, int size, int key, ValueTile&) = nullptr;
+  // After the last of `count` rows; may be null.
+  void (*close)(int count, int size, ValueTile&) = nullptr;
+  void (*accumulate)(const PanelValues&) = nullptr;
 };
 
 // ---- Decode: a few rows against the cache itself ----
@@ -99,14 +124,7 @@ struct PanelKernels {
 // Kernels get a list of just the visible keys, so they never touch a hidden cell. What a row
 // gets does not depend on the rows beside it.
 
-inline constexpr int kStreamKeys = 64;
-
-// Walks over the next tile's bytes in address order while the current tile is being read.
-struct Lookahead {
-  uintptr_t at = 0;
-  uintptr_t run_end = UINTPTR_MAX;  // where a gap begins
-  int64_t gap = 0, run_stride = 0;
-};
+inline constexpr int kStreamKeys = 128;  // the most in a tile
 
 struct CacheRows {
   // The last one is repeated up to a multiple of kGroup entries.
@@ -121,6 +139,7 @@ struct StreamScores {
   int rows;
   const float* queries;  // [row][padded]: f32, or what quantize_query wrote there
   float* scores;         // [row][kStreamKeys]
+  float* scratch;        // room for the keys as f32
 };
 
 // A row's share of the logit formula.
@@ -150,19 +169,32 @@ struct StreamValues {
 
 struct FormatKernels {
   void (*to_floats)(const std::byte* row, int size, float* padded);
-  Order float_order = kNaturalOrder;
+  Order order{};  // of to_floats and accumulate
 
   // Null if the format must go through to_floats. A float format needs a size that is a multiple
-  // of `lanes`. A block format runs in int16, and `score` then returns a generous estimate of the
-  // keys' Euclidean length.
+  // of `lanes`. A block format runs in integers, and `score` then returns a generous estimate of
+  // the greatest Euclidean length of a key.
   float (*score)(const StreamScores&) = nullptr;
   void (*accumulate)(const StreamValues&) = nullptr;
-  Order score_order = kNaturalOrder;
-  Order accumulate_order = kNaturalOrder;
+  // For block formats: takes Q in score_order, and returns the value of one step.
+  float (*quantize_query)(const float* row, int size, float* out) = nullptr;
+  Order score_order{};
+  const char* arithmetic = "f32";  // of score and accumulate
+
+  // The reference encoder's bytes. Floats: `count` values to out[0]. Blocks: reads `lanes` blocks,
+  // and writes the first `count` to out[i].
+  void (*encode)(const float* values, int count, std::byte* const* out) = nullptr;
 };
 
 // Processor features, as bits.
-enum Feature : unsigned { kAvx2 = 1, kAvx512 = 2, kVnni = 4 };
+enum Feature : unsigned {
+  kAvx2 = 1,
+  kAvxVnni = 2,
+  kAvx512 = 4,
+  kAvx512Vnni = 8,
+  kDotProd = 16,
+  kI8mm = 32,
+};
 
 struct Kernels {
   unsigned needs;
@@ -178,16 +210,22 @@ struct Kernels {
   void (*rows_to_panel)(const void* const* rows, int words, void* panel);
   void (*panel_to_rows)(const void* panel, int words, void* rows);
   void (*finish_logits)(const PanelLogits&);
-  PanelKernels panel_f32;
-  void (*stream_softmax)(const StreamSoftmax&);
+  void (*score_f32)(const PanelScores&);
+  ValueKernels values_f32;
 
-  // The rest is null where integers are no faster than f32.
-  bool has_integers = false;
-  PanelKernels panel_int16{};
-  // Scales a row to kRowLength and returns the length that it had: never 0, but maybe not finite.
-  float (*quantize_row)(const float* row, int padded, int16_t* out) = nullptr;
-  // Writes int16 values, then sums per group, and returns the value of one step.
-  float (*quantize_query)(const float* row, int padded, float* out) = nullptr;
+  void (*stream_softmax)(const StreamSoftmax&);
+  // Adds the keys of one partial result to another; see merge_row.
+  void (*merge_rows)(Weight* weights, float* sums, const Weight* others, const float* other_sums,
+                     int rows, int padded);
+  float (*greatest_magnitude)(const float* row, int padded);
+
+  // The rest is null where it would be no faster than the above.
+  // Scales `lanes` rows to kRowLength as int16, `stride` words apart, which may be in place. Gives
+  // the worth of each row's steps: never 0 or NaN, but maybe infinite.
+  void (*quantize_rows)(const float* rows, int padded, float* out, int stride,
+                        float* steps) = nullptr;
+  void (*score_int16)(const PanelScores&) = nullptr;
+  ValueKernels values_int16{}, values_int8{};
 
   [[nodiscard]] constexpr int panel_rows() const { return 2 * lanes; }
   [[nodiscard]] constexpr const FormatKernels& of(const Format& format) const {
@@ -196,8 +234,7 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512BwKernels;
-extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels, kAvx512Kernels;
+extern const Kernels kNeonKernels, kDotProdKernels, kI8mmKernels;
 
 }  // namespace kvattn::cpu

@@ -45,14 +45,9 @@ void Masking::fill_bias(const MaskRow& row, Range tile, std::span<float> bias) c
   std::ranges::fill(bias.subspan(seen.end), kHidden);
 }
 
-void Masking::prefetch(std::span<const MaskRow> rows, Range tile) const {
+void Masking::prefetch(std::span<const MaskRow> rows, Range tile, Errands& errands) const {
   if (!problem_.mask) return;
-  const Range span = bytes(tile);
-  for (const MaskRow& row : rows) {
-    for (int64_t at = span.begin; at < span.end; at += kCacheLine)
-      __builtin_prefetch(row.entries + at);
-    __builtin_prefetch(row.entries + span.end - 1);
-  }
+  for (const MaskRow& row : rows) errands.add(row.entries + bytes(tile).begin, bytes(tile).size());
 }
 
 }  // namespace kvattn::cpu

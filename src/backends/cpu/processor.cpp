@@ -4,6 +4,9 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace kvattn::cpu {
@@ -19,7 +22,11 @@ unsigned processor_features() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = __builtin_cpu_supports("avx512vnni");
-  return (avx2 ? kAvx2 : 0U) | (avx512 ? kAvx512 : 0U) | (vnni ? kVnni : 0U);
+  constexpr unsigned kAvxVnniBit = 1U << 4;
+  std::array<unsigned, 4> extended{};
+  __get_cpuid_count(7, 1, extended.data(), &extended[1], &extended[2], &extended[3]);
+  return (avx2 ? kAvx2 : 0U) | ((extended[0] & kAvxVnniBit) != 0 ? kAvxVnni : 0U) |
+         (avx512 ? kAvx512 : 0U) | (vnni ? kAvx512Vnni : 0U);
 }
 
 std::string processor_name() {
@@ -36,7 +43,15 @@ std::string processor_name() {
 
 #else
 
-unsigned processor_features() { return 0; }
+unsigned processor_features() {
+#if defined(__aarch64__) && defined(__linux__)
+  return ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? kDotProd : 0U) |
+         ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0 ? kI8mm : 0U);
+#else
+  return 0;
+#endif
+}
+
 std::string processor_name() { return "host processor"; }
 
 #endif

@@ -11,7 +11,6 @@ void pad_tokens(const std::byte** tokens, int count) {
   std::fill(tokens + count, tokens + round_up(count, kGroup), tokens[count - 1]);
 }
 
-// A tile is a set of equal runs of bytes: one per token, one per head, or just one.
 Lookahead lookahead_of(const Problem& problem, const View& cache, const RowBlock& block,
                        Range tile) {
   const std::byte* token = nullptr;
@@ -20,25 +19,19 @@ Lookahead lookahead_of(const Problem& problem, const View& cache, const RowBlock
       token + problem.head_offset(cache, block.groups.begin * problem.group_size));
   const int64_t row = cache.row_bytes();
   const bool by_head = cache.token_stride == row;
-  const int64_t run = row * (by_head                    ? kStreamKeys
+  const int64_t run = row * (by_head                    ? tile.size()
                              : cache.head_stride == row ? block.groups.size()
                                                         : 1);
   const int64_t stride = by_head ? cache.head_stride : cache.token_stride;
-  if (run == stride) return {at};
-  return {at, at + run, stride - run, stride};
+  return {at, run == stride ? UINTPTR_MAX : at + run, run, stride};
 }
 
 }  // namespace
 
 Route route_of(const Problem& problem, const Kernels& kernels, const View& cache) {
   if (cache.format->is_float()) return cache.size % kernels.lanes == 0 ? Route::f32 : Route::staged;
-  return kernels.has_integers && !problem.exact ? Route::int16 : Route::staged;
-}
-
-const Order& sums_order(const Problem& problem, const Kernels& kernels) {
-  const FormatKernels& format = kernels.of(*problem.v.format);
-  return route_of(problem, kernels, problem.v) == Route::int16 ? format.accumulate_order
-                                                               : format.float_order;
+  return kernels.of(*cache.format).score != nullptr && !problem.exact ? Route::integer
+                                                                      : Route::staged;
 }
 
 Streamer::Streamer(const Problem& problem, const Kernels& kernels, int64_t most_rows, Arena& arena)
@@ -78,11 +71,11 @@ void Streamer::load_queries() {
     float* query = queries_ + row * key_size_;
     terms_[row] = {problem_.scale, problem_.logit_offsets ? problem_.logit_offsets.scalar(at) : 0,
                    static_cast<float>(problem_.slope(at.head))};
-    if (key_route_ == Route::int16) {
+    if (key_route_ == Route::integer) {
       load_query(problem_, kernels_, at, format.score_order, row_);
-      terms_[row].factor *= kernels_.quantize_query(row_, key_size_, query);
+      terms_[row].factor *= format.quantize_query(row_, key_size_, query);
     } else {
-      load_query(problem_, kernels_, at, format.float_order, query);
+      load_query(problem_, kernels_, at, format.order, query);
     }
   }
 }
@@ -112,14 +105,16 @@ void Streamer::find_runs(int64_t group, Range tile) {
 
 // Lists the keys that a mixed run sees, with their bias, and returns how many there are.
 int Streamer::select_keys(const Run& run, Range tile) {
-  static_assert(kStreamKeys <= 64);
-  masking_.fill_bias(run.mask, tile, bias_);
+  masking_.fill_bias(run.mask, tile, std::span(bias_).first(round_up(tile.size(), 64)));
   int count = 0;
-  for (uint64_t bits = kernels_.visible_bits(bias_.data()); bits != 0; bits &= bits - 1, ++count) {
-    const int key = std::countr_zero(bits);
-    bias_[count] = bias_[key];
-    selected_tokens_[0][count] = tile_tokens_[0][key];
-    selected_tokens_[1][count] = tile_tokens_[1][key];
+  for (int first = 0; first < tile.size(); first += 64) {
+    for (uint64_t bits = kernels_.visible_bits(&bias_[first]); bits != 0;
+         bits &= bits - 1, ++count) {
+      const int key = first + std::countr_zero(bits);
+      bias_[count] = bias_[key];
+      selected_tokens_[0][count] = tile_tokens_[0][key];
+      selected_tokens_[1][count] = tile_tokens_[1][key];
+    }
   }
   if (count == 0) return 0;
   for (Tokens& tokens : selected_tokens_) pad_tokens(tokens.data(), count);
@@ -159,6 +154,7 @@ CacheRows Streamer::stage(const View& cache, CacheRows rows) {
   for (int key = 0; key < rows.count; ++key) {
     float* row =
         staged_ + key * (padded + kGroup / 2);  // the spare line spreads rows over cache sets
+    if (rows.ahead != nullptr) rows.ahead->burst(cache.row_bytes());
     kernels_.of(*cache.format).to_floats(rows.tokens[key] + rows.head_offset, rows.size, row);
     staged_tokens_[key] = reinterpret_cast<const std::byte*>(row);
   }
@@ -177,13 +173,14 @@ void Streamer::score(const CacheRows& keys, Range rows) {
     floats.score({stage(problem_.k, keys), count, queries, scores_});
     return;
   }
-  const float key_length = format.score({keys, count, queries, scores_});
-  if (key_route_ != Route::int16) return;
+  const float key_length = format.score({keys, count, queries, scores_, staged_});
+  if (key_route_ != Route::integer) return;
   CacheRows staged{};
   for (int row = 0; row < count; ++row) {
     if (std::abs(run_terms_[row].factor) * key_length <= kMaxStepProduct) continue;
-    if (staged.tokens == nullptr) staged = stage(problem_.k, keys);
-    load_query(problem_, kernels_, block_.at(problem_, rows.begin + row), format.float_order, row_);
+    if (staged.tokens == nullptr)
+      staged = stage(problem_.k, {keys.tokens, keys.head_offset, keys.count, keys.size, nullptr});
+    load_query(problem_, kernels_, block_.at(problem_, rows.begin + row), format.order, row_);
     floats.score({staged, 1, row_, scores_ + row * kStreamKeys});
     run_terms_[row].factor = problem_.scale;
   }

@@ -7,8 +7,6 @@
 
 namespace kvattn::cpu {
 
-inline constexpr int kMaxStreamRows = 128;
-
 // The rows that are streamed together: the same rows of some neighbouring groups.
 struct RowBlock {
   int64_t batch = -1;
@@ -27,9 +25,6 @@ struct PartialRows {
   Weight* weights;
   float* sums;  // [row][padded]
 
-  static PartialRows take(Arena& arena, int64_t rows, int padded) {
-    return {arena.take<Weight>(rows), arena.take<float>(rows * padded)};
-  }
   void clear(int64_t rows, int padded) const {
     std::fill_n(weights, rows, Weight{});
     std::fill_n(sums, rows * padded, 0.0F);
@@ -38,14 +33,11 @@ struct PartialRows {
 
 // How K or V gets from the cache to the multiplier.
 enum class Route {
-  int16,   // unpacked in registers
-  f32,     // widened in registers
-  staged,  // through a tile of f32
+  integer,  // unpacked in registers
+  f32,      // widened in registers
+  staged,   // through a tile of f32
 };
 Route route_of(const Problem& problem, const Kernels& kernels, const View& cache);
-
-// The order that PartialRows::sums are in.
-const Order& sums_order(const Problem& problem, const Kernels& kernels);
 
 class Streamer {
  public:

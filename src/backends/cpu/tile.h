@@ -27,34 +27,35 @@ class Tile {
   [[nodiscard]] const float* key_steps() const { return key_steps_.data(); }
   [[nodiscard]] float greatest_step(const KeySet& keys) const;
 
-  const float* values(const PanelKernels& packer);
-  // After values().
-  [[nodiscard]] const float* value_peaks() const { return value_peaks_.data(); }
-  [[nodiscard]] const KeySet& faulty_values() const { return faulty_values_; }
+  const ValueTile& values(const ValueKernels& packer);
+  const ValueTile& byte_values();
+
+  // Of the same head.
+  void prefetch(Range keys, Errands& errands) const;
 
  private:
   // Keeps rows of a power-of-two size from falling into the same cache sets.
   static constexpr int kSpareWords = kCacheLine / sizeof(float);
 
-  // Calls take(key) after decoding each key's row to place(key). Zeros follow the last key.
-  template <class Place, class Take>
-  void decode(const View& cache, Place place, Take take) const;
+  // Decodes `lanes` rows at a time to rows_, and calls take(first key). Zeros follow the last key.
+  template <class Take>
+  void decode(const View& cache, Take take) const;
+  void pack(const ValueKernels& packer, ValueTile& values) const;
 
   const Problem& problem_;
   const Kernels& kernels_;
   int key_size_, value_size_;
   float* float_keys_;
   float* short_keys_;
-  float* values_;
   float* rows_;
+  ValueTile values_, byte_values_;
 
   int64_t batch_ = 0, query_head_ = 0;
   Range keys_;
-  bool has_float_keys_ = false, has_short_keys_ = false, has_values_ = false;
-  std::array<float, kTileKeys> key_steps_{};
+  bool has_float_keys_ = false, has_short_keys_ = false, has_values_ = false,
+       has_byte_values_ = false;
+  TileFloats key_steps_{};
   float greatest_step_ = 0;
-  std::array<float, kTileKeys> value_peaks_{};
-  KeySet faulty_values_;
 };
 
 }  // namespace kvattn::cpu

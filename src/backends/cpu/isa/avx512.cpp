@@ -1,5 +1,6 @@
 namespace kvattn::cpu {
 constexpr int kLanes = 16;
+constexpr bool kVnni = true;
 }  // namespace kvattn::cpu
 
 #include "backends/cpu/simd/avx512.h"
@@ -7,5 +8,5 @@ constexpr int kLanes = 16;
 #include "backends/cpu/kernels/table_int16.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvx512Kernels = int16_kernels(kAvx2 | kAvx512 | kVnni);
+constinit const Kernels kAvx512Kernels = int16_kernels(kAvx2 | kAvx512 | kAvx512Vnni);
 }  // namespace kvattn::cpu

@@ -1,5 +1,6 @@
 namespace kvattn::cpu {
 constexpr int kLanes = 16;
+constexpr bool kVnni = false;
 }  // namespace kvattn::cpu
 
 #include "backends/cpu/simd/avx512.h"

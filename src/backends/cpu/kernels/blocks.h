@@ -1,4 +1,12 @@
-// Unpacks any block format in registers, a group of 32 values at a time, from its description.
+// Unpacks any block format in registers, from its description.
+//
+// A chunk is the least part of a block that has 32 values and 16 bytes of low bits. Each of those
+// bytes holds one or more fields. Bytes reach the lanes in one of two ways:
+//
+//   along   a lane is a byte of the chunk, and its units are that byte of neighbouring keys
+//   across  a lane is a key, and its units are neighbouring bytes of that key
+//
+// Either way a field then costs a shift and a look-up, for all units at once.
 #pragma once
 
 #include "backends/cpu/kernels/math.h"
@@ -6,116 +14,225 @@
 namespace kvattn::cpu {
 namespace {
 
-template <class ByteAt>
-constexpr std::array<int8_t, kGroup> make_bytes(ByteAt byte_at) {
-  std::array<int8_t, kGroup> bytes{};
-  for (int i = 0; i < kGroup; ++i) bytes[i] = static_cast<int8_t>(byte_at(i));
-  return bytes;
+// A constant vector with make(i) in unit i.
+template <class Vector, class Make>
+constexpr auto make_units(Make make) {
+  std::array<UnitOf<Vector>, kLanes * kUnits<Vector>> units{};
+  for (int i = 0; i < std::ssize(units); ++i) units[i] = static_cast<UnitOf<Vector>>(make(i));
+  return units;
+}
+
+// Sixteen bytes from each of kLanes rows, as four words with a lane for each row.
+KVATTN_INLINE Quad gather_quad(const std::byte* const* rows, int64_t offset) {
+  Quad quad{load_quads(rows, offset), load_quads(rows + 1, offset), load_quads(rows + 2, offset),
+            load_quads(rows + 3, offset)};
+  transpose(quad);
+  return quad;
+}
+
+constexpr int nearest_int(float value) {
+  return static_cast<int>(value + (value < 0 ? -0.5F : 0.5F));
 }
 
 template <const Format& F>
 struct Blocks {
   static constexpr int kBytes = F.block_bytes();
-  static constexpr int kGroups = F.block_values / kGroup;
-  static constexpr int kLowBytes = kGroup * F.low.bits / 8;  // per group
+  static constexpr int kFields = 8 / F.low.bits;
+  static constexpr int kChunk = std::max(kGroup, 16 * kFields);
+  static constexpr int kChunks = F.block_values / kChunk;
+  static constexpr int kLowBytes = kChunk / kFields;
+  static constexpr int kHighBytes = kChunk * F.high.bits / 8;
+  static constexpr int kCodes = 1 << F.code_bits();
+  static_assert(F.high.bits <= 1 && kBytes >= 16);
 
-  static constexpr auto kLowMask = static_cast<int8_t>((1 << F.low.bits) - 1);
-  static constexpr auto kHighBit = static_cast<int8_t>(1 << F.low.bits);
+  // ---- Levels ----
 
-  // Whether the levels need more than a byte.
-  static constexpr bool kFineLevels = std::ranges::any_of(F.levels, [](float level) {
-    return level < -128 || level > 127 || level != static_cast<float>(static_cast<int>(level));
-  });
-
-  // The low plane is repeated across the register, and each copy shifted to another field.
-  static constexpr Order kByteOrder = make_order([](int p) {
-    if (F.low.packing == Packing::split_halves) return p;
-    return p % kLowBytes * (8 / F.low.bits) + p / kLowBytes;
-  });
-  static constexpr Order kShortOrder = make_order(
-      [](int p) { return kByteOrder[kFineLevels ? look_up_source(p) : widen_source(p)]; });
-
-  // Each value's level if that fits a byte, or else its code.
-  KVATTN_INLINE static Bytes bytes(const std::byte* block, int group) {
-    Bytes codes = repeat_bytes<kLowBytes>(block + F.low.offset + group * kLowBytes);
-    if constexpr (F.low.bits < 8) {
-      using Quads [[gnu::vector_size(32)]] = uint64_t;
-      constexpr auto shift = [](int quad) -> uint64_t { return quad * 8 / kLowBytes * F.low.bits; };
-      codes =
-          as<Bytes>(as<Quads>(codes) >> Quads{shift(0), shift(1), shift(2), shift(3)}) & kLowMask;
-    }
-    if constexpr (F.high.bits != 0) {
-      static_assert(F.high.bits == 1);
-      static constexpr auto kByte = make_bytes([](int p) { return kByteOrder[p] / 8; });
-      static constexpr auto kBit = make_bytes([](int p) { return 1 << kByteOrder[p] % 8; });
-      const Bytes bits = repeat_bytes<4>(block + F.high.offset + group * 4);
-      const Bytes set =
-          (shuffle_bytes(bits, as<Bytes>(kByte)) & as<Bytes>(kBit)) == as<Bytes>(kBit);
-      if constexpr (F.zero == 1 << F.low.bits) return codes | (~set & (Bytes{} - kHighBit));
-      codes |= set & kHighBit;
-    }
-    if constexpr (!F.levels.empty() && !kFineLevels) {
-      static constexpr auto kLevels = make_bytes([](int i) { return level(i % 16); });
-      return shuffle_bytes(as<Bytes>(kLevels), codes);
-    }
-    return codes - static_cast<int8_t>(F.zero);
-  }
-
-  // Levels as int16, in steps of short_step(Limit): fine ones are stretched to reach Limit.
-  template <int Limit>
-  KVATTN_INLINE static Shorts shorts(const std::byte* block, int group) {
-    if constexpr (kFineLevels) {
-      static constexpr ShortTable kTable = make_short_table([] {
-        std::array<int16_t, 16> entries{};
-        for (int i = 0; i < 16; ++i) {
-          const float steps = level(i) / short_step(Limit);
-          entries[i] = static_cast<int16_t>(steps + (steps < 0 ? -0.5F : 0.5F));
-        }
-        return entries;
-      }());
-      return look_up_shorts(kTable, bytes(block, group));
-    } else {
-      return widen(bytes(block, group));
-    }
-  }
-
-  static constexpr float short_step(int limit) {
-    return kFineLevels ? greatest_level() / static_cast<float>(limit) : 1;
+  static constexpr float level(int code) {
+    return F.levels.empty() ? static_cast<float>(code % kCodes - F.zero) : F.levels[code % kCodes];
   }
 
   static constexpr float greatest_level() {
-    if (!F.levels.empty()) return std::max(-F.levels.front(), F.levels.back());
-    return 1 << (F.has_minimum() ? F.code_bits() : F.code_bits() - 1);
+    return F.low.bits == 8 ? 128 : std::max(-level(0), level(kCodes - 1));
   }
 
-  static constexpr float level(int code) {
-    return code < std::ssize(F.levels) ? F.levels[code] : 0;
+  // Whether the levels are no integers.
+  static constexpr bool kFine = !F.levels.empty() && greatest_level() < 1;
+  using Dots = std::conditional_t<kFine, ShortDots, NarrowDots>;
+
+  // The worth of 1 when levels become integers of at most Limit: the step that fits them best.
+  template <int Limit>
+  static constexpr float kStep = [] {
+    float best = 1;
+    float least_error = 1;
+    for (int top = Limit / 2 + 1; kFine && top <= Limit; ++top) {
+      const float step = greatest_level() / static_cast<float>(top);
+      float error = 0;
+      for (const float exact : F.levels) {
+        const float miss = static_cast<float>(nearest_int(exact / step)) * step - exact;
+        error += miss * miss;
+      }
+      if (error >= least_error) continue;
+      best = step;
+      least_error = error;
+    }
+    return best;
+  }();
+
+  template <int Limit>
+  static constexpr int steps(int code) {
+    return nearest_int(level(code) / kStep<Limit>);
   }
 
-  // The same values as the reference decoder's, in kByteOrder.
+  // The levels of codes that may have anything in their upper bits: as f32 if a unit is a whole
+  // lane, and else in steps of kStep<Limit>.
+  template <int Limit, class Vector>
+  KVATTN_INLINE static auto levels_of(Vector codes) {
+    constexpr bool kWide = kHasWideLookUp && kCodes <= kLanes * kUnits<Vector>;
+    const Vector clean = codes & static_cast<UnitOf<Vector>>(kCodes - 1);
+    if constexpr (F.levels.empty() && !kWide) {
+      const Vector levels = clean - static_cast<UnitOf<Vector>>(F.zero);
+      if constexpr (kUnits<Vector> == 1) {
+        return to_float(levels);
+      } else {
+        return levels;
+      }
+    } else if constexpr (kUnits<Vector> == 1) {
+      static constexpr auto kTable = [] {
+        std::array<float, 16> table{};
+        for (int code = 0; code < 16; ++code) table[code] = level(code);
+        return table;
+      }();
+      return look_up<kCodes>(kTable.data(), codes);
+    } else if constexpr (kWide) {
+      static constexpr auto kTable = make_units<Vector>(steps<Limit>);
+      return look_up<kCodes>(kTable.data(), codes);
+    } else {
+      static constexpr auto kLow = make_units<I8>(steps<Limit>);
+      const auto low = as<Vector>(shuffle_bytes(as<I8>(kLow), as<I8>(clean)));
+      if constexpr (kUnits<Vector> == 4) {
+        return low;
+      } else {
+        // The upper byte of each index is 0, which left kLow[0] in the upper byte of `low`.
+        static constexpr auto kHigh =
+            make_units<I8>([](int i) { return (steps<Limit>(i) >> 8) - kLow[0]; });
+        return low + (as<Vector>(shuffle_bytes(as<I8>(kHigh), as<I8>(clean))) << 8);
+      }
+    }
+  }
+
+  // Joins a field with the high bit of element ElementOf(unit), given the byte that holds that bit.
+  template <int Limit, auto ElementOf, class Vector>
+  KVATTN_INLINE static auto levels_of(Vector field, Vector high_bytes) {
+    static constexpr auto kBit = make_units<Vector>([](int i) { return 1 << ElementOf(i) % 8; });
+    constexpr UnitOf<Vector> kHighBit = 1 << F.low.bits;
+    return levels_of<Limit>(add_where(field & static_cast<UnitOf<Vector>>(kHighBit - 1), kHighBit,
+                                      high_bytes, as<Vector>(kBit)));
+  }
+
+  static constexpr int element(int byte, int field) {
+    return F.low.packing == Packing::split_halves ? byte + 16 * field : byte * kFields + field;
+  }
+
+  // ---- Along ----
+
+  // Vector n of a chunk has field n % kFields of the bytes from n / kFields * kLanes on.
+  static constexpr int kVectors = kChunk / kLanes;
+  static constexpr int position_along(int vector) {
+    return vector % kFields * kLowBytes + vector / kFields * kLanes;
+  }
+  static constexpr auto kOrderAlong =
+      make_order<kChunk>([](int p) { return element(p % kLowBytes, p / kLowBytes); });
+
+  // Where a chunk's planes lie, from the start of a row.
+  struct Chunk {
+    int64_t low, high;
+  };
+  static constexpr Chunk chunk_at(int64_t block_offset, int chunk) {
+    return {block_offset + F.low.offset + chunk * kLowBytes,
+            block_offset + F.high.offset + chunk * kHighBytes};
+  }
+
+  template <int N, class Vector, int Limit = 0>
+  KVATTN_INLINE static auto along(const std::byte* const* rows, Chunk chunk) {
+    constexpr int kKeys = kUnits<Vector>;
+    constexpr int kFirst = N / kFields * kLanes;
+    Places<kKeys> places;
+    KVATTN_UNROLL
+    for (int key = 0; key < kKeys; ++key) places[key] = rows[key] + chunk.low + kFirst / 16 * 16;
+    const Vector bytes = spread_bytes<kFirst % 16 / kLanes, F.low.bits == 8>(places);
+    const Vector field = bytes >> N % kFields * F.low.bits;
+    if constexpr (F.low.bits == 8 && kKeys == 1) {
+      return to_float(bytes);
+    } else if constexpr (F.low.bits == 8) {
+      return bytes;
+    } else if constexpr (F.high.bits == 0) {
+      return levels_of<Limit>(field);
+    } else {
+      constexpr auto element_of = [](int unit) {
+        return element(kFirst + unit / kKeys, N % kFields);
+      };
+      I8 high{};
+      unroll<kKeys>([&](auto key) KVATTN_LAMBDA {
+        static constexpr auto kPicks = make_units<I8>([=](int byte) {
+          const int unit = byte * kKeys / 4;
+          return unit % kKeys == decltype(key)::value ? element_of(unit) / 8 : -1;
+        });
+        high |= shuffle_bytes(repeat_bytes<kHighBytes>(rows[key] + chunk.high), as<I8>(kPicks));
+      });
+      return levels_of<Limit, element_of>(field, as<Vector>(high));
+    }
+  }
+
+  // The same values as the reference decoder's, in kOrderAlong.
   static void to_floats(const std::byte* row, int size, float* out) {
     for (const std::byte* end = row + F.row_bytes(size); row != end; row += kBytes) {
       const F32 scale = splat_f16(row);
       const F32 minimum = splat_f16(row + F.minimum_offset);
       KVATTN_UNROLL
-      for (int group = 0; group < kGroups; ++group, out += kGroup) {
-        store_parts(bytes(row, group), scale, minimum, out);
+      for (int chunk = 0; chunk < kChunks; ++chunk, out += kChunk) {
+        unroll<kVectors>([&](auto n) KVATTN_LAMBDA {
+          const F32 levels = along<n, I32>(&row, chunk_at(0, chunk));
+          store(out + position_along(n),
+                F.has_minimum() ? mul_add(levels, scale, minimum) : levels * scale);
+        });
       }
     }
   }
 
-  template <int Part = 0>
-  KVATTN_INLINE static void store_parts(Bytes codes, F32 scale, F32 minimum, float* out) {
-    static constexpr auto kTable = [] {
-      std::array<float, 16> table{};
-      for (int i = 0; i < 16; ++i) table[i] = level(i);
-      return table;
-    }();
-    const I32 ints = to_ints<Part>(codes);
-    const F32 levels =
-        kFineLevels ? look_up_floats<F.levels.size()>(kTable.data(), ints) : to_float(ints);
-    store(out + Part * kLanes, F.has_minimum() ? mul_add(levels, scale, minimum) : levels * scale);
-    if constexpr ((Part + 1) * kLanes < kGroup) store_parts<Part + 1>(codes, scale, minimum, out);
+  // ---- Across ----
+
+  using Levels = typename Dots::Levels;
+  // Vector n of a chunk has field n % kWordFields of the units of word n / kWordFields.
+  static constexpr int kWordFields = 4 / kUnits<Levels> * kFields;
+  static constexpr int element_across(int position) {
+    const int vector = position / kUnits<Levels>;
+    const int unit_byte = position % kUnits<Levels> * (4 / kUnits<Levels>);
+    return element(vector / kWordFields * 4 + unit_byte + vector % kWordFields / kFields,
+                   vector % kFields);
+  }
+  static constexpr auto kOrderAcross = make_order<kChunk>(element_across);
+
+  // `low` is the quad that holds the vector's word, and `high` the chunk's words of high bits.
+  template <int N, int Limit>
+  KVATTN_INLINE static Levels across(const Quad& low, const F32* high) {
+    const auto word = as<Levels>(low[N / kWordFields % 4]);
+    const Levels field = word >> N % kWordFields * F.low.bits;
+    if constexpr (F.low.bits == 8 && N % kWordFields == kWordFields - 1) {
+      return field;
+    } else if constexpr (F.low.bits == 8) {
+      return as<Levels>(as<U32>(word) << 8) >> 8;
+    } else if constexpr (F.high.bits == 0) {
+      return levels_of<Limit>(field);
+    } else {
+      constexpr auto element_of = [](int unit) {
+        return element_across(N * kUnits<Levels> + unit % kUnits<Levels>);
+      };
+      static constexpr auto kPicks = make_units<I8>([=](int byte) {
+        return byte % 16 / 4 * 4 + element_of(byte * kUnits<Levels> / 4) / 8 % 4;
+      });
+      const I8 bytes = shuffle_bytes(as<I8>(high[element_of(0) / 32]), as<I8>(kPicks));
+      return levels_of<Limit, element_of>(field, as<Levels>(bytes));
+    }
   }
 };
 

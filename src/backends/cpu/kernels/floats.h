@@ -7,8 +7,8 @@ namespace kvattn::cpu {
 namespace {
 
 template <const Format& F>
-KVATTN_INLINE F32 load_floats(const std::byte* row, int index) {
-  const std::byte* from = row + ptrdiff_t{index} * F.block_bytes();
+KVATTN_INLINE F32 load_floats(const std::byte* row, ptrdiff_t index) {
+  const std::byte* from = row + index * F.block_bytes();
   if constexpr (F.encoding == Encoding::f32) return read<F32>(from);
   if constexpr (F.encoding == Encoding::f16) return load_f16(from);
   if constexpr (F.encoding == Encoding::bf16) return load_bf16(from);

@@ -1,111 +1,92 @@
-// Prefill in int16, which multiplies twice as fast as f32.
-//
-//   Q, K     each row scaled to length kRowLength
-//   V        each row scaled so that its greatest magnitude is kValueLimit
-//   weights  times their V row's peak, so that a loud row cannot wipe out the quiet ones; then
-//            scaled as far as int16 allows one weight, and int32 a whole tile's sum
+// Prefill in int16, which multiplies twice as fast as f32. Rows of Q and K are scaled to length
+// kRowLength; V and the weights get 12 bits each, as panel_weights.h describes.
 #pragma once
 
-#include "backends/cpu/kernels/panel.h"
+#include "backends/cpu/kernels/panel_weights.h"
 
 namespace kvattn::cpu {
 namespace {
 
-inline constexpr float kValueLimit = 4095;
-inline constexpr float kWeightLimit = 32767;
-// Rounding adds up to a half to each weight.
-inline constexpr float kTileWeightLimit = 524000;
-static_assert((kTileWeightLimit + kTileKeys) * kValueLimit < 0x1p31F);
-// The least divisor, so that rows of zeros need no branch. Its inverse times 32767 is finite.
-inline constexpr float kTiny = 1e-33F;
+inline constexpr float kShortLimit = 4095;
+static_assert((kShortLimit + 1) * kShortLimit * kTileKeys < 0x1p31F);  // dither adds up to 1
 
 struct ShortWords {
   using Sum = I32;
-  static constexpr int kValues = 2;
+  static constexpr int kValues = 2, kBias = 0;
   KVATTN_INLINE static I32 step(const float* rows, const float* word, I32 sum) {
     return dot_add(read<I16>(rows), as<I16>(splat(read<int32_t>(word))), sum);
   }
   KVATTN_INLINE static F32 value(I32 sum) { return to_float(sum); }
 };
 
-// Offsets spread evenly over (-0.5, 0.5), with neighbours far apart. Added before rounding, they
-// keep equal values from all erring the same way.
-template <int Count>
-inline constexpr auto kDither = [] {
-  std::array<float, Count> offsets{};
-  constexpr int kStride = static_cast<int>(Count * 0.618) | 1;
-  for (int i = 0; i < Count; ++i) offsets[i] = (i * kStride % Count + 0.5F) / Count - 0.5F;
-  return offsets;
-}();
-
-// Rounds a and b, and pairs them lane by lane.
-KVATTN_INLINE F32 round_to_words(F32 a, F32 b) {
-  return as<F32>(join_halves(as<U32>(a + kRounder), as<U32>(b + kRounder)));
+// Rounds a * b for two neighbouring keys, and pairs the results lane by lane.
+template <int16_t Bias>
+KVATTN_INLINE F32 round_to_words(const VectorPair& a, const float* b, int key) {
+  const auto even = as<U32>(mul_add(a[0], splat(b[0]), splat(kKeyRounders<Bias>[key])));
+  const auto odd = as<U32>(mul_add(a[1], splat(b[1]), splat(kKeyRounders<Bias>[key + 1])));
+  return as<F32>(as<I16>(join_halves(even >> 8, odd << 8)) - Bias);
 }
 
-inline float quantize_row(const float* row, int padded, int16_t* out) {
-  PanelVectors squares{splat(1e-30F), F32{}};  // covers the squares that underflow
-  for (int i = 0; i < padded; i += 2 * kLanes) {
-    const PanelVectors values = load_panel(row + i);
-    squares = {mul_add(values[0], values[0], squares[0]),
-               mul_add(values[1], values[1], squares[1])};
+inline void quantize_rows(const float* rows, int padded, float* out, int stride, float* steps) {
+  Square squares;
+  for (int row = 0; row < kLanes; ++row) {
+    VectorPair sums{splat(1e-30F), F32{}};  // covers the squares that underflow
+    for (int i = 0; i < padded; i += 2 * kLanes) {
+      const VectorPair values = load_pair(rows + row * padded + i);
+      sums = {mul_add(values[0], values[0], sums[0]), mul_add(values[1], values[1], sums[1])};
+    }
+    squares[row] = sums[0] + sums[1];
   }
-  const float length = __builtin_sqrtf(across<add>(squares[0] + squares[1])[0]);
-  const F32 scale = splat(kRowLength / length);
-  const auto steps = [&](int i) {
-    return mul_add(load(row + i), scale, load(&kDither<kGroup>[i & (kGroup - 1)]));
-  };
-  for (int i = 0; i < padded; i += 2 * kLanes) {
-    write(out + i, round_to_shorts(steps(i), steps(i + kLanes)));
+  const F32 lengths = square_root(across_each<add>(squares.data()));
+  store(steps, lengths <= FLT_MAX ? lengths * (1 / kRowLength) : splat(INFINITY));
+  std::array<float, kLanes> scales;
+  store(scales.data(), kRowLength / lengths);
+
+  static constexpr auto kOffsets = make_dither<kGroup>(0.5F / kGroup - 0.5F);
+  for (int row = 0; row < kLanes; ++row, rows += padded, out += stride) {
+    for (int group = 0; group < padded; group += kGroup) {
+      KVATTN_UNROLL
+      for (int i = 0; i < kGroup; i += 2 * kLanes) {
+        const VectorPair values = load_pair(rows + group + i);
+        const VectorPair offsets = load_pair(&kOffsets[i]);
+        store(out + (group + i) / 2,
+              as<F32>(round_to_shorts(mul_add(values[0], splat(scales[row]), offsets[0]),
+                                      mul_add(values[1], splat(scales[row]), offsets[1]))));
+      }
+    }
   }
-  return length;
 }
 
-inline unsigned pack_values_int16(float* rows, int padded, int key, void* tile, float* peaks) {
-  const unsigned faulty = measure_values(rows, padded, peaks + key);
-  const F32 even = splat(kValueLimit / (peaks[key] + kTiny));
-  const F32 odd = splat(kValueLimit / (peaks[key + 1] + kTiny));
-  for (int i = 0; i < padded; i += kLanes) {
-    store(
-        static_cast<float*>(tile) + i * kValueTileWords + key / 2 * kLanes,
-        round_to_words(mul_add(load(rows + i), even, splat(kDither<kTileKeys>[key])),
-                       mul_add(load(rows + padded + i), odd, splat(kDither<kTileKeys>[key + 1]))));
+inline void pack_values_int16(float* rows, int size, int key, ValueTile& tile) {
+  const auto padded = static_cast<int>(round_up(size, kGroup));
+  std::array<float, kLanes> scales;
+  store(scales.data(), kShortLimit / (measure_values(rows, padded, key, tile) + kTiny));
+  for (int row = 0; row < kLanes; row += 2) {
+    const float* even = rows + row * padded;
+    float* to = tile.words + (key + row) / 2 * kLanes;
+    for (int i = 0; i < padded; i += kLanes) {
+      store(to + i * value_tile_words(2),
+            round_to_words<0x4000>({load(even + i), load(even + padded + i)}, &scales[row],
+                                   key + row));
+    }
   }
-  return faulty;
 }
 
 inline void accumulate_panel_int16(const PanelValues& job) {
-  PanelFloats keep;
-  PanelFloats unit;
-  const float* value_peaks = job.value_peaks + job.first;
-  for (int half = 0; half < kPanelRows; half += kLanes) {
-    const Rescale rescale = raise_peaks(job, half);
-    float* scores = job.scores + half;
-    F32 total{};
-    F32 loudest{};
-    F32 mass{};
-#pragma GCC unroll 2
-    for (int key = 0; key < job.count; ++key) {
-      const F32 weight = exp<kRoughExp>(load(scores + key * kPanelRows) - rescale.base);
-      const F32 loudness = weight * value_peaks[key];
-      store(scores + key * kPanelRows, loudness);
-      total += weight;
-      loudest = max(loudest, loudness);
-      mass += loudness;
+  TileWeights<kExp2ForShorts> weights(job, kShortLimit);
+  const float* scores = job.scores;
+  float* words = job.scores;
+  const float* peaks = job.values->peaks.data();
+  for (int key = job.first, end = key + job.count; key < end; key += 2) {
+    KVATTN_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const VectorPair pair{weights.take(scores, half), weights.take(scores + kPanelRows, half)};
+      store(words + half * kLanes, round_to_words<0>(pair, peaks + key, key));
     }
-    const F32 full = max(loudest, mass * (kWeightLimit / kTileWeightLimit)) + kTiny;
-    const F32 scale = kWeightLimit / full;
-#pragma GCC unroll 4
-    for (int pair = 0; pair < job.count / 2; ++pair) {
-      const float* even = scores + 2 * pair * kPanelRows;
-      store(scores + pair * kPanelRows,
-            round_to_words(load(even) * scale, load(even + kPanelRows) * scale));
-    }
-    store(job.totals + half, mul_add(load(job.totals + half), rescale.keep, total));
-    store(keep.data() + half, rescale.keep);
-    store(unit.data() + half, full * (1 / (kWeightLimit * kValueLimit)));
+    scores += 2 * kPanelRows;
+    words += kPanelRows;
   }
-  add_values<ShortWords>(job, keep, unit);
+  add_values<ShortWords>(job, job.count / 2, weights.finish(kShortLimit));
 }
 
 }  // namespace

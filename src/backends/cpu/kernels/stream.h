@@ -2,17 +2,12 @@
 // A lane is a dimension; up to kStreamRows rows share each load from the cache.
 #pragma once
 
-#include <type_traits>
-
 #include "backends/cpu/kernels/floats.h"
 
 namespace kvattn::cpu {
 namespace {
 
 inline constexpr int kStreamRows = 4;
-
-template <int N>
-using Count = std::integral_constant<int, N>;
 
 // Calls run(Count<rows>, first_row) over even shares of the rows.
 template <class Run>
@@ -30,108 +25,153 @@ KVATTN_INLINE void for_row_chunks(int rows, Run run) {
   }
 }
 
-// Keeps a Lookahead in registers. Only a job's first chunk of rows moves it; the others find the
-// tile in the cache, and prefetch a line that is there already.
+// Each chunk of rows reads the whole tile, and prefetches its share of the next.
 class Prefetcher {
  public:
-  KVATTN_INLINE Prefetcher(const CacheRows& rows, int first_row)
-      : owner_(first_row == 0 ? rows.ahead : nullptr),
-        at_(owner_ != nullptr ? owner_->at : reinterpret_cast<uintptr_t>(rows.tokens)),
-        run_end_(owner_ != nullptr ? owner_->run_end : at_ + kCacheLine) {}
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
-  KVATTN_INLINE ~Prefetcher() {
-    if (owner_ == nullptr) return;
-    owner_->at = at_;
-    owner_->run_end = run_end_;
-  }
+  KVATTN_INLINE Prefetcher(Lookahead* ahead, int rows)
+      : ahead_(ahead), share_(kWhole / static_cast<int>(ceil_div(rows, kStreamRows))) {}
 
-  template <int Bytes>
-  KVATTN_INLINE void advance() {
-    if (owner_ == nullptr) return;
-    KVATTN_UNROLL
-    for (int line = 0; line < Bytes; line += kCacheLine) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any object
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0, 2);
-    }
-    at_ += Bytes;
-    if (at_ >= run_end_) [[unlikely]] {
-      at_ += owner_->gap;
-      run_end_ += owner_->run_stride;
-    }
+  KVATTN_INLINE Trickle trickle(int step, int count) const {
+    if (ahead_ == nullptr) return {reinterpret_cast<uintptr_t>(this), 0};
+    return ahead_->trickle(ceil_div(step * share_, kWhole), count);
   }
 
  private:
-  Lookahead* owner_;
-  uintptr_t at_, run_end_;
+  static constexpr int kWhole = 1024;
+
+  Lookahead* ahead_;
+  int share_;
 };
 
-inline void stream_softmax(const StreamSoftmax& job) {
-  const int padded = static_cast<int>(round_up(job.count, kGroup));
-  for (int row = 0; row < job.rows; ++row) {
-    float* scores = job.scores + row * kStreamKeys;
-    const RowTerms terms = job.terms[row];
-    Weight& weight = job.weights[row];
-    F32 peak = splat(weight.peak);
+// The rows go side by side, since each alone is a long chain of dependent steps.
+template <int Rows>
+void softmax_rows(const StreamSoftmax& job, int first_row) {
+  const int count = job.count;
+  const auto padded = static_cast<int>(round_up(count, kGroup));
+  float* scores = job.scores + first_row * kStreamKeys;
+  Weight* weights = job.weights + first_row;
+  const auto terms = read<std::array<RowTerms, Rows>>(job.terms + first_row);
+  const bool plain = job.softcap == 0 && job.bias == nullptr && count == padded;
+
+  Quad peaks{};
+  F32 earlier_peaks{};
+  F32 earlier_totals{};
+  unroll<Rows>([&](int row) KVATTN_LAMBDA {
+    peaks[row] = splat(weights[row].peak);
+    earlier_peaks = lane_indices() == row ? peaks[row] : earlier_peaks;
+    earlier_totals = lane_indices() == row ? splat(weights[row].total) : earlier_totals;
+  });
+  const auto make_logits = [&](auto finish) KVATTN_LAMBDA {
     for (int key = 0; key < padded; key += kLanes) {
-      F32 logit = mul_add(load(scores + key), splat(terms.factor), splat(terms.offset));
+      unroll<Rows>([&](int row) KVATTN_LAMBDA {
+        float* at = scores + row * kStreamKeys + key;
+        const F32 logit =
+            finish(mul_add(load(at), splat(terms[row].factor), splat(terms[row].offset)), row, key);
+        store(at, logit);
+        peaks[row] = max(peaks[row], logit);
+      });
+    }
+  };
+  if (plain) {
+    make_logits([](F32 logit, int /*row*/, int /*key*/) KVATTN_LAMBDA { return logit; });
+  } else {
+    make_logits([&](F32 logit, int row, int key) KVATTN_LAMBDA {
       if (job.softcap != 0) logit = soft_cap(logit, job.softcap);
-      if (job.bias != nullptr) logit = mul_add(load(job.bias + key), splat(terms.slope), logit);
-      if (key + kLanes > job.count)
-        logit = lane_indices() < job.count - key ? logit : splat(kHidden);
-      store(scores + key, logit);
-      peak = max(peak, logit);
-    }
-    peak = across<max>(peak);
-    const F32 base = finite_peak(peak);
-    F32 total{};
-    for (int key = 0; key < padded; key += kLanes) {
-      const F32 value = exp(load(scores + key) - base);
-      store(scores + key, value);
-      total += value;
-    }
-    const float keep = peak[0] == weight.peak ? 1 : exp(weight.peak - base)[0];
-    job.keep[row] = keep;
-    weight = {peak[0], weight.total * keep + across<add>(total)[0]};
+      if (job.bias != nullptr)
+        logit = mul_add(load(job.bias + key), splat(terms[row].slope), logit);
+      return lane_indices() < count - key ? logit : splat(kHidden);
+    });
   }
+
+  const F32 peak = across_four<max>(peaks);
+  const F32 bases = finite_peak(peak);
+  Quad sums{};
+  for (int key = 0; key < padded; key += kLanes) {
+    unroll<Rows>([&](int row) KVATTN_LAMBDA {
+      float* at = scores + row * kStreamKeys + key;
+      const F32 weight = exp(load(at) - bases[row]);
+      store(at, weight);
+      sums[row] += weight;
+    });
+  }
+  const F32 keep = exp(earlier_peaks - bases);
+  const F32 totals = mul_add(earlier_totals, keep, across_four<add>(sums));
+  unroll<Rows>([&](int row) KVATTN_LAMBDA {
+    job.keep[first_row + row] = keep[row];
+    weights[row] = {peak[row], totals[row]};
+  });
+}
+
+inline void stream_softmax(const StreamSoftmax& job) {
+  for_row_chunks(job.rows, [&](auto rows, int first) { softmax_rows<rows>(job, first); });
+}
+
+inline void merge_rows(Weight* weights, float* sums, const Weight* others, const float* other_sums,
+                       int rows, int padded) {
+  for (int row = 0; row < rows; ++row, sums += padded, other_sums += padded) {
+    Weight& weight = weights[row];
+    const Weight other = others[row];
+    if (other.total == 0) continue;
+    const float peak = weight.peak < other.peak ? other.peak : weight.peak;
+    const F32 keep = exp(weight.peak - finite_peak(splat(peak)));
+    const F32 share = exp(other.peak - finite_peak(splat(peak)));
+    for (int i = 0; i < padded; i += kLanes)
+      store(sums + i, mul_add(load(other_sums + i), share, load(sums + i) * keep));
+    weight = {peak, weight.total * keep[0] + other.total * share[0]};
+  }
+}
+
+// The products of Keys keys with each row, still spread over the lanes.
+template <const Format& F, int Rows, int Keys>
+KVATTN_INLINE auto multiply_keys(const std::byte* const* tokens, const CacheRows& keys,
+                                 const float* queries, const Prefetcher& prefetcher) {
+  constexpr int kLines = ceil_div(F.row_bytes(Keys * kLanes), kCacheLine);
+  Trickle lines =
+      prefetcher.trickle(F.row_bytes(Keys * kLanes) / kLines, keys.size / kLanes * kLines);
+  const ptrdiff_t padded = round_up(keys.size, kGroup);
+  Places<Keys> places;
+  unroll<Keys>([&](int key)
+                   KVATTN_LAMBDA { places[key] = opaque(tokens[key] + keys.head_offset); });
+  std::array<const float*, Rows> rows;
+  unroll<Rows>([&](int row) KVATTN_LAMBDA { rows[row] = opaque(queries + row * padded); });
+  std::array<std::array<F32, Keys>, Rows> sums{};
+  ptrdiff_t i = 0;
+#pragma GCC unroll 2
+  do {
+    unroll<kLines>([&](int /*line*/) KVATTN_LAMBDA { lines.next(); });
+    std::array<F32, Rows> own;
+    unroll<Rows>([&](int row) KVATTN_LAMBDA { own[row] = load(rows[row] + i); });
+    unroll<Keys>([&](int key) KVATTN_LAMBDA {
+      const F32 values = load_floats<F>(places[key], i);
+      unroll<Rows>([&](int row) KVATTN_LAMBDA {
+        sums[row][key] = mul_add(own[row], values, sums[row][key]);
+      });
+    });
+    i += kLanes;
+  } while (i < keys.size);
+  return sums;
 }
 
 template <const Format& F, int Rows>
 void score_float_rows(const StreamScores& job, int first_row) {
-  constexpr int kKeys = Rows == 4 && kLanes < 16 ? 2 : 4;  // as many sums as registers allow
+  constexpr int kKeys = Rows >= 3 && kRegisters == 16 ? 2 : 4;  // as many sums as registers allow
   const CacheRows keys = job.keys;
-  const ptrdiff_t padded = round_up(keys.size, kGroup);
-  const float* queries = job.queries + first_row * padded;
-  Prefetcher prefetcher(keys, first_row);
+  const float* queries = job.queries + first_row * round_up(keys.size, kGroup);
+  const Prefetcher prefetcher(keys.ahead, job.rows);
   for (int first = 0; first < keys.count; first += kLanes) {
-    std::array<Square, Rows> partial;
-    for (int lane = 0; lane < kLanes; lane += kKeys) {
-      std::array<const std::byte*, kKeys> rows;
-      KVATTN_UNROLL
-      for (int key = 0; key < kKeys; ++key)
-        rows[key] = keys.tokens[first + lane + key] + keys.head_offset;
-      std::array<std::array<F32, kKeys>, Rows> sums{};
-      int i = 0;
-      do {
-        prefetcher.advance<F.row_bytes(kKeys * kLanes)>();
-        KVATTN_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          const F32 values = load_floats<F>(rows[key], i);
-          KVATTN_UNROLL
-          for (int row = 0; row < Rows; ++row) {
-            sums[row][key] = mul_add(load(queries + row * padded + i), values, sums[row][key]);
-          }
-        }
-        i += kLanes;
-      } while (i < keys.size);
-      KVATTN_UNROLL
-      for (int n = 0; n < Rows * kKeys; ++n)
-        partial[n / kKeys][lane + n % kKeys] = sums[n / kKeys][n % kKeys];
+    std::array<std::array<F32, kLanes / kKeys>, Rows> partial;
+#pragma GCC unroll 1
+    for (int part = 0; part < kLanes / kKeys; ++part) {
+      const auto sums = multiply_keys<F, Rows, kKeys>(keys.tokens + first + part * kKeys, keys,
+                                                      queries, prefetcher);
+      unroll<Rows>([&](int row) KVATTN_LAMBDA {
+        partial[row][part] = across_each<add, kKeys>(sums[row].data());
+      });
     }
-    KVATTN_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      store(job.scores + (first_row + row) * kStreamKeys + first, sum_each(partial[row].data()));
-    }
+    unroll<Rows>([&](int row) KVATTN_LAMBDA {
+      store(job.scores + (first_row + row) * kStreamKeys + first,
+            across_each<add, kLanes, kKeys>(partial[row].data()));
+    });
   }
 }
 
@@ -148,27 +188,35 @@ void accumulate_float_rows(const StreamValues& job, int first_row, int first) {
   const ptrdiff_t padded = round_up(values.size, kGroup);
   const float* weights = job.weights + first_row * kStreamKeys;
   for (; first + Vectors * kLanes <= values.size; first += Vectors * kLanes) {
-    Prefetcher prefetcher(values, first_row);
+    Prefetcher prefetcher(values.ahead, job.rows);
     const int64_t offset = values.head_offset + F.row_bytes(first);
     std::array<std::array<F32, Vectors>, Rows> sums{};
+    // Keys beyond the count have weights of 0.
+    constexpr int kKeys = 8;
+    constexpr int kLoadsPerLine = std::min<int>(kCacheLine / F.row_bytes(kLanes), kKeys * Vectors);
+    Trickle lines = prefetcher.trickle(F.row_bytes(kLoadsPerLine * kLanes),
+                                       round_up(values.count, kKeys) * Vectors / kLoadsPerLine);
     ptrdiff_t key = 0;
     do {
-      prefetcher.advance<F.row_bytes(Vectors * kLanes)>();
-      KVATTN_UNROLL
-      for (int i = 0; i < Vectors; ++i) {
-        const F32 value = load_floats<F>(values.tokens[key] + offset, i * kLanes);
-        KVATTN_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          sums[row][i] = mul_add(splat(weights[row * kStreamKeys + key]), value, sums[row][i]);
-        }
-      }
-    } while (++key < values.count);
-    KVATTN_UNROLL
-    for (int n = 0; n < Rows * Vectors; ++n) {
-      const int row = first_row + n / Vectors;
-      float* to = job.sums + row * padded + first + n % Vectors * kLanes;
-      store(to, mul_add(load(to), splat(job.keep[row]), sums[n / Vectors][n % Vectors]));
-    }
+      const std::byte* const* tokens = opaque(values.tokens + key);
+      const float* own = opaque(weights + key);
+      unroll<kKeys * Vectors>([&](int n) KVATTN_LAMBDA {
+        if (n % kLoadsPerLine == 0) lines.next();
+        const F32 value = load_floats<F>(tokens[n / Vectors] + offset, n % Vectors * kLanes);
+        unroll<Rows>([&](int row) KVATTN_LAMBDA {
+          F32& sum = sums[row][n % Vectors];
+          sum = mul_add(splat(own[row * kStreamKeys + n / Vectors]), value, sum);
+        });
+      });
+      key += kKeys;
+    } while (key < values.count);
+    unroll<Rows>([&](int row) KVATTN_LAMBDA {
+      float* to = opaque(job.sums + (first_row + row) * padded + first);
+      const F32 keep = splat(job.keep[first_row + row]);
+      unroll<Vectors>([&](int i) KVATTN_LAMBDA {
+        store(to + i * kLanes, mul_add(load(to + i * kLanes), keep, sums[row][i]));
+      });
+    });
   }
   if constexpr (Vectors > 1) {
     if (first < values.size) accumulate_float_rows<F, Rows, Vectors / 2>(job, first_row, first);
@@ -178,7 +226,7 @@ void accumulate_float_rows(const StreamValues& job, int first_row, int first) {
 template <const Format& F>
 void accumulate_floats(const StreamValues& job) {
   for_row_chunks(job.rows, [&](auto rows, int first) {
-    constexpr int kVectors = rows == 1 ? 8 : rows == 2 || kLanes == 16 ? 4 : 2;
+    constexpr int kVectors = rows == 1 ? 8 : rows == 2 || kRegisters == 32 ? 4 : 2;
     accumulate_float_rows<F, rows, kVectors>(job, first, 0);
   });
 }

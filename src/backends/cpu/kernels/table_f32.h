@@ -1,6 +1,7 @@
 // A complete table that needs only the f32 vocabulary.
 #pragma once
 
+#include "backends/cpu/kernels/encode.h"
 #include "backends/cpu/kernels/panel.h"
 #include "backends/cpu/kernels/stream.h"
 #include "formats/codec.h"
@@ -16,11 +17,12 @@ constexpr Kernels f32_kernels(unsigned needs) {
         if constexpr (F.is_float()) {
           return {.to_floats = widen_floats<F>,
                   .score = score_floats<F>,
-                  .accumulate = accumulate_floats<F>};
+                  .accumulate = accumulate_floats<F>,
+                  .encode = narrow_floats<F>};
         } else {
-          return {.to_floats = [](const std::byte* row, int size, float* out) {
-            decode_row(F, row, size, out);
-          }};
+          return {.to_floats = [](const std::byte* row, int size,
+                                  float* out) { decode_row(F, row, size, out); },
+                  .encode = encode_blocks<F>};
         }
       }),
       .survey_mask = survey_mask,
@@ -28,8 +30,11 @@ constexpr Kernels f32_kernels(unsigned needs) {
       .rows_to_panel = rows_to_panel,
       .panel_to_rows = panel_to_rows,
       .finish_logits = finish_panel_logits,
-      .panel_f32 = {score_panel<FloatWords>, pack_values_f32, accumulate_panel_f32},
+      .score_f32 = score_panel<FloatWords>,
+      .values_f32 = {.pack = pack_values_f32, .accumulate = accumulate_panel_f32},
       .stream_softmax = stream_softmax,
+      .merge_rows = merge_rows,
+      .greatest_magnitude = greatest_magnitude,
   };
 }
 

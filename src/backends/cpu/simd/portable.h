@@ -7,10 +7,12 @@
 namespace kvattn::cpu {
 namespace {
 
+inline constexpr int kRegisters = 16;
+
 // a * b + c, with one rounding or two.
 KVATTN_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
-// Gives b if either is NaN.
+// NaN if b is.
 KVATTN_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 
 // For values without a sign. NaN wins.

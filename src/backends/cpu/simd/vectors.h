@@ -7,11 +7,14 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "formats/scalars.h"
 
 #define KVATTN_INLINE [[gnu::always_inline]] inline
+#define KVATTN_LAMBDA __attribute__((always_inline))
+#define KVATTN_UNROLL _Pragma("GCC unroll 32")
 
 namespace kvattn::cpu {
 namespace {
@@ -20,6 +23,27 @@ using F32 [[gnu::vector_size(4 * kLanes)]] = float;
 using I32 [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using U32 [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using I16 [[gnu::vector_size(4 * kLanes)]] = int16_t;
+using I8 [[gnu::vector_size(4 * kLanes)]] = int8_t;
+
+template <class Vector>
+using UnitOf = std::remove_cvref_t<decltype(Vector{}[0])>;
+// How many of a vector's units a 32-bit lane holds.
+template <class Vector>
+inline constexpr int kUnits = 4 / sizeof(UnitOf<Vector>);
+
+// The same place in the rows of several keys.
+template <int Keys>
+using Places = std::array<const std::byte*, Keys>;
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// Calls step(Count<i>) for each i below N.
+template <int N, class Step>
+KVATTN_INLINE void unroll(Step step) {
+  [&]<int... I>(std::integer_sequence<int, I...>) KVATTN_LAMBDA { (step(Count<I>{}), ...); }
+  (std::make_integer_sequence<int, N>{});
+}
 
 template <class To, class From>
 KVATTN_INLINE To as(From bits) {
@@ -33,10 +57,33 @@ KVATTN_INLINE void store(float* to, F32 value) {
 }
 KVATTN_INLINE F32 load(const float* from) { return read<F32>(from); }
 
+// The same pointer. The compiler can no longer work out, ahead of a loop, more addresses from it
+// than there are registers.
+template <class T>
+KVATTN_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 KVATTN_INLINE F32 splat(float value) { return value - F32{}; }
 KVATTN_INLINE I32 splat(int32_t value) { return value - I32{}; }
 KVATTN_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 KVATTN_INLINE F32 abs(F32 value) { return as<F32>(as<I32>(value) & 0x7FFFFFFF); }
+
+KVATTN_INLINE I32 truncate(F32 value) { return __builtin_convertvector(value, I32); }
+
+KVATTN_INLINE F32 square_root(F32 value) {
+  std::array<float, kLanes> lanes;
+  store(lanes.data(), value);
+  for (float& lane : lanes) lane = __builtin_sqrtf(lane);
+  return load(lanes.data());
+}
+
+// Adding this rounds a small f32 to an integer, which is then in the sum's low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+// 2^n for a whole n up to 127, and 0 for -127.
+KVATTN_INLINE F32 power_of_two(F32 n) { return as<F32>(as<U32>(n + (kRounder + 127)) << 23); }
 
 KVATTN_INLINE I32 lane_indices() {
   return []<int... I>(std::integer_sequence<int, I...>) { return I32{I...}; }
@@ -52,12 +99,15 @@ KVATTN_INLINE F32 swap_lanes(F32 value) {
   (value, std::make_integer_sequence<int, kLanes>{});
 }
 
-// Combines all lanes, and leaves the result in each.
-template <auto Combine, int Distance = kLanes / 2>
+// Combines all lanes that are a multiple of Apart apart, and leaves the result in each.
+template <auto Combine, int Apart = 1>
 KVATTN_INLINE F32 across(F32 value) {
-  value = Combine(value, swap_lanes<Distance>(value));
-  if constexpr (Distance > 1) value = across<Combine, Distance / 2>(value);
-  return value;
+  if constexpr (Apart == kLanes) {
+    return value;
+  } else {
+    value = across<Combine, 2 * Apart>(value);
+    return Combine(value, swap_lanes<Apart>(value));
+  }
 }
 
 KVATTN_INLINE F32 add(F32 a, F32 b) { return a + b; }
@@ -78,29 +128,40 @@ KVATTN_INLINE F32 exchange(F32 a, F32 b) {
 
 using Square = std::array<F32, kLanes>;
 
-template <int Distance = 1>
-KVATTN_INLINE void transpose(Square& square) {
+// Transposes each run of Size lanes.
+template <int Distance = 1, size_t Size>
+KVATTN_INLINE void transpose(std::array<F32, Size>& square) {
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
+  for (size_t i = 0; i < Size; ++i) {
     if ((i & Distance) != 0) continue;
     const F32 a = square[i];
     const F32 b = square[i + Distance];
     square[i] = exchange<Distance, 0>(a, b);
     square[i + Distance] = exchange<Distance, 1>(a, b);
   }
-  if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(square);
+  if constexpr (2 * Distance < Size) transpose<2 * Distance>(square);
 }
 
-// Lane i of the result is the sum of vectors[i]'s lanes, added in the same order for every i.
-template <int Count = kLanes>
-KVATTN_INLINE F32 sum_each(const F32* vectors) {
-  if constexpr (Count == 1) {
+// Lane i of the result combines vectors[i]'s lanes, in the same order for every i. It can be done
+// in two stages: a few vectors at a time, and then their results, which each stand for `Each`
+// vectors.
+template <auto Combine, int Vectors = kLanes, int Each = 1>
+KVATTN_INLINE F32 across_each(const F32* vectors) {
+  if constexpr (Vectors == Each) {
     return *vectors;
   } else {
-    const F32 a = sum_each<Count / 2>(vectors);
-    const F32 b = sum_each<Count / 2>(vectors + Count / 2);
-    return exchange<Count / 2, 0>(a, b) + exchange<Count / 2, 1>(a, b);
+    const F32 a = across_each<Combine, Vectors / 2, Each>(vectors);
+    const F32 b = across_each<Combine, Vectors / 2, Each>(vectors + Vectors / 2 / Each);
+    return Combine(exchange<Vectors / 2, 0>(a, b), exchange<Vectors / 2, 1>(a, b));
   }
+}
+
+using Quad = std::array<F32, 4>;
+
+// Lane i of the result combines the lanes of vectors[i % 4].
+template <auto Combine>
+KVATTN_INLINE F32 across_four(const Quad& vectors) {
+  return across<Combine, 4>(across_each<Combine, 4>(vectors.data()));
 }
 
 }  // namespace

@@ -1,0 +1,12 @@
+namespace kvattn::cpu {
+constexpr int kLanes = 8;
+constexpr bool kVnni = true;
+}  // namespace kvattn::cpu
+
+#include "backends/cpu/simd/avx2.h"
+// The kernels are written in the vocabulary above.
+#include "backends/cpu/kernels/table_int16.h"
+
+namespace kvattn::cpu {
+constinit const Kernels kAvxVnniKernels = int16_kernels(kAvx2 | kAvxVnni);
+}  // namespace kvattn::cpu

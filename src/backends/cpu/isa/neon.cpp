@@ -1,0 +1,11 @@
+namespace kvattn::cpu {
+constexpr int kLanes = 4;
+}  // namespace kvattn::cpu
+
+#include "backends/cpu/simd/neon.h"
+// The kernels are written in the vocabulary above.
+#include "backends/cpu/kernels/table_block.h"
+
+namespace kvattn::cpu {
+constinit const Kernels kNeonKernels = block_kernels(0);
+}  // namespace kvattn::cpu

@@ -1,0 +1,37 @@
+// Short enough to run under qemu, as each model of processor.
+#include <cstdlib>
+
+#include "harness/conformance.h"
+#include "support.h"
+
+namespace kvattn::testing {
+namespace {
+
+TEST(Dispatch, PicksTheBestThatTheProcessorHas) {
+  const kva::Context context;
+  const auto expected = [](const char* variable, const char* otherwise) {
+    const char* value = std::getenv(variable);
+    return value != nullptr && *value != '\0' ? value : otherwise;
+  };
+  const char* best = available_contexts(1).front().info().variant;
+  EXPECT_STREQ(context.info().variant,
+               expected("KVATTN_EXPECTED_ISA", expected("KVATTN_ISA", best)));
+  if (const char* processor = expected("KVATTN_EXPECTED_PROCESSOR", nullptr)) {
+    EXPECT_STREQ(context.info().device_name, processor);
+  }
+}
+
+TEST(Dispatch, WhatItOffersAnswersInEveryFormat) {
+  const std::vector<kva::Context> contexts = available_contexts(2);
+  for (const kva_format format : kva::formats()) {
+    for (const auto& [heads, queries] : {std::pair{1, 1}, {2, 1}, {7, 1}, {2, 9}}) {
+      const Case spec{
+          .heads = heads, .queries = queries, .keys = 150, .k_format = format, .v_format = format};
+      for (const Verdict& verdict : judge(spec, contexts))
+        EXPECT_LE(verdict.share_of_bound, 1) << verdict.kernel << ": " << describe(spec);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::testing

@@ -1,0 +1,62 @@
+# Runs the tests on instruction sets that this processor may lack.
+
+set_directory_properties(PROPERTIES LABELS emulated)
+
+# Emulation is slow, so it takes a sample of the conformance cases and leaves out the longest tests.
+set(slow_tests "*ErrorDoesNotGrow*:*ABatchOf65536*:*QuietChannels*:*Threads.*:*ManyCores*")
+
+# Checks which kernels the library picks, and that they run, on a model of a processor.
+function(add_dispatch_test model expected)
+  add_test(NAME qemu.${model} COMMAND ${qemu} -cpu ${model} $<TARGET_FILE:kvattn_tests>
+                                      --gtest_brief=1 --gtest_filter=Dispatch.*)
+  set_tests_properties(qemu.${model} PROPERTIES ENVIRONMENT "KVATTN_ISA=;KVATTN_EXPECTED_ISA=${expected}")
+endfunction()
+
+# The conformance cases on all instruction sets, then the other tests on each of `sets`.
+function(add_emulated_tests prefix environment sets)
+  set(filters conformance "Dispatch.*:Conformance.*")
+  foreach(isa ${sets})
+    list(APPEND filters ${isa} "*/${isa}-${slow_tests}")
+  endforeach()
+  while(filters)
+    list(POP_FRONT filters name filter)
+    add_test(NAME ${prefix}.${name}
+             COMMAND ${ARGN} $<TARGET_FILE:kvattn_tests> --gtest_brief=1 --gtest_filter=${filter})
+    set_tests_properties(${prefix}.${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
+  endwhile()
+endfunction()
+
+if(CMAKE_CROSSCOMPILING)
+  set(qemu ${CMAKE_CROSSCOMPILING_EMULATOR})
+  add_dispatch_test(max i8mm)
+  add_dispatch_test(cortex-a76 dotprod)
+  add_dispatch_test(cortex-a72 neon)
+  add_emulated_tests(max KVATTN_CASE_STRIDE=11 i8mm ${qemu} -cpu max)
+  add_emulated_tests(cortex-a76 KVATTN_CASE_STRIDE=13 dotprod ${qemu} -cpu cortex-a76)
+  add_emulated_tests(cortex-a72 KVATTN_CASE_STRIDE=17 neon ${qemu} -cpu cortex-a72)
+  return()
+endif()
+
+find_program(qemu qemu-x86_64 REQUIRED)
+add_dispatch_test(Haswell avx2)
+add_dispatch_test(Nehalem portable)
+
+# The same library with SIMDe in place of AVX-VNNI and AVX-512, which qemu lacks.
+set(emulated_sets avxvnni avx512bw avx512)
+list(TRANSFORM emulated_sets REPLACE .+ ${PROJECT_SOURCE_DIR}/src/backends/cpu/isa/\\0.cpp
+     OUTPUT_VARIABLE sources)
+add_library(kvattn_simde OBJECT EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(kvattn_simde PRIVATE kvattn_internal)
+target_compile_options(kvattn_simde PRIVATE -O1 -mavx2 -mfma -mf16c -w -Wno-psabi)
+target_compile_definitions(kvattn_simde PRIVATE
+  KVATTN_EMULATED_INTRINSICS="${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h")
+set_target_properties(kvattn_simde PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+add_library(kvattn_emulated SHARED EXCLUDE_FROM_ALL processor.cpp $<TARGET_OBJECTS:kvattn_common>
+            $<TARGET_OBJECTS:kvattn_avx2> $<TARGET_OBJECTS:kvattn_simde>)
+target_link_libraries(kvattn_emulated PRIVATE kvattn_internal)
+set_target_properties(kvattn_emulated PROPERTIES
+  OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_emulated_tests(simde
+  "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR};KVATTN_EXPECTED_PROCESSOR=emulated;KVATTN_CASE_STRIDE=3"
+  "${emulated_sets}")

@@ -1,0 +1,81 @@
+// The vector encoders against the reference ones, byte for byte.
+#include <bit>
+#include <random>
+
+#include "support.h"
+
+namespace kvattn::testing {
+namespace {
+
+KVATTN_TEST_SUITE(Encoders, false);
+
+// A kind of row for each token.
+float awkward_value(const Index& at, std::mt19937& engine) {
+  const float normal = std::normal_distribution<float>()(engine);
+  const float sign = normal < 0 ? -1 : 1;
+  switch (at.token % 10) {
+    case 0: return 0 * sign;
+    case 1: return at.i % 32 == 7 ? 127 : std::round(normal * 20) / 2;  // ties in q8_0 and iq4_nl
+    case 2: return at.i % 32 < 2 ? 8 * sign : std::round(normal * 2) / 2;  // equal peaks, and ties
+    case 3: return at.i % 32 == 0 ? 127 : std::nextafter(std::round(normal * 9) + 0.5F, sign * 999);
+    case 4: return std::ldexp(normal, -static_cast<int>(at.token % 150));  // down to subnormals
+    case 5: return std::ldexp(normal, -125);  // scales that cannot be inverted
+    case 6: return 3;
+    case 7: return 900 * normal;
+    case 8: return std::abs(normal) < 1 ? 0 * sign : std::abs(normal);
+    default: return normal;
+  }
+}
+
+void expect_same_bytes(const kva::Context& context, const kva_tensor& values, kva_format format) {
+  Array ours(format, shape_of(values), KVA_HEAD_MAJOR, 3);
+  std::ranges::fill(ours.bytes(), std::byte{0xAB});
+  Array expected = ours;
+  context.encode(values, ours.tensor());
+  reference().encode(values, expected.tensor());
+  const auto first_wrong =
+      std::ranges::mismatch(ours.bytes(), expected.bytes()).in1 - ours.bytes().begin();
+  EXPECT_EQ(first_wrong, std::ssize(ours.bytes()))
+      << kva::describe(values.format).name << " to " << kva::describe(format).name << ", size "
+      << values.size << ", row " << first_wrong / ours.tensor().token_stride;
+}
+
+TEST_P(Encoders, WriteTheReferenceBytes) {
+  std::mt19937 engine;
+  for (const kva_format source : {KVA_FORMAT_F32, KVA_FORMAT_F16, KVA_FORMAT_BF16}) {
+    for (const auto& [tokens, size] : {std::pair{151, 384}, {10, 2176}, {21, 96}, {11, 13}}) {
+      const Array values(source, {.tokens = tokens, .size = size});
+      fill(values.tensor(), [&](const Index& at) { return awkward_value(at, engine); });
+      for (const kva_format format : kva::formats()) {
+        if (size % kva::describe(format).block_values == 0)
+          expect_same_bytes(context(), values.tensor(), format);
+      }
+    }
+  }
+}
+
+TEST_P(Encoders, NarrowEveryKindOfFloatAlike) {
+  const Array values(KVA_FORMAT_F32, {.tokens = 5, .size = 1 << 16});
+  fill(values.tensor(), [](const Index& at) {
+    constexpr std::array<uint32_t, 5> kLowBits{0, 0x1000, 0x3000, 0x8000, 0xEFFF};  // around ties
+    return std::bit_cast<float>(static_cast<uint32_t>(at.i) << 16 | kLowBits[at.token]);
+  });
+  for (const kva_format format : {KVA_FORMAT_F32, KVA_FORMAT_F16, KVA_FORMAT_BF16})
+    expect_same_bytes(context(), values.tensor(), format);
+}
+
+TEST_P(Encoders, RefuseALateBadValueBeforeWriting) {
+  for (const float bad : {NAN, -INFINITY, 1e8F}) {
+    const Array values(KVA_FORMAT_F32, {.tokens = 40, .size = 96});
+    fill(values.tensor(), [&](const Index& at) { return at.token == 39 && at.i == 95 ? bad : 1; });
+    Array cache(KVA_FORMAT_Q4_0, shape_of(values.tensor()));
+    const kva_tensor from = values.tensor();
+    const kva_tensor to = cache.tensor();
+    EXPECT_EQ(kva_encode(context().get(), &from, &to, nullptr), KVA_INVALID_ARGUMENT);
+    EXPECT_THAT(kva_last_error(), HasSubstr("token 39, index 95"));
+    EXPECT_THAT(cache.bytes(), Each(std::byte{0}));
+  }
+}
+
+}  // namespace
+}  // namespace kvattn::testing
