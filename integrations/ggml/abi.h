@@ -34,10 +34,15 @@ struct Tensor {
   void* data;
 };
 
-// More than room for a ggml_cgraph. Any struct this large is returned through a hidden pointer.
-struct GraphStorage {
-  std::array<void*, 64> words;
+// The parameters of a node from ggml_map_custom1.
+struct CustomOperator {
+  using Function = void (*)(Tensor* node, const Tensor* source, int thread, int threads,
+                            void* user);
+  Function function;
+  int threads;
+  void* user;
 };
+inline constexpr int kAllThreads = -1;
 
 struct ArenaOptions {
   size_t bytes;

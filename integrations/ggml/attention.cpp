@@ -63,18 +63,22 @@ void require_known_options(const Tensor& node) {
 
 }  // namespace
 
-std::unique_ptr<Attention> Attention::create() noexcept {
+std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void* user) noexcept {
   try {
     const Host* host = Host::get();
-    return std::unique_ptr<Attention>(host == nullptr ? nullptr : new Attention(*host));
+    auto options = kva::make<kva_context_options>();
+    options.parallel_for = parallel_for;
+    options.parallel_for_user = user;
+    return std::unique_ptr<Attention>(host == nullptr ? nullptr : new Attention(*host, options));
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
     return nullptr;
   }
 }
 
-Attention::Attention(const Host& host)
+Attention::Attention(const Host& host, const kva_context_options& options)
     : host_(host),
+      context_(options),
       precision_(precision_from_environment()),
       logs_(!variable("KVATTN_LOG").empty() && variable("KVATTN_LOG") != "0") {}
 

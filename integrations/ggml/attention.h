@@ -13,7 +13,8 @@ namespace kvattn::ggml {
 class Attention {
  public:
   // Null, after saying why, if the host or the environment does not allow it.
-  static std::unique_ptr<Attention> create() noexcept;
+  static std::unique_ptr<Attention> create(kva_parallel_for parallel_for = nullptr,
+                                           void* user = nullptr) noexcept;
 
   [[nodiscard]] const Host& host() const { return host_; }
 
@@ -29,7 +30,7 @@ class Attention {
   }
 
  private:
-  explicit Attention(const Host& host);
+  Attention(const Host& host, const kva_context_options& options);
   [[nodiscard]] kva_attention translate(const Tensor& node) const;
 
   const Host& host_;

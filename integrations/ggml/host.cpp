@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -72,6 +73,8 @@ void Host::probe() {
   Tensor* (*const attend)(Arena*, Tensor*, Tensor*, Tensor*, Tensor*, float, float, float) =
       HostFunction("ggml_flash_attn_ext");
   void (*const add_sinks)(Tensor*, Tensor*) = HostFunction("ggml_flash_attn_ext_add_sinks");
+  Tensor* (*const map_custom)(Arena*, Tensor*, CustomOperator::Function, int, void*) =
+      HostFunction("ggml_map_custom1");
   Graph* (*const new_graph)(Arena*) = HostFunction("ggml_new_graph");
   void (*const add_to_graph)(Graph*, Tensor*) = HostFunction("ggml_build_forward_expand");
   void* (*const data_of)(const Tensor*) = HostFunction("ggml_get_data");
@@ -99,6 +102,14 @@ void Host::probe() {
              result->op < kMaxOps && std::string_view(op_name(result->op)) == "FLASH_ATTN_EXT",
          "tensor layout");
 
+  const CustomOperator::Function nothing = [](Tensor*, const Tensor*, int, int, void*) {};
+  const Tensor* mapped = map_custom(arena, sources[0], nothing, kAllThreads, this);
+  CustomOperator custom{};
+  std::memcpy(&custom, mapped->parameters.data(), sizeof custom);
+  expect(custom.function == nothing && custom.threads == kAllThreads && custom.user == this,
+         "layout of custom operators");
+
+  custom_op_ = mapped->op;
   attention_op_ = result->op;
   constexpr std::array<std::string_view, 5> kViews{"NONE", "VIEW", "RESHAPE", "PERMUTE",
                                                    "TRANSPOSE"};

@@ -40,6 +40,8 @@ class Host {
   [[nodiscard]] bool is_view(const Tensor& node) const {
     return node.op >= 0 && node.op < attention_op_ && view_ops_[node.op];
   }
+  // The operator whose parameters are a CustomOperator.
+  [[nodiscard]] int custom_op() const { return custom_op_; }
   // A graph may hold branches that are switched off, and nodes without elements.
   [[nodiscard]] bool needs_result(const Tensor& node) const;
 
@@ -54,7 +56,6 @@ class Host {
   const char* (*type_name)(int) = HostFunction("ggml_type_name");
   int (*node_count)(Graph*) = HostFunction("ggml_graph_n_nodes");
   Tensor* (*node_at)(Graph*, int) = HostFunction("ggml_graph_node");
-  GraphStorage (*graph_piece)(Graph*, int first, int end) = HostFunction("ggml_graph_view");
   BufferType* (*cpu_buffer_type)() = HostFunction("ggml_backend_cpu_buffer_type");
   bool (*is_host_memory)(BufferType*) = HostFunction("ggml_backend_buft_is_host");
   DeviceType (*device_type)(Device*) = HostFunction("ggml_backend_dev_type");
@@ -66,7 +67,7 @@ class Host {
 
   static constexpr int kMaxOps = 256;
   bool has_2d_copies_ = find_host_function("ggml_backend_tensor_set_2d_async") != nullptr;
-  int attention_op_ = 0;
+  int attention_op_ = 0, custom_op_ = 0;
   std::bitset<kMaxOps> view_ops_;
   int32_t compute_flag_ = 0;
 };

@@ -1,19 +1,19 @@
 // The way in for a preloaded plug-in. It stands in for the function that creates backends, and
-// gives each CPU backend a new "compute graph" that cuts graphs at their attention nodes. The
+// gives each CPU backend a new "compute graph" that takes over the attention nodes. The
 // host's scheduler sees no change, so its default flags work.
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
-#include "attention.h"
 #include "report.h"
+#include "takeover.h"
 
 namespace kvattn::ggml {
 namespace {
 
 struct Wrapped {
-  std::unique_ptr<Attention> attention;
+  std::unique_ptr<Takeover> takeover;
   ComputeGraph compute;  // the host's own
   void (*free)(Backend*);
 };
@@ -46,23 +46,7 @@ Wrappings& wrappings() {
 Status compute(Backend* backend, Graph* graph) {
   report_progress(progress::kSawGraph);
   const Wrapped& wrapped = *wrappings().find(backend);
-  const Host& host = wrapped.attention->host();
-  const auto pass_to_host = [&](int first, int end) {
-    if (first == end) return Status::success;
-    GraphStorage piece = host.graph_piece(graph, first, end);
-    return wrapped.compute(backend, reinterpret_cast<Graph*>(&piece));
-  };
-  const int count = host.node_count(graph);
-  int done = 0;
-  for (int i = 0; i < count; ++i) {
-    const Tensor& node = *host.node_at(graph, i);
-    if (!host.is_attention(node) || !host.needs_result(node)) continue;
-    if (const Status status = pass_to_host(done, i); status != Status::success) return status;
-    const Status status = wrapped.attention->compute(node);
-    if (status == Status::aborted) return status;
-    done = status == Status::success ? i + 1 : i;  // a node that we declined opens the next piece
-  }
-  return done == 0 ? wrapped.compute(backend, graph) : pass_to_host(done, count);
+  return wrapped.takeover->compute(wrapped.compute, backend, graph);
 }
 
 void free_backend(Backend* backend) {
@@ -72,30 +56,24 @@ void free_backend(Backend* backend) {
   entry.mapped().free(backend);
 }
 
-void set_threads(Backend* backend, int threads) {
-  wrappings().host_function<SetThreads>(kSetThreads)(backend, threads);
-  if (const Wrapped* wrapped = wrappings().find(backend)) wrapped->attention->set_threads(threads);
-}
-
 void set_abort_callback(Backend* backend, AbortCallback callback, void* argument) {
   wrappings().host_function<SetAbortCallback>(kSetAbortCallback)(backend, callback, argument);
   if (const Wrapped* wrapped = wrappings().find(backend))
-    wrapped->attention->set_abort_callback(callback, argument);
+    wrapped->takeover->attention().set_abort_callback(callback, argument);
 }
 
-// A backend's settings are private, so we listen as they are made.
+// A backend's abort callback is private, so we listen as it is set.
 void* function_named(Registry* /*registry*/, const char* name) {
   void* function = wrappings().host_function<void*>(name);
   if (function == nullptr) return nullptr;
-  if (std::strcmp(name, kSetThreads) == 0) return reinterpret_cast<void*>(set_threads);
   if (std::strcmp(name, kSetAbortCallback) == 0) return reinterpret_cast<void*>(set_abort_callback);
   return function;
 }
 
 void wrap(const Host& host, Device* device, Backend* backend) {
   if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
-  std::unique_ptr<Attention> attention = Attention::create();
-  if (!attention) return;
+  std::unique_ptr<Takeover> takeover = Takeover::create();
+  if (!takeover) return;
   Wrappings& all = wrappings();
   const std::lock_guard guard(all.lock);
   host.with_layout(backend, [&](auto& slots) {
@@ -109,7 +87,7 @@ void wrap(const Host& host, Device* device, Backend* backend) {
       all.host_function_named = std::exchange(registry->function, function_named);
     }
     if (all.registry != registry) throw std::runtime_error("it has a second CPU backend");
-    all.backends[backend] = {std::move(attention), slots.compute, slots.head.free};
+    all.backends[backend] = {std::move(takeover), slots.compute, slots.head.free};
     slots.compute = compute;
     slots.head.free = free_backend;
   });

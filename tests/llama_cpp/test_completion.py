@@ -44,7 +44,7 @@ def test_exact_precision_uses_no_integer_kernel(complete, build):
     exact = plugin.kvattn_run(build, KVATTN_PRECISION="exact")
     log = complete(exact, "-ctk", "q8_0", "-ctv", "q4_0")
     assert_plugin_ran(log, "q8_0", "q4_0", BOTH_ENGINES)
-    assert not any("int16" in kernel.line for kernel in plugin.kernels_in(log)), log
+    assert not any(":int" in kernel.line for kernel in plugin.kernels_in(log)), log
 
 
 def test_flash_attention_off_is_explained(complete, kvattn_run):
