@@ -1,131 +1,110 @@
-"""Times the plug-in beside ggml's own attention and the machine's ceilings, in one run."""
+"""Times the plug-in beside its peers and the machine's ceilings, and checks every answer."""
 
 import argparse
 import contextlib
 import json
-import subprocess
 import sys
-import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 
-# An idle contestant's OpenMP threads spin for a moment before they sleep.
-SETTLE_SECONDS = 0.05
+from bench.contest import OURS, ContestError, Process, Result, Row, Setup, run_row
+from bench.table import summary, table
+
+USUAL = ("f16", "q8_0", "q4_0")
+OTHERS = ("f32", "bf16", "q5_1", "q5_0", "q4_1", "iq4_nl", "q8_0/q4_0")
+TURBO = ("turbo4a", "turbo3a", "turbo2", "q8_0/turbo3a")
+LLAMA = ("llama-prefill", "llama-decode")
+MODELS = [
+    f"{model}-{step}" for model in ("small", "phi3", "qwen") for step in ("prefill", "decode")
+]
+SWEEP_KEYS = (1024, 4096, 16384, 65536)
 
 
-class ContestantError(Exception):
-    pass
-
-
-class Contestant:
-    """A process that measures on request. `best` holds its fastest measurement."""
-
-    def __init__(self, command: list[str], stack: contextlib.ExitStack) -> None:
-        self.process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        )
-        self.best = self.read()
-
-    def read(self) -> dict[str, float]:
-        assert self.process.stdout is not None
-        for line in self.process.stdout:
-            if line.startswith("{"):  # peers print notes of their own
-                return dict(json.loads(line))
-        raise ContestantError(f"{self.process.args!r} ended with status {self.process.wait()}")
-
-    def measure(self) -> None:
-        time.sleep(SETTLE_SECONDS)
-        print(file=self.process.stdin, flush=True)
-        for name, value in self.read().items():
-            better = min if name == "seconds" else max
-            self.best[name] = better(value, self.best.get(name, value))
-
-
-@dataclass(frozen=True)
-class Result:
-    preset: str
-    format: str
-    contestant: str
-    milliseconds: float
-    speed: float
-    ceiling: float
-    unit: str
-    error: float
-
-    def __str__(self) -> str:
-        return (
-            f"{self.preset:<14} {self.format:<12} {self.contestant:<7} {self.milliseconds:9.2f} ms"
-            f" {self.speed:7.1f} {self.unit:<7} {self.speed / self.ceiling:5.0%} of"
-            f" {self.ceiling:<6.1f} error {self.error:.0e}"
-        )
-
-
-def entrants(options: argparse.Namespace, pair: str) -> dict[str, list[str]]:
-    """The arguments of each contestant that has this format."""
-    plugin = str(options.build / "lib" / "libggml-kvattn.so")
-    if "turbo" in pair and options.turbo is None:
-        raise ContestantError(f"{pair} needs --turbo, since only that fork has the type")
-    host = options.turbo if "turbo" in pair else options.ggml
-    arguments = {"kvattn": ["--library", str(host), "--plugin", plugin]}
-    if not options.alone:
-        arguments["ggml"] = ["--library", str(host)]
-    return arguments
-
-
-def run_preset(options: argparse.Namespace, preset: str) -> list[Result]:
-    program = [str(options.build / "bin" / "kvattn_contestant"), "--threads", str(options.threads)]
-    with contextlib.ExitStack() as stack:
-        ceilings = Contestant(program, stack)
-        contestants = {
-            (pair, name): Contestant([*program, "--preset", preset, "--format", pair, *rest], stack)
-            for pair in options.formats
-            for name, rest in entrants(options, pair).items()
-        }
-        for round_number in range(1, options.rounds + 1):
-            print(f"{preset}: round {round_number} of {options.rounds}", file=sys.stderr)
-            for contestant in contestants.values():
-                ceilings.measure()
-                contestant.measure()
-    results = []
-    for (pair, name), contestant in contestants.items():
-        best = contestant.best
-        rate, unit = ("bytes_per_second", "GB/s") if best["streaming"] else ("flops", "GFLOP/s")
-        speed, ceiling = best[rate] / 1e9, ceilings.best[rate] / 1e9
-        results.append(
-            Result(preset, pair, name, best["seconds"] * 1e3, speed, ceiling, unit, best["error"])
-        )
-    return results
+def sections(setup: Setup) -> dict[str, list[Row]]:
+    turbo = TURBO if setup.turbo else ()
+    return {
+        "matrix": [Row(preset, USUAL) for preset in (*LLAMA, "llama-verify", *MODELS)],
+        "formats": [
+            Row(preset, ("f16", "q4_0", *OTHERS, *turbo), with_ik=False) for preset in LLAMA
+        ],
+        "shapes": [
+            Row("encoder", ("f32", "f16", "bf16"), with_ik=False),
+            *(Row(preset, USUAL, with_ik=False) for preset in ("mla-prefill", "mla-decode")),
+        ],
+        "sweep": [Row(preset, USUAL, keys) for preset in LLAMA for keys in SWEEP_KEYS],
+    }
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.compare", description=__doc__)
     parser.add_argument("--ggml", type=Path, required=True, help="upstream's libggml.so")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's libggml.so")
     parser.add_argument("--turbo", type=Path, help="the turbo fork's libggml.so")
-    parser.add_argument("--presets", nargs="+", default=["llama-prefill", "llama-decode"])
-    parser.add_argument("--formats", nargs="+", default=["f16", "q8_0", "q4_0"])
-    parser.add_argument("--alone", action="store_true", help="leave out the peers' own attention")
+    parser.add_argument("--torch", type=Path, help="a Python interpreter that has PyTorch")
+    parser.add_argument("--without-ggml", action="store_true", help="skip its slow attention")
+    names = ("matrix", "formats", "shapes", "sweep")
+    parser.add_argument("--sections", nargs="+", choices=names, default=names)
+    parser.add_argument("--presets", nargs="+", help="run just these, and no section")
+    parser.add_argument("--formats", nargs="+", default=USUAL, help="for --presets")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--rounds", type=int, default=10)
+    build = Path(__file__).parent.parent / "build"
+    parser.add_argument("--build", type=Path, default=build, help="kvattn's build directory")
+    parser.add_argument("--output", type=Path, default=build / "bench", help="a directory")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if options.rounds < 1 or options.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    for path in (options.ggml, options.ik, options.turbo, options.torch):
+        if path is not None and not path.is_file():
+            parser.error(f"{path} is not a file")
     return options
 
 
+def run_section(setup: Setup, name: str, rows: list[Row], machine: Process) -> list[Result]:
+    if name == "sweep" and setup.ik:  # ggml would take minutes, to lie along the axis
+        setup = replace(setup, without_ggml=True)
+    results = []
+    for number, row in enumerate(rows, 1):
+        print(f"{name}: {row.preset}, row {number} of {len(rows)}", file=sys.stderr)
+        results += run_row(setup, row, machine)
+    return results
+
+
+def compare(options: argparse.Namespace) -> list[Result]:
+    """Rewrites the files after each section, so that an interrupted run keeps what it has."""
+    setup = Setup(**{name: getattr(options, name) for name in Setup.__dataclass_fields__})
+    chosen = {name: sections(setup)[name] for name in options.sections}
+    if options.presets:
+        chosen = {"chosen": [Row(preset, options.formats) for preset in options.presets]}
+    options.output.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        machine = Process(setup.program(), stack)
+        report = machine.introduction | {"threads": setup.threads}
+        text = "{processor}; {instruction_set}; threads: {threads}\n".format(**report)
+        everything = []
+        for name, rows in chosen.items():
+            results = run_section(setup, name, rows, machine)
+            everything += results
+            report[name] = [asdict(result) for result in results]
+            (options.output / "results.json").write_text(json.dumps(report, indent=2))
+            if name == "sweep":
+                from bench.plots import plot  # only this needs matplotlib
+
+                plot(results, options.output)
+            else:
+                text += f"\n## {name}\n\n{table(results)}\n\n{summary(results)}\n"
+                (options.output / "results.md").write_text(text)
+    print(text)
+    return everything
+
+
 def main() -> None:
-    options = parse_arguments()
-    results: list[Result] = []
     try:
-        for preset in options.presets:
-            rows = run_preset(options, preset)
-            print(*rows, sep="\n", flush=True)
-            results += rows
-        if options.json:
-            options.json.write_text(json.dumps([asdict(result) for result in results], indent=2))
-    except (ContestantError, OSError) as error:
-        sys.exit(f"compare.py: {error}")
+        results = compare(parse_arguments())
+    except (ContestError, OSError) as error:
+        sys.exit(f"bench.compare: {error}")
+    if any(result.contestant == OURS and not result.right for result in results):
+        sys.exit("bench.compare: kvattn gave an answer that is out of bounds")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 // One contestant of compare.py. Each has a process of its own, since ggml and its forks share
-// their library names. It answers each line of input with one measurement, as a line of JSON.
-#include <fmt/format.h>
-
+// their library names. It introduces itself, then answers each line of input with one measurement,
+// all in lines of JSON.
 #include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
 
 #include "bench/ggml_graphs.h"
 #include "harness/ceilings.h"
@@ -10,56 +10,77 @@
 namespace kvattn::bench {
 namespace {
 
+using Json = nlohmann::json;
+
 struct Options {
-  std::string preset, format = "f16", library, plugin;
-  int threads = 2;
+  std::string preset, format = "f16";
+  std::optional<int64_t> keys;
+  GgmlGraphs::Setup setup;
 };
 
-void serve(const std::function<std::string()>& measure) {
-  std::puts("{}");  // ready
-  std::fflush(stdout);
-  for (std::string line; std::getline(std::cin, line); std::fflush(stdout))
-    fmt::print("{{{}}}\n", measure());
+void serve(const Json& introduction, const std::function<Json(const std::string&)>& measure) {
+  std::cout << introduction << std::endl;
+  for (std::string line; std::getline(std::cin, line);) std::cout << measure(line) << std::endl;
 }
 
+// The request is "read" or "multiply".
 void serve_ceilings(int threads) {
-  const std::string variant = kva::Context().info().variant;
+  const kva::Context context;
+  const kva_context_info cpu = context.info();
   const harness::ReadCeiling read;
-  serve([&] {
-    return fmt::format(R"("flops": {}, "bytes_per_second": {})",
-                       harness::f32_ceiling(variant, threads), read.measure(variant, threads));
-  });
+  serve({{"processor", cpu.device_name}, {"instruction_set", cpu.variant}},
+        [&](const std::string& request) -> Json {
+          if (request == "read") return {{"read", read.measure(cpu.variant, threads)}};
+          return {{"f32", harness::f32_ceiling(cpu.variant, threads)},
+                  {"int16", harness::int16_ceiling(cpu.variant, threads)}};
+        });
 }
 
 void serve_attention(const Options& options) {
   harness::Case spec = harness::presets().at(options.preset);
+  spec.keys = options.keys.value_or(spec.keys);
   set_formats(spec, options.format);
   const harness::Workload workload(spec);
-  const GgmlGraphs graphs(options.library, options.plugin, options.threads, workload);
+  const kva_attention& first = workload.calls().front();
+  const GgmlGraphs graphs(options.setup, workload);
   graphs.compute();
-  const double error = workload.sampled_error(workload.calls().front().output);
-  serve([&] {
-    const double seconds = harness::seconds_of([&] { graphs.compute(); }) /
-                           static_cast<double>(workload.calls().size());
-    return fmt::format(
-        R"("seconds": {}, "flops": {}, "bytes_per_second": {}, "streaming": {}, "error": {})",
-        seconds, workload.operations() / seconds,
-        static_cast<double>(workload.cache_bytes()) / seconds, workload.is_streaming(),
-        std::min(error, 1e30));
+  const kva::Context planner;
+  planner.set_threads(options.setup.threads);
+  const size_t workspace =
+      options.setup.plugin.empty() ? graphs.workspace_bytes() : planner.plan(first).workspace_bytes;
+  const Json introduction{{"heads", spec.heads},
+                          {"kv_heads", spec.kv_heads},
+                          {"key_size", spec.key_size},
+                          {"value_size", spec.value_size},
+                          {"queries", spec.queries},
+                          {"keys", spec.keys},
+                          {"causal", spec.mask == harness::Mask::causal},
+                          {"streaming", workload.is_streaming()},
+                          {"caches", workload.calls().size()},
+                          {"operations", workload.operations()},
+                          {"cache_bytes", workload.cache_bytes()},
+                          {"workspace_bytes", workspace},
+                          {"error", std::min(workload.sampled_error(first.output), 1e30)},
+                          {"error_bound", workload.error_bound()}};
+  serve(introduction, [&](const std::string& /*request*/) -> Json {
+    return {{"seconds", harness::seconds_of([&] { graphs.compute(); }) /
+                            static_cast<double>(workload.calls().size())}};
   });
 }
 
 int parse_and_serve(int argc, char** argv) {
   Options options;
-  CLI::App app("One contestant of compare.py; without a preset, the machine's ceilings");
+  CLI::App app("One contestant of bench.compare; without a preset, the machine's ceilings");
   app.add_option("--preset", options.preset)->check(CLI::IsMember(harness::presets()));
   app.add_option("--format", options.format);
-  app.add_option("--library", options.library, "A libggml.so");
-  app.add_option("--plugin", options.plugin,
+  app.add_option("--keys", options.keys)->check(CLI::Range(1, 1 << 24));
+  app.add_option("--library", options.setup.library, "A libggml.so");
+  app.add_option("--plugin", options.setup.plugin,
                  "Compute on this plug-in, not on the library's CPU backend");
-  app.add_option("--threads", options.threads)->check(CLI::Range(1, 1024));
+  app.add_option("--precision", options.setup.precision, "A ggml_prec of the library");
+  app.add_option("--threads", options.setup.threads)->check(CLI::Range(1, 1024));
   CLI11_PARSE(app, argc, argv);
-  options.preset.empty() ? serve_ceilings(options.threads) : serve_attention(options);
+  options.preset.empty() ? serve_ceilings(options.setup.threads) : serve_attention(options);
   return 0;
 }
 

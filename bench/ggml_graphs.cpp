@@ -26,9 +26,10 @@ Result GgmlGraphs::call(const char* name, Arguments... arguments) const {
   return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
 }
 
-GgmlGraphs::GgmlGraphs(const std::string& library, const std::string& plugin, int threads,
-                       const harness::Workload& workload)
-    : library_(open_library(library)), backend_(create_backend(plugin, threads)) {
+GgmlGraphs::GgmlGraphs(const Setup& setup, const harness::Workload& workload)
+    : setup_(setup),
+      library_(open_library(setup.library)),
+      backend_(create_backend(setup.plugin, setup.threads)) {
   constexpr size_t kBytesPerGraph = 16384;
   arena_ = call("ggml_init",
                 ggml::ArenaOptions{(workload.calls().size() + 1) * kBytesPerGraph, nullptr, true});
@@ -87,15 +88,22 @@ void* GgmlGraphs::token_major(const kva_tensor& tensor) const {
 }
 
 void* GgmlGraphs::graph_of(const kva_attention& attention, void* mask) const {
-  constexpr int kF32Precision = 10;  // as llama.cpp asks
   void* node =
       call("ggml_flash_attn_ext", arena_, token_major(attention.q), token_major(attention.k),
            token_major(attention.v), mask, attention.scale, 0.0F, 0.0F);
-  call<void>("ggml_flash_attn_ext_set_prec", node, kF32Precision);
+  call<void>("ggml_flash_attn_ext_set_prec", node, setup_.precision);
   place(node, attention.output.data.handle);
   void* graph = call("ggml_new_graph_custom", arena_, size_t{32}, false);
   call<void>("ggml_build_forward_expand", graph, node);
   return graph;
+}
+
+size_t GgmlGraphs::workspace_bytes() const {
+  struct Plan {
+    size_t workspace_bytes;
+    std::array<void*, 32> more_than_the_rest;
+  };
+  return call<Plan>("ggml_graph_plan", graphs_.front(), setup_.threads, nullptr).workspace_bytes;
 }
 
 void GgmlGraphs::compute() const {

@@ -8,11 +8,18 @@ namespace kvattn::bench {
 // Lives as long as the process, and so frees nothing.
 class GgmlGraphs {
  public:
-  // Computes on the plug-in if there is a path to one, and else on the library's CPU backend.
-  GgmlGraphs(const std::string& library, const std::string& plugin, int threads,
-             const harness::Workload& workload);
+  struct Setup {
+    std::string library;
+    std::string plugin;  // if empty, the library's own CPU backend computes
+    int threads = 2;
+    int precision = 10;  // ggml_prec; upstream's llama.cpp asks for f32
+  };
+
+  GgmlGraphs(const Setup& setup, const harness::Workload& workload);
 
   void compute() const;
+  // What the library's own CPU backend would need.
+  [[nodiscard]] size_t workspace_bytes() const;
 
  private:
   template <class Result = void*, class... Arguments>
@@ -23,6 +30,7 @@ class GgmlGraphs {
   [[nodiscard]] void* token_major(const kva_tensor& tensor) const;
   [[nodiscard]] void* graph_of(const kva_attention& attention, void* mask) const;
 
+  Setup setup_;
   void* library_;
   void* backend_;
   void* arena_ = nullptr;

@@ -1,0 +1,1 @@
+"""The benchmark beside peers; see docs/performance.md."""
