@@ -23,18 +23,18 @@ struct FloatWords {
 template <class Words>
 using Products = std::array<std::array<typename Words::Sum, 2>, kColumns>;
 
-// products[c][row] = the sum over w of panel[w][row] * words[c * column_stride + w * WordStride]
+// products[c][row] = the sum over w of panel[w][row] * words[column_at(c) + w * WordStride]
 // Meanwhile it draws what its caller needs next into the nearest cache.
-template <class Words, int WordStride>
-KVATTN_INLINE Products<Words> multiply(const float* panel, const float* words,
-                                       ptrdiff_t column_stride, int depth, Trickle upcoming) {
+template <class Words, int WordStride, class ColumnAt>
+KVATTN_INLINE Products<Words> multiply(const float* panel, const float* words, ColumnAt column_at,
+                                       int depth, Trickle upcoming) {
   Products<Words> sums{};
   const float* end = panel + ptrdiff_t{depth} * kPanelRows;
   do {
     upcoming.next();
     unroll<2 * kColumns>([&](auto n) KVATTN_LAMBDA {
       auto& sum = sums[n / 2][n % 2];
-      sum = Words::step(panel + n % 2 * kLanes, words + n / 2 * column_stride, sum);
+      sum = Words::step(panel + n % 2 * kLanes, words + column_at(n / 2), sum);
     });
     panel += kPanelRows;
     words += WordStride;
@@ -53,11 +53,13 @@ void score_panel(const PanelScores& job) {
     store(&extremes.loudest[half], splat(kHidden));
   }
   const int lines = job.errands->share(2 * job.count / kColumns);
+  const auto key_at = [stride = ptrdiff_t{job.key_stride}](int key)
+                          KVATTN_LAMBDA { return key * stride; };
   for (int first = 0; first < job.count; first += kColumns) {
     job.errands->run(lines);
     const auto dots = multiply<Words, 1>(
-        queries, keys + first * job.key_stride, job.key_stride, job.words,
-        {reinterpret_cast<uintptr_t>(keys + (first + kColumns) * job.key_stride), key_step});
+        queries, keys + key_at(first), key_at, job.words,
+        {reinterpret_cast<uintptr_t>(keys + key_at(first + kColumns)), key_step});
     KVATTN_UNROLL
     for (int half = 0; half < kPanelRows; half += kLanes) {
       const F32 factors = load(job.row_factors + half);
@@ -146,12 +148,14 @@ KVATTN_INLINE void add_values(const PanelValues& job, int depth, const Blend& bl
   const float* tile = job.values->words + job.first / Words::kValues * kLanes;
   const int64_t sum_step = ceil_div(kColumns * kPanelRows * sizeof(float), depth);
   const int lines = job.errands->share(static_cast<int>(ceil_div(job.size, kColumns)));
+  // With four lanes, the columns of one product span two vectors of dimensions.
+  const auto dimension_at = [](int i) KVATTN_LAMBDA {
+    return i / kLanes * value_tile_words(Words::kValues) * kLanes + i % kLanes;
+  };
   for (int first = 0; first < job.size; first += kColumns) {
     job.errands->run(lines);
-    const float* words =
-        tile + first / kLanes * value_tile_words(Words::kValues) * kLanes + first % kLanes;
     const auto products = multiply<Words, kLanes>(
-        job.scores, words, 1, depth,
+        job.scores, tile + dimension_at(first), dimension_at, depth,
         {reinterpret_cast<uintptr_t>(job.sums + first * kPanelRows), sum_step});
     KVATTN_UNROLL
     for (int half = 0; half < 2; ++half) {
