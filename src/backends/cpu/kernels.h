@@ -59,7 +59,7 @@ using PanelFloats = std::array<float, kMaxPanelRows>;
 
 using TileFloats = std::array<float, kTileKeys>;
 
-struct ValueTile {
+struct ValueTile {  // NOLINT(clang-analyzer-optin.performance.Padding): one per thread
   float* words;
   float* column_sums;                    // for bytes only
   alignas(kCacheLine) TileFloats peaks;  // each row's greatest magnitude

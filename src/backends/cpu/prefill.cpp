@@ -56,7 +56,7 @@ struct Sight {
   bool all_or_nothing = true;  // for each row. Bytes need that: they lean on a whole tile's sum.
 };
 
-class Worker {
+class Worker {  // NOLINT(clang-analyzer-optin.performance.Padding): one per thread
  public:
   Worker(const Problem& problem, const Kernels& kernels, int64_t rows, Arena& arena)
       : problem_(problem),
