@@ -3,7 +3,12 @@
 #   make             build the library, the plug-in and the command; installs nothing
 #   make run         show attention over a 32,768-token cache in four formats
 #   make demo        run a real model in llama.cpp; takes LLAMA_CPP=directory and MODEL=file
-#   make test        all tests; or just test-core, test-emulated (qemu and SIMDe) or test-hosts
+#   make gpu         also build the module for this machine's GPU; takes CUDA=sm_89 or HIP=gfx1100
+#   make gpu-check   check and time it, and write a report; takes LLAMA_CPP and MODEL too
+#   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
+#   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
+#                    emulator), test-modules (the GPU compilers) or test-hosts
+#   make test-full   the same, with every case under the GPU emulator
 #   make lint        clang-format, clang-tidy, ruff and mypy
 #   make setup       install the Debian packages that `make` needs
 
@@ -12,18 +17,23 @@ PYTHON ?= python3
 VENV := build/venv
 BUILD_PACKAGES := g++ cmake libcli11-dev libfmt-dev nlohmann-json3-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev
-EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu
+EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-context-dev
+HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
+CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
+HIP ?= $(if $(wildcard /dev/kfd),native)
 SOURCES = $(shell find bench cli examples harness include integrations src tests \
-                       -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp')
+                       -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
+                       -o -name '*.cu' -o -name '*.hip')
 ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm)
 # Through the environment, so that the shell never reads a path as a command.
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
-export LLAMA_CPP MODEL
+export LLAMA_CPP MODEL CUDA HIP
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests lint format clean
+.PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
+        configure-emulated gpu gpu-check emulated test-gpu test-modules test-full lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -39,21 +49,38 @@ run: setup all
 demo: setup all $(VENV)/installed
 	@$(VENV)/bin/python -m scripts.demo $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"}
 
-test: test-core test-emulated test-hosts
+gpu:
+	@[ -n "$$CUDA$$HIP" ] || { echo "No GPU was found; name one, as in CUDA=sm_89 or HIP=gfx1100" >&2; exit 1; }
+	@cmake --preset release --log-level=WARNING \
+	  "-DKVATTN_CUDA_ARCHITECTURES=$$CUDA" "-DKVATTN_HIP_ARCHITECTURES=$$HIP"
+	@cmake --build build --parallel $(JOBS) --target products
+
+gpu-check: setup gpu
+	@$(PYTHON) -m scripts.gpu_check $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"}
+
+emulated: configure-emulated
+	@cmake --build build --parallel $(JOBS) --target emulated
+
+test: test-core test-emulated test-gpu test-modules test-hosts
+
+test-full:
+	KVATTN_EVERY_CASE=1 $(MAKE) test
 
 configure-tests:
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	@cmake --preset test --log-level=WARNING $(CMAKE_OPTIONS)
 
-test-core: configure-tests
-	@cmake --build build --parallel $(JOBS)
-	ctest --preset test --parallel $(JOBS) --label-exclude emulated
-
-# The instruction sets that an x86-64 machine may lack, and AArch64.
-test-emulated:
-ifeq ($(shell uname -m),x86_64)
+configure-emulated:
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES)
 	@cmake --preset test --log-level=WARNING -DKVATTN_TEST_EMULATED=ON $(CMAKE_OPTIONS)
+
+test-core: configure-tests
+	@cmake --build build --parallel $(JOBS)
+	ctest --preset test --parallel $(JOBS) --label-exclude 'emulated|gpu'
+
+# The instruction sets that an x86-64 machine may lack, and AArch64.
+test-emulated: configure-emulated
+ifeq ($(shell uname -m),x86_64)
 	@cmake --build build --parallel $(JOBS) --target kvattn_tests kvattn_emulated
 	ctest --preset test --parallel $(JOBS) --label-regex emulated --no-tests=error
 	@cmake --preset aarch64 --log-level=WARNING $(CMAKE_OPTIONS)
@@ -61,12 +88,24 @@ ifeq ($(shell uname -m),x86_64)
 	ctest --test-dir build/aarch64 --parallel $(JOBS) --label-regex emulated --no-tests=error --output-on-failure
 endif
 
-test-hosts: setup all $(VENV)/installed
-	$(VENV)/bin/python -m pytest
+test-gpu: configure-emulated
+	@cmake --build build --parallel $(JOBS) --target kvattn_gpu_tests
+	ctest --preset test --parallel $(JOBS) --label-regex gpu --no-tests=error
 
-lint: configure-tests $(VENV)/installed
-	@scripts/install-packages clang-format clang-tidy libomp-dev $(EMULATION_PACKAGES)
-	@cmake --preset test --log-level=WARNING -DKVATTN_TEST_EMULATED=ON
+test-modules: setup $(VENV)/installed
+	@scripts/install-packages $(HIP_PACKAGES)
+	@nvcc=$$($(VENV)/bin/python -m scripts.nvcc) && \
+	  cmake --preset release --log-level=WARNING "-DKVATTN_NVCC=$$nvcc" \
+	  '-DKVATTN_CUDA_ARCHITECTURES=sm_75;sm_80;sm_89;sm_90;sm_120' \
+	  '-DKVATTN_HIP_ARCHITECTURES=gfx1030;gfx1100;gfx1201;gfx90a;gfx942'
+	@cmake --build build --parallel $(JOBS) --target products
+	$(VENV)/bin/python -m pytest tests/gpu
+
+test-hosts: setup all emulated $(VENV)/installed
+	$(VENV)/bin/python -m pytest --ignore tests/gpu
+
+lint: configure-emulated $(VENV)/installed
+	@scripts/install-packages clang-format clang-tidy libomp-dev
 	@clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check

@@ -96,9 +96,13 @@ void check_shape(const kva::Context& context, std::span<const Case> cases) {
 
 class Bench {
  public:
-  explicit Bench(const BenchOptions& options) : options_(options) {
-    context_.set_threads(options.threads);
-  }
+  explicit Bench(const BenchOptions& options)
+      : options_(options),
+        context_({.struct_size = sizeof(kva_context_options),
+                  .backend = kva::backend_named(options.backend.value_or("cpu")),
+                  .device = options.device,
+                  .threads = options.threads}),
+        on_gpu_(context_.info().memory != KVA_MEMORY_HOST) {}
 
   [[nodiscard]] const kva::Context& context() const { return context_; }
 
@@ -108,7 +112,7 @@ class Bench {
     std::list<Contestant> contestants;
     for (const Case& spec : cases) {
       progress.show("filling a cache in " + harness::pair_name(spec.k_format, spec.v_format));
-      contestants.emplace_back(spec);
+      contestants.emplace_back(context_, spec, options_.exact);
     }
     const bool streaming = contestants.front().workload.is_streaming();
     double ceiling = 0;
@@ -118,7 +122,7 @@ class Bench {
             fmt::format("round {} of {}: {}", round, options_.repeats,
                         harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)));
         ceiling = std::max(ceiling, measure_ceiling(streaming));
-        contestant.seconds = std::min(contestant.seconds, seconds_per_call(contestant.workload));
+        contestant.seconds = std::min(contestant.seconds, seconds_per_call(contestant));
       }
     }
     progress.show("checking the answers");
@@ -129,44 +133,60 @@ class Bench {
                 {"head_size", shape.key_size},
                 {"value_size", shape.value_size},
                 {"queries", shape.queries},
-                {"keys", shape.keys},
-                {streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops", ceiling / 1e9}};
-    for (const Contestant& contestant : contestants)
+                {"keys", shape.keys}};
+    if (ceiling > 0)
+      report[streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops"] = ceiling / 1e9;
+    for (Contestant& contestant : contestants)
       report["results"].push_back(result_of(contestant, ceiling));
     return report;
   }
 
  private:
   struct Contestant {
-    explicit Contestant(const Case& given) : spec(given), workload(given) {}
+    Contestant(const kva::Context& context, const Case& given, bool exact)
+        : spec(given), workload(given), copies(context) {
+      for (const kva_attention& call : workload.calls()) {
+        calls.push_back(copies.of(call));
+        calls.back().precision = exact ? KVA_PRECISION_EXACT : KVA_PRECISION_DEFAULT;
+      }
+    }
     Case spec;
     harness::Workload workload;
+    harness::DeviceCopies copies;
+    std::vector<kva_attention> calls;
     double seconds = INFINITY;
   };
 
-  [[nodiscard]] kva_attention with_precision(kva_attention call) const {
-    call.precision = options_.exact ? KVA_PRECISION_EXACT : KVA_PRECISION_DEFAULT;
-    return call;
-  }
-
+  // 0 if there is none: a GPU's matrix units have no ceiling here.
   double measure_ceiling(bool streaming) {
+    if (on_gpu_) return streaming ? harness::copy_ceiling(context_) : 0;
     const kva_context_info cpu = context_.info();
     if (!streaming) return harness::f32_ceiling(cpu.variant, cpu.threads);
     if (!read_ceiling_) read_ceiling_.emplace();
     return read_ceiling_->measure(cpu.variant, cpu.threads);
   }
 
-  [[nodiscard]] double seconds_per_call(const harness::Workload& workload) const {
-    context_.prepare(with_precision(workload.calls().front()));
-    const double seconds = harness::seconds_of([&] {
-      for (const kva_attention& call : workload.calls()) context_.attend(with_precision(call));
-    });
-    return seconds / static_cast<double>(workload.calls().size());
+  // A GPU's queue is kept full for some milliseconds, so that waiting for it adds little.
+  [[nodiscard]] double seconds_per_call(const Contestant& contestant) const {
+    context_.prepare(contestant.calls.front());
+    const auto seconds_for = [&](int rounds) {
+      const double seconds = harness::seconds_of([&] {
+        for (int round = 0; round < rounds; ++round) {
+          for (const kva_attention& call : contestant.calls) context_.attend(call);
+        }
+        context_.synchronize();
+      });
+      return seconds / rounds;
+    };
+    double seconds = seconds_for(1);
+    if (on_gpu_ && seconds < 0.01) seconds = seconds_for(static_cast<int>(0.02 / seconds));
+    return seconds / static_cast<double>(contestant.calls.size());
   }
 
-  [[nodiscard]] Json result_of(const Contestant& contestant, double ceiling) const {
+  [[nodiscard]] Json result_of(Contestant& contestant, double ceiling) const {
     const harness::Workload& workload = contestant.workload;
-    const kva_plan plan = context_.plan(with_precision(workload.calls().front()));
+    const kva_plan plan = context_.plan(contestant.calls.front());
+    contestant.copies.fetch(workload.calls().front().output);
     const double operations = workload.operations() / contestant.seconds;
     const double bytes = static_cast<double>(workload.cache_bytes()) / contestant.seconds;
     return {{"format", harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)},
@@ -174,7 +194,8 @@ class Bench {
             {"milliseconds", contestant.seconds * 1e3},
             {"gflops", operations / 1e9},
             {"gb_per_s", bytes / 1e9},
-            {"share_of_ceiling", (workload.is_streaming() ? bytes : operations) / ceiling},
+            {"share_of_ceiling",
+             ceiling > 0 ? Json((workload.is_streaming() ? bytes : operations) / ceiling) : Json()},
             {"cache_bytes", workload.cache_bytes()},
             {"workspace_bytes", plan.workspace_bytes},
             {"error", workload.sampled_error(workload.calls().front().output)}};
@@ -182,6 +203,7 @@ class Bench {
 
   const BenchOptions& options_;
   kva::Context context_;
+  bool on_gpu_;
   std::optional<harness::ReadCeiling> read_ceiling_;
 };
 
@@ -189,21 +211,25 @@ void print_table(const Json& shape) {
   const auto number = [](const Json& object, const char* name) {
     return object.at(name).get<double>();
   };
-  const bool streaming = shape.contains("read_ceiling_gb_per_s");
-  fmt::print("\nqueries {}, keys {}, heads {}/{} of size {}/{}, batch {}; {} ceiling {:.1f} {}\n",
-             number(shape, "queries"), number(shape, "keys"), number(shape, "heads"),
-             number(shape, "kv_heads"), number(shape, "head_size"), number(shape, "value_size"),
-             number(shape, "batches"), streaming ? "read" : "f32",
-             number(shape, streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops"),
-             streaming ? "GB/s" : "GFLOP/s");
+  fmt::print("\nqueries {}, keys {}, heads {}/{} of size {}/{}, batch {}", number(shape, "queries"),
+             number(shape, "keys"), number(shape, "heads"), number(shape, "kv_heads"),
+             number(shape, "head_size"), number(shape, "value_size"), number(shape, "batches"));
+  if (const char* read = "read_ceiling_gb_per_s"; shape.contains(read))
+    fmt::print("; read ceiling {:.1f} GB/s", number(shape, read));
+  if (const char* f32 = "f32_ceiling_gflops"; shape.contains(f32))
+    fmt::print("; f32 ceiling {:.1f} GFLOP/s", number(shape, f32));
+  fmt::print("\n");
   fmt::print("{:<15} {:>9} {:>8} {:>7} {:>11} {:>10} {:>14} {:>8}\n", "format", "ms", "GFLOP/s",
              "GB/s", "of ceiling", "cache MiB", "workspace MiB", "error");
   for (const Json& row : shape.at("results")) {
-    fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>10.0f}% {:>10.1f} {:>14.2f} {:>8.1e}\n",
+    fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>11} {:>10.1f} {:>14.2f} {:>8.1e}\n",
                row.at("format").get<std::string>(), number(row, "milliseconds"),
                number(row, "gflops"), number(row, "gb_per_s"),
-               100 * number(row, "share_of_ceiling"), number(row, "cache_bytes") / kMebibyte,
-               number(row, "workspace_bytes") / kMebibyte, number(row, "error"));
+               row.at("share_of_ceiling").is_null()
+                   ? ""
+                   : fmt::format("{:.0f}%", 100 * number(row, "share_of_ceiling")),
+               number(row, "cache_bytes") / kMebibyte, number(row, "workspace_bytes") / kMebibyte,
+               number(row, "error"));
   }
   std::fflush(stdout);
 }

@@ -31,17 +31,25 @@ std::vector<Tally> check_family(const harness::Family& family,
                                            verdict.share_of_bound));
     }
   }
+  for (size_t index = 0; index < contexts.size(); ++index) {
+    if (const int disabled = contexts[index].info().disabled_kernels)
+      tallies[index].failures.push_back(fmt::format("{} kernels are disabled", disabled));
+  }
   return tallies;
 }
 
 }  // namespace
 
-int check(int threads, bool json) {
-  const std::vector<kva::Context> contexts = harness::available_contexts(threads);
+int check(const std::optional<std::string>& backend, int threads, bool json) {
+  const auto only = backend ? std::optional(kva::backend_named(*backend)) : std::nullopt;
+  const std::vector<kva::Context> contexts = harness::available_contexts(threads, only);
+  if (contexts.empty())
+    throw std::runtime_error(
+        fmt::format("{} has nothing to check here; `kvattn info` says why", *backend));
   nlohmann::ordered_json results;
   size_t failures = 0;
   if (!json)
-    fmt::print("{:<14} {:<13} {:>5} {:>12} {:>15}\n", "family", "backend", "cases", "worst error",
+    fmt::print("{:<14} {:<19} {:>5} {:>12} {:>15}\n", "family", "backend", "cases", "worst error",
                "share of bound");
   for (const harness::Family& family : harness::conformance_families()) {
     const std::vector<Tally> tallies = check_family(family, contexts);
@@ -57,7 +65,7 @@ int check(int threads, bool json) {
                          {"share_of_bound", tally.worst_share},
                          {"failures", tally.failures}});
       if (json) continue;
-      fmt::print("{:<14} {:<13} {:>5} {:>12.1e} {:>14.1f}%\n", family.name,
+      fmt::print("{:<14} {:<19} {:>5} {:>12.1e} {:>14.1f}%\n", family.name,
                  fmt::format("{} {}", target.backend_name, target.variant), family.cases.size(),
                  tally.worst_error, 100 * tally.worst_share);
       for (const std::string& failure : tally.failures) fmt::print("  FAILED {}\n", failure);

@@ -4,12 +4,28 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "harness/accuracy.h"
 
 namespace kvattn::cli {
 namespace {
 
 double bits_per_value(const kva_format_info& format) {
   return 8 * static_cast<double>(format.block_bytes) / static_cast<double>(format.block_values);
+}
+
+std::string device_of(const kva_target_info& target) {
+  return kva::Context(harness::options_for(target, 1)).info().device_name;
+}
+
+bool is_gpu(const kva_target_info& target) {
+  return target.backend != KVA_BACKEND_CPU && target.backend != KVA_BACKEND_REFERENCE;
+}
+
+std::string state_of(const kva_target_info& target) {
+  if (target.unavailable != nullptr) return target.unavailable;
+  return is_gpu(target)
+             ? fmt::format("available on device {}, {}", target.device, device_of(target))
+             : "available";
 }
 
 void print_json(const kva_context_info& cpu) {
@@ -23,6 +39,7 @@ void print_json(const kva_context_info& cpu) {
                                {"variant", target.variant},
                                {"available", target.unavailable == nullptr}});
     if (target.unavailable != nullptr) entry["reason"] = target.unavailable;
+    if (target.unavailable == nullptr) entry["device"] = device_of(target);
   }
   for (const kva_format id : kva::formats()) {
     const kva_format_info format = kva::describe(id);
@@ -40,8 +57,7 @@ void print_text(const kva_context_info& cpu) {
       "kvattn {}\nprocessor        {}\ninstruction set  {}\nthreads          {}\n\nbackends\n",
       kva_version(), cpu.device_name, cpu.variant, cpu.threads);
   for (const kva_target_info& target : kva::targets()) {
-    fmt::print("  {:<10} {:<9} {}\n", target.backend_name, target.variant,
-               target.unavailable == nullptr ? "available" : target.unavailable);
+    fmt::print("  {:<14} {:<9} {}\n", target.backend_name, target.variant, state_of(target));
   }
   fmt::print("\nformats    bits per value  values per block\n");
   for (const kva_format id : kva::formats()) {

@@ -36,6 +36,7 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
                   "dense: a causal f16 array, as in llama.cpp; causal: no array")
       ->check(CLI::IsMember({"dense", "causal", "none"}));
   command.add_option("--window", options.window, "The most keys that a query sees")->check(extent);
+  command.add_option("--device", options.device, "Which of the backend's devices");
   command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
   command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
       ->check(CLI::Range(1, 100000))
@@ -52,6 +53,7 @@ int parse_and_run(int argc, char** argv) {
       app.add_subcommand("check", "Compare every available backend with the reference");
   CLI::App* run_command =
       app.add_subcommand("run", "Run a llama.cpp program on kvattn's attention");
+  run_command->add_flag("--gpu")->description("Also take attention on CUDA and ROCm devices");
   run_command->footer("Example: kvattn run -- llama-server -m model.gguf -ctk q8_0 -ctv q4_0");
 
   BenchOptions options;
@@ -59,6 +61,9 @@ int parse_and_run(int argc, char** argv) {
   for (CLI::App* command : {bench_command, check_command}) {
     command->add_option("-t,--threads", options.threads, "Threads (default: all)")
         ->check(CLI::Range(1, 1024));
+    command->add_option(
+        "-b,--backend", options.backend,
+        command == bench_command ? "cpu (the default), cuda or hip" : "Only cpu, cuda or hip");
   }
   for (CLI::App* command : {info_command, bench_command, check_command}) {
     command->add_flag("--json", options.json, "Print JSON");
@@ -66,15 +71,17 @@ int parse_and_run(int argc, char** argv) {
 
   // The program's arguments go to it exactly as they are, so the parser never sees them.
   if (argc > 2 && std::string_view(argv[1]) == "run") {
-    const bool has_separator = std::string_view(argv[2]) == "--";
-    if (has_separator || argv[2][0] != '-')
-      return run({argv + (has_separator ? 3 : 2), argv + argc});
+    const bool gpu = std::string_view(argv[2]) == "--gpu";
+    char** first = argv + (gpu ? 3 : 2);
+    const bool has_separator = *first != nullptr && std::string_view(*first) == "--";
+    if (*first == nullptr || has_separator || **first != '-')
+      return run({first + (has_separator ? 1 : 0), argv + argc}, gpu);
   }
   CLI11_PARSE(app, argc, argv);
   if (info_command->parsed()) return info(options.json);
   if (bench_command->parsed()) return bench(options);
-  if (check_command->parsed()) return check(options.threads, options.json);
-  if (run_command->parsed()) return run({});
+  if (check_command->parsed()) return check(options.backend, options.threads, options.json);
+  if (run_command->parsed()) return run({}, false);
   fmt::print(stderr, "{}", app.help());
   return 2;
 }

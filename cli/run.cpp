@@ -110,49 +110,55 @@ int supervise(const std::vector<std::string>& command, const fs::path& progress_
 }
 
 // Empty if the plug-in was used.
-std::string why_unused(std::istream& report, const std::string& program) {
+std::string why_unused(std::istream& report, const std::string& program, bool gpu) {
   std::vector<std::string> lines;
   for (std::string line; std::getline(report, line);) lines.push_back(line);
   const auto find = [&](std::string_view start) {
     return std::ranges::find_if(lines,
                                 [&](const std::string& line) { return line.starts_with(start); });
   };
-  if (find(progress::kAttended) != lines.end()) return "";
+  if (find(gpu ? progress::kAttendedOnGpu : progress::kAttended) != lines.end()) return "";
   if (const auto declined = find(progress::kDeclined); declined != lines.end())
     return "it " + *declined;
+  if (find(progress::kAttended) != lines.end())
+    return "attention ran on the CPU alone. Either " + program +
+           " has no CUDA or ROCm device, or no layer is on it (see -ngl)";
   if (find(progress::kSawGraph) != lines.end()) {
-    return "no flash attention ran on the CPU. Either flash attention is off (pass -fa on, or -fa "
-           "1 to "
-           "llama-bench), or the model's layers are all on a GPU (see -ngl)";
+    std::string off = "flash attention is off (pass -fa on, or -fa 1 to llama-bench)";
+    if (gpu) return off;
+    return "no flash attention ran on the CPU. Either " + off +
+           ", or the model's layers are all on a GPU (see -ngl, and kvattn run --gpu)";
   }
-  if (find(progress::kWrapped) != lines.end())
-    return program + " ended before it ran a model on the CPU";
+  if (find(progress::kWrapped) != lines.end()) return program + " ended before it ran a model";
   return program +
          " never created a ggml backend. It may have ended before loading a model, be linked "
          "statically, or not be a llama.cpp program";
 }
 
-int run_and_explain(const std::vector<std::string>& command) {
+int run_and_explain(const std::vector<std::string>& command, bool gpu) {
   const TemporaryDirectory scratch;
   const fs::path progress_file = scratch.path / "progress";
   if (!std::ofstream(progress_file)) fail_with_errno("cannot create " + progress_file.string());
   setenv("LD_PRELOAD", preload_list(scratch.path).c_str(), 1);
   setenv(progress::kFileVariable, progress_file.c_str(), 1);
+  if (gpu) setenv(progress::kGpuVariable, "1", 1);
   const int status = supervise(command, progress_file);
   if (std::ifstream report(progress_file); report) {
-    const std::string reason = why_unused(report, command[0]);
-    if (!reason.empty()) fmt::print(stderr, "kvattn: the plug-in was not used: {}.\n", reason);
+    const std::string reason = why_unused(report, command[0], gpu);
+    if (!reason.empty())
+      fmt::print(stderr, "kvattn: the plug-in was not used{}: {}.\n", gpu ? " on a GPU" : "",
+                 reason);
   }
   return status;
 }
 
 }  // namespace
 
-int run(const std::vector<std::string>& command) {
+int run(const std::vector<std::string>& command, bool gpu) {
   if (command.empty())
     throw std::runtime_error(
         "run needs a program, as in: kvattn run -- llama-server -m model.gguf");
-  const int status = run_and_explain(command);
+  const int status = run_and_explain(command, gpu);
   if (WIFEXITED(status)) return WEXITSTATUS(status);
 
   // End as the program did, but leave no core file in place of its own.

@@ -21,14 +21,20 @@ bool is_narrow(kva_format format) {
 
 }  // namespace
 
-std::vector<kva::Context> available_contexts(int threads) {
+kva_context_options options_for(const kva_target_info& target, int threads) {
+  return {.struct_size = sizeof(kva_context_options),
+          .backend = target.backend,
+          .device = target.device,
+          .variant = target.variant,
+          .threads = threads};
+}
+
+std::vector<kva::Context> available_contexts(int threads, std::optional<kva_backend> only) {
   std::vector<kva::Context> contexts;
   for (const kva_target_info& target : kva::targets()) {
     if (target.unavailable != nullptr || target.backend == KVA_BACKEND_REFERENCE) continue;
-    contexts.emplace_back(kva_context_options{.struct_size = sizeof(kva_context_options),
-                                              .backend = target.backend,
-                                              .variant = target.variant,
-                                              .threads = threads});
+    if (only.value_or(target.backend) == target.backend)
+      contexts.emplace_back(options_for(target, threads));
   }
   return contexts;
 }

@@ -1,12 +1,16 @@
 // Judges an answer against the float64 reference, by the accuracy table.
 #pragma once
 
+#include <optional>
+
 #include "harness/case.h"
 
 namespace kvattn::harness {
 
+kva_context_options options_for(const kva_target_info& target, int threads);
+
 // A context for each target that can run on this machine, other than the reference.
-std::vector<kva::Context> available_contexts(int threads);
+std::vector<kva::Context> available_contexts(int threads, std::optional<kva_backend> only = {});
 
 struct Errors {
   // Normalised mean squared error of the output rows. Infinite for NaN, or a zero row that is not.

@@ -79,7 +79,7 @@ Answer solve(const kva::Context& context, kva_attention attention, const kva_lau
   };
   attention.output = tensor(answer.output, answer.size);
   attention.log_sum_exp = tensor(answer.log_sum_exp, 1);
-  context.attend(attention, launch);
+  attend(context, attention, launch);
   return answer;
 }
 

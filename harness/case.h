@@ -1,7 +1,7 @@
 // A made-up attention problem: its description, and the operands that follow from it.
 #pragma once
 
-#include "harness/array.h"
+#include "harness/on_device.h"
 
 namespace kvattn::harness {
 

@@ -126,4 +126,12 @@ double ReadCeiling::measure(std::string_view variant, int threads) const {
   return static_cast<double>(share * threads * sizeof(uint64_t)) / seconds;
 }
 
+double copy_ceiling(const kva::Context& context) {
+  constexpr int64_t kHalf = int64_t{512} << 20;
+  const kva::Buffer memory(context, 2 * kHalf);
+  const auto copy = [&] { context.copy(memory.at(), memory.at(kHalf), kHalf); };
+  copy();
+  return 2 * kHalf / seconds_of(copy);
+}
+
 }  // namespace kvattn::harness

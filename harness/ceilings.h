@@ -1,6 +1,8 @@
 // What the machine can do at best. Each call takes one short measurement.
 #pragma once
 
+#include <kvattn/kvattn.hpp>
+
 #include <chrono>
 #include <cstdint>
 #include <string_view>
@@ -29,5 +31,8 @@ class ReadCeiling {
  private:
   std::vector<uint64_t> words_ = std::vector<uint64_t>((size_t{512} << 20) / sizeof(uint64_t), 1);
 };
+
+// Bytes per second, read and written, of a copy within a GPU's memory.
+double copy_ceiling(const kva::Context& context);
 
 }  // namespace kvattn::harness

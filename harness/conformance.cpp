@@ -7,6 +7,8 @@ namespace {
 
 using Cases = std::vector<Case>;
 
+constexpr int64_t kMaxGpuHeadSize = 576;
+
 // Adds a case on each kernel path: one query, a few and many; with keys in one split and in more.
 void on_every_path(Cases& cases, Case spec) {
   constexpr std::array<std::array<int, 2>, 4> kPaths{{{1, 1100}, {1, 200}, {5, 600}, {19, 300}}};
@@ -201,16 +203,21 @@ Case random_case(uint32_t seed) {
   return spec;
 }
 
-std::vector<Verdict> judge(const Case& spec, std::span<const kva::Context> contexts) {
+std::vector<Verdict> judge(const Case& spec, std::span<const kva::Context> contexts,
+                           const std::vector<kva_precision>& precisions) {
   const Operands operands(spec);
   kva_attention attention = operands.attention;
   const Answer expected = solve(reference(), attention);
   std::vector<Verdict> verdicts;
   for (size_t index = 0; index < contexts.size(); ++index) {
-    for (const kva_precision precision : {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT}) {
+    for (const kva_precision precision : precisions) {
       attention.precision = precision;
-      const Errors errors = compare(solve(contexts[index], attention), expected);
-      verdicts.push_back({index, contexts[index].plan(attention).kernel, precision, errors,
+      const kva::Context& context = contexts[index];
+      if (context.info().memory != KVA_MEMORY_HOST && spec.key_size > kMaxGpuHeadSize) continue;
+      DeviceCopies copies(context);
+      const kva_attention placed = copies.of(attention);
+      const Errors errors = compare(solve(context, placed), expected);
+      verdicts.push_back({index, context.plan(placed).kernel, precision, errors,
                           errors.share_of(error_bound(attention, spec.data))});
     }
   }

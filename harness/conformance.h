@@ -23,7 +23,9 @@ struct Verdict {
   double share_of_bound;
 };
 
-// One verdict for each context and precision.
-std::vector<Verdict> judge(const Case& spec, std::span<const kva::Context> contexts);
+// One verdict for each precision, and each context that is meant to take the case.
+std::vector<Verdict> judge(const Case& spec, std::span<const kva::Context> contexts,
+                           const std::vector<kva_precision>& precisions = {KVA_PRECISION_DEFAULT,
+                                                                           KVA_PRECISION_EXACT});
 
 }  // namespace kvattn::harness

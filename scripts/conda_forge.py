@@ -1,4 +1,4 @@
-"""Installs conda-forge's CPU builds of llama.cpp. No conda program is needed."""
+"""Installs programs from conda-forge. No conda program is needed."""
 
 import asyncio
 import sys
@@ -15,25 +15,28 @@ BUILDS = (7880, 9222)
 
 
 def install_llama_cpp(build: int) -> Path:
-    """Returns the directory that holds the programs of llama.cpp's release `build`."""
+    """The programs of the CPU build of llama.cpp's release `build`."""
+    return install(f"llama.cpp-b{build}", [f"llama.cpp =={build} cpu*"])
+
+
+def install(name: str, specs: list[str]) -> Path:
+    """Returns the directory that holds the programs."""
 
     def fill(prefix: Path) -> None:
-        print(f"Installing conda-forge's llama.cpp b{build} into {prefix}", file=sys.stderr)
+        print(f"Installing conda-forge's {name} into {prefix}", file=sys.stderr)
         try:
-            asyncio.run(_install(f"llama.cpp =={build} cpu*", prefix))
+            asyncio.run(_install(specs, prefix))
         except (GatewayError, InstallerError, SolverError) as error:
-            raise DownloadError(
-                f"cannot install llama.cpp b{build} from conda-forge: {error}"
-            ) from error
+            raise DownloadError(f"cannot install {name} from conda-forge: {error}") from error
 
-    return cached_directory(f"llama.cpp-b{build}", fill) / "bin"
+    return cached_directory(name, fill) / "bin"
 
 
-async def _install(spec: str, prefix: Path) -> None:
+async def _install(specs: list[str], prefix: Path) -> None:
     downloads = cache_root() / "conda"
     records = await rattler.solve(
         ["conda-forge"],
-        [spec],
+        specs,
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )

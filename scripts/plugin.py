@@ -8,10 +8,10 @@ from pathlib import Path
 from scripts.errors import ScriptError
 
 _KERNEL_LINE = re.compile(
-    r"kvattn: (?P<backend>\S+) (?P<isa>\S+) (?P<engine>prefill|decode)"
+    r"kvattn: (?P<backend>\S+) (?P<isa>\S+) (?P<engine>prefill|decode)\S*"
     r" K=(?P<k_format>\w+)\S* V=(?P<v_format>\w+).*"
 )
-_UNUSED_LINE = re.compile(r"kvattn: the plug-in was not used: (.*)")
+_UNUSED_LINE = re.compile(r"kvattn: the plug-in was not used(?: on a GPU)?: (.*)")
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,9 @@ class Launcher:
 STOCK = Launcher()
 
 
-def kvattn_run(build: Path, **variables: str) -> Launcher:
-    return Launcher((_built(build / "bin" / "kvattn"), "run", "--"), variables)
+def kvattn_run(build: Path, gpu: bool = False, **variables: str) -> Launcher:
+    flags = ("--gpu",) if gpu else ()
+    return Launcher((_built(build / "bin" / "kvattn"), "run", *flags, "--"), variables)
 
 
 def as_device(build: Path) -> Launcher:

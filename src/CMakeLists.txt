@@ -12,6 +12,7 @@ target_link_libraries(kvattn_internal INTERFACE kvattn_headers OpenMP::OpenMP_CX
 
 add_library(kvattn_common OBJECT
   api/context.cpp
+  api/device.cpp
   api/formats.cpp
   api/operations.cpp
   api/status.cpp
@@ -26,7 +27,14 @@ add_library(kvattn_common OBJECT
   backends/cpu/streamer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
+  backends/simt/attention.cpp
+  backends/simt/backend.cpp
+  backends/simt/gpu.cpp
+  backends/simt/known_answer.cpp
+  backends/simt/operands.cpp
+  backends/simt/rows.cpp
   core/convert.cpp
+  core/device.cpp
   core/merge.cpp
   core/partial.cpp
   core/problem.cpp
@@ -36,9 +44,11 @@ add_library(kvattn_common OBJECT
   reference/reference.cpp)
 target_link_libraries(kvattn_common PRIVATE kvattn_internal)
 
-# Apart, so that tests can replace it.
+# Apart, so that tests can replace them.
 add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
+add_library(kvattn_modules OBJECT backends/simt/modules.cpp)
 target_link_libraries(kvattn_processor PRIVATE kvattn_internal)
+target_link_libraries(kvattn_modules PRIVATE kvattn_internal)
 set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_processor>)
 
 # Least demanding first: of an inline function that several objects hold, the linker keeps the
@@ -61,6 +71,9 @@ foreach(isa ${instruction_sets})
   list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
 endforeach()
 
+set(KVATTN_OBJECTS_BUT_MODULES ${objects} PARENT_SCOPE)
+list(APPEND objects $<TARGET_OBJECTS:kvattn_modules>)
+
 add_library(kvattn SHARED ${objects})
 set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_link_options(kvattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
@@ -69,6 +82,6 @@ add_library(kvattn_static STATIC ${objects})
 set_target_properties(kvattn_static PROPERTIES OUTPUT_NAME kvattn)
 
 foreach(library kvattn kvattn_static)
-  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
   add_library(kvattn::${library} ALIAS ${library})
 endforeach()

@@ -14,9 +14,10 @@ include(GoogleTest)
 add_library(kvattn_test_support STATIC support.cpp)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_harness ${gtest})
 
-add_executable(kvattn_tests
+add_library(kvattn_test_cases OBJECT
   bad_input_test.cpp
   conformance_test.cpp
+  device_test.cpp
   dispatch_test.cpp
   encode_test.cpp
   layout_test.cpp
@@ -27,13 +28,15 @@ add_executable(kvattn_tests
   state_test.cpp
   threads_test.cpp
   vectors_test.cpp)
-target_compile_definitions(kvattn_tests PRIVATE KVATTN_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
+target_compile_definitions(kvattn_test_cases PRIVATE KVATTN_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
+target_link_libraries(kvattn_test_cases PRIVATE kvattn_test_support)
+add_executable(kvattn_tests $<TARGET_OBJECTS:kvattn_test_cases>)
 
 # Apart from the rest, because it replaces malloc.
 add_executable(kvattn_allocation_tests allocation_test.cpp)
 
 foreach(program kvattn_tests kvattn_allocation_tests)
-  target_link_libraries(${program} PRIVATE kvattn_test_support)
+  target_link_libraries(${program} PRIVATE kvattn_test_support kvattn)
   if(NOT CMAKE_CROSSCOMPILING)
     gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
   endif()
@@ -41,4 +44,7 @@ endforeach()
 
 if(KVATTN_TEST_EMULATED)
   add_subdirectory(emulation)
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(emulator)
+  endif()
 endif()

@@ -38,7 +38,7 @@ KVA_API void* aligned_alloc(size_t alignment, size_t bytes) noexcept {
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Allocation, false);
+KVATTN_TEST_SUITE(Allocation, kCpu);
 
 TEST_P(Allocation, StopsOncePreparedHoweverTheContextGrows) {
   for (const Case& spec : on_every_path({.kv_heads = 2,

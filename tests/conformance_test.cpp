@@ -11,9 +11,9 @@ class Conformance : public ::testing::TestWithParam<Family> {};
 INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::ValuesIn(conformance_families()),
                          [](const auto& family) { return std::string(family.param.name); });
 
-// All targets at once, since the reference takes most of the time.
+// All the CPU's targets at once, since the reference takes most of the time.
 TEST_P(Conformance, EveryTargetIsWithinTheAccuracyTable) {
-  const std::vector<kva::Context> contexts = available_contexts(2);
+  const std::vector<kva::Context> contexts = available_contexts(2, KVA_BACKEND_CPU);
   ASSERT_FALSE(contexts.empty());
   ASSERT_FALSE(GetParam().cases.empty());
   const char* sample = std::getenv("KVATTN_CASE_STRIDE");  // for emulators
@@ -38,7 +38,7 @@ TEST(Judging, NoticesEachKindOfWrongAnswer) {
   EXPECT_GT(compare({right.output, {1, 0}}, right).share_of(1e-4), 1);
 }
 
-KVATTN_TEST_SUITE(Plans, false);
+KVATTN_TEST_SUITE(Plans, kCpu);
 
 std::string arithmetic(std::string_view set, kva_format format, bool is_value, bool is_prefill) {
   const kva_format_info info = kva::describe(format);

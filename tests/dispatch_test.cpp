@@ -13,7 +13,7 @@ TEST(Dispatch, PicksTheBestThatTheProcessorHas) {
     const char* value = std::getenv(variable);
     return value != nullptr && *value != '\0' ? value : otherwise;
   };
-  const char* best = available_contexts(1).front().info().variant;
+  const char* best = available_contexts(1, KVA_BACKEND_CPU).front().info().variant;
   EXPECT_STREQ(context.info().variant,
                expected("KVATTN_EXPECTED_ISA", expected("KVATTN_ISA", best)));
   if (const char* processor = expected("KVATTN_EXPECTED_PROCESSOR", nullptr)) {
@@ -22,7 +22,7 @@ TEST(Dispatch, PicksTheBestThatTheProcessorHas) {
 }
 
 TEST(Dispatch, WhatItOffersAnswersInEveryFormat) {
-  const std::vector<kva::Context> contexts = available_contexts(2);
+  const std::vector<kva::Context> contexts = available_contexts(2, KVA_BACKEND_CPU);
   for (const kva_format format : kva::formats()) {
     for (const auto& [heads, queries] : {std::pair{1, 1}, {2, 1}, {7, 1}, {2, 9}}) {
       const Case spec{

@@ -7,7 +7,7 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Encoders, false);
+KVATTN_TEST_SUITE(Encoders, kCpu | kGpus);
 
 // A kind of row for each token.
 float awkward_value(const Index& at, std::mt19937& engine) {
@@ -31,7 +31,7 @@ void expect_same_bytes(const kva::Context& context, const kva_tensor& values, kv
   Array ours(format, shape_of(values), KVA_HEAD_MAJOR, 3);
   std::ranges::fill(ours.bytes(), std::byte{0xAB});
   Array expected = ours;
-  context.encode(values, ours.tensor());
+  encode(context, values, ours.tensor());
   reference().encode(values, expected.tensor());
   const auto first_wrong =
       std::ranges::mismatch(ours.bytes(), expected.bytes()).in1 - ours.bytes().begin();
@@ -64,15 +64,31 @@ TEST_P(Encoders, NarrowEveryKindOfFloatAlike) {
     expect_same_bytes(context(), values.tensor(), format);
 }
 
+TEST_P(Encoders, DecodeAndRotateAsTheReferenceDoes) {
+  std::mt19937 engine;
+  const kva::Shape shape{2, 3, 10, 256};
+  const Array ours(KVA_FORMAT_F32, shape);
+  const Array expected(KVA_FORMAT_F32, shape);
+  for (const kva_format format : kva::formats()) {
+    const Array cache(format, shape);
+    fill(cache.tensor(), [&](const Index& at) { return awkward_value(at, engine); });
+    decode(context(), cache.tensor(), ours.tensor());
+    reference().decode(cache.tensor(), expected.tensor());
+    EXPECT_TRUE(same_bits(values_of(ours.tensor()), values_of(expected.tensor()))) << format;
+    const kva_rotation rotation = format % 2 == 0 ? KVA_ROTATE_TURBO : KVA_ROTATE_TURBO_INVERSE;
+    rotate(context(), rotation, ours.tensor(), ours.tensor());
+    reference().rotate(rotation, expected.tensor(), expected.tensor());
+    EXPECT_TRUE(same_bits(values_of(ours.tensor()), values_of(expected.tensor()))) << format;
+  }
+}
+
 TEST_P(Encoders, RefuseALateBadValueBeforeWriting) {
   for (const float bad : {NAN, -INFINITY, 1e8F}) {
     const Array values(KVA_FORMAT_F32, {.tokens = 40, .size = 96});
     fill(values.tensor(), [&](const Index& at) { return at.token == 39 && at.i == 95 ? bad : 1; });
     Array cache(KVA_FORMAT_Q4_0, shape_of(values.tensor()));
-    const kva_tensor from = values.tensor();
-    const kva_tensor to = cache.tensor();
-    EXPECT_EQ(kva_encode(context().get(), &from, &to, nullptr), KVA_INVALID_ARGUMENT);
-    EXPECT_THAT(kva_last_error(), HasSubstr("token 39, index 95"));
+    expect_refusal([&] { encode(context(), values.tensor(), cache.tensor()); },
+                   "token 39, index 95");
     EXPECT_THAT(cache.bytes(), Each(std::byte{0}));
   }
 }

@@ -12,7 +12,13 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Layout, false);
+KVATTN_TEST_SUITE(Layout, kCpu | kGpus);
+
+// For operands that must stay where they are.
+#define KVATTN_NEEDS_HOST_MEMORY()               \
+  if (context().info().reads_host_memory == 0)   \
+  GTEST_SKIP() << "the device cannot read host " \
+                  "memory"
 
 const int64_t kPage = sysconf(_SC_PAGESIZE);
 
@@ -59,13 +65,16 @@ std::array<kva_tensor*, 5> tensors_of(kva_attention& attention) {
 // The moved operands must give the bits that the originals gave.
 void expect_same_output(const kva::Context& context, const Operands& original,
                         const kva_attention& moved) {
-  context.attend(original.attention);
-  context.attend(moved);
+  for (const kva_attention& attention : {original.attention, moved}) {
+    context.attend(attention);
+    context.synchronize();
+  }
   EXPECT_TRUE(same_bits(values_of(moved.output), values_of(original.output.tensor())))
       << context.plan(moved).kernel;
 }
 
 TEST_P(Layout, StridesMayPassFourGibibytes) {
+  KVATTN_NEEDS_HOST_MEMORY();
   for (const auto stride :
        {&kva_tensor::batch_stride, &kva_tensor::head_stride, &kva_tensor::token_stride}) {
     for (const Case& spec : on_every_path({.batches = 2,
@@ -90,6 +99,7 @@ TEST_P(Layout, StridesMayPassFourGibibytes) {
 }
 
 TEST_P(Layout, NothingIsTouchedBeyondAnOperand) {
+  KVATTN_NEEDS_HOST_MEMORY();
   for (const kva_format format : kva::formats()) {
     const int64_t block = kva::describe(format).block_values;
     for (const int64_t size :
@@ -123,6 +133,7 @@ TEST_P(Layout, NothingIsTouchedBeyondAnOperand) {
 
 // No clock is needed to see that time follows the visible keys: the others fault if read.
 TEST_P(Layout, KeysFarOutsideAWindowAreNeverRead) {
+  KVATTN_NEEDS_HOST_MEMORY();
   constexpr int64_t kKeys = 65536;
   constexpr int64_t kReadable = 256;
   for (const Case& spec :

@@ -4,7 +4,7 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(ManyCores, false);
+KVATTN_TEST_SUITE(ManyCores, kCpu);
 
 constexpr int kThreads = 64;
 

@@ -9,7 +9,7 @@ namespace {
 using ::testing::ElementsAre;
 
 // Expected values here are worked out by hand, so the reference is tested too.
-KVATTN_TEST_SUITE(Masks, true);
+KVATTN_TEST_SUITE(Masks, kCpu | kGpus | kReference);
 
 constexpr Case kMasked{.keys = 700, .key_size = 32, .value_size = 32, .mask = Mask::causal};
 

@@ -3,7 +3,7 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Merge, false);
+KVATTN_TEST_SUITE(Merge, kCpu | kGpus);
 
 // Attends to shards of the keys one by one, and merges the results into the first.
 Answer solve_in_shards(const kva::Context& context, const kva_attention& whole,
@@ -23,10 +23,10 @@ Answer solve_in_shards(const kva::Context& context, const kva_attention& whole,
         outputs.emplace_back(memory.emplace_back(KVA_FORMAT_F32, shape_of(whole.output)).tensor());
     shard.log_sum_exp = log_sum_exps.emplace_back(
         memory.emplace_back(KVA_FORMAT_F32, kva::Shape{1, whole.q.heads, whole.q.tokens}).tensor());
-    context.attend(shard);
+    attend(context, shard);
   }
-  context.merge({sizeof(kva_partials), std::ssize(outputs), outputs.data(), log_sum_exps.data(),
-                 whole.sinks, outputs[0], log_sum_exps[0]});
+  merge(context, {sizeof(kva_partials), std::ssize(outputs), outputs.data(), log_sum_exps.data(),
+                  whole.sinks, outputs[0], log_sum_exps[0]});
   return {values_of(outputs[0]), values_of(log_sum_exps[0])};
 }
 

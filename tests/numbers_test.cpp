@@ -6,7 +6,7 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Numbers, false);
+KVATTN_TEST_SUITE(Numbers, kCpu | kGpus);
 
 constexpr Case kSmall{.keys = 700, .key_size = 32, .value_size = 32};
 
@@ -154,6 +154,26 @@ TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
   }
 }
 
+// The window starts at the last key of a GPU's tile.
+TEST_P(Numbers, OneWildKeyLeavesTheOthersAccurate) {
+  std::mt19937 engine;
+  std::normal_distribution<float> normal;
+  const Operands operands({.keys = 200, .window = KVA_WINDOW_SLIDING, .window_left = 199 - 63});
+  fill(operands.q.tensor(), [&](const Index& /*at*/) { return 1 + normal(engine); });
+  fill(operands.k.tensor(),
+       [&](const Index& at) { return at.token == 63 ? -1000 : normal(engine); });
+  expect_within_bound(operands.attention, Data::outlier_channels);
+}
+
+TEST_P(Numbers, SubnormalHalvesInVCount) {
+  for (const int queries : {1, 19}) {
+    const Operands operands({.queries = queries, .keys = 100, .key_size = 32, .value_size = 32});
+    fill(operands.v.tensor(),
+         [](const Index& at) { return 1e-6F * std::sin(static_cast<float>(at.token * at.i)); });
+    expect_within_bound(operands.attention);
+  }
+}
+
 TEST_P(Numbers, ALargeBlockMinimumInKCostsNoAccuracy) {
   std::mt19937 engine;
   std::normal_distribution<float> normal;
@@ -168,7 +188,9 @@ TEST_P(Numbers, ALargeBlockMinimumInKCostsNoAccuracy) {
   fill(operands.k.tensor(), [&](const Index& at) {
     return normal(engine) + 2000 * std::sin(static_cast<float>(at.token));
   });
-  const kva_attention& attention = operands.attention;
+  kva_attention attention = operands.attention;
+  // Matrix units round Q and K to 11 bits, and only `exact` gives a GPU more.
+  if (context().info().memory != KVA_MEMORY_HOST) attention.precision = KVA_PRECISION_EXACT;
   EXPECT_LT(compare(solve(context(), attention), solve(reference(), attention)).mean, 1e-4);
 }
 
@@ -229,10 +251,10 @@ TEST_P(Numbers, ANarrowOutputIsTheF32ResultRoundedOnce) {
       Operands operands(spec);
       const Array narrow(format, shape_of(operands.output.tensor()));
       const Array rounded(format, shape_of(operands.output.tensor()));
-      context().attend(operands.attention);
-      context().encode(operands.output.tensor(), rounded.tensor());
+      attend(context(), operands.attention);
+      encode(context(), operands.output.tensor(), rounded.tensor());
       operands.attention.output = narrow.tensor();
-      context().attend(operands.attention);
+      attend(context(), operands.attention);
       EXPECT_TRUE(same_bits(values_of(narrow.tensor()), values_of(rounded.tensor())))
           << describe(spec);
     }

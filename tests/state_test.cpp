@@ -6,7 +6,8 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(State, false);
+KVATTN_TEST_SUITE(State, kCpu | kGpus);
+KVATTN_TEST_SUITE(CpuState, kCpu);
 
 constexpr Case kCase{.heads = 6,
                      .kv_heads = 2,
@@ -29,7 +30,7 @@ TEST_P(State, NothingIsRememberedByAddress) {
   }
 }
 
-TEST_P(State, ADraftTokenGetsTheSameBitsAloneOrAmongEight) {
+TEST_P(CpuState, ADraftTokenGetsTheSameBitsAloneOrAmongEight) {
   for (const kva_format format : kva::formats()) {
     for (const Mask mask : {Mask::none, Mask::causal}) {
       // The drafts straddle the edge of a split.
@@ -60,20 +61,23 @@ TEST_P(State, ACallersWorkspaceMayHoldAnythingAndLieAnywhere) {
   for (const Case& spec : on_every_path(kCase)) {
     const Operands operands(spec);
     const kva::Context fresh(options(2));
-    const int64_t bytes = fresh.plan(operands.attention).workspace_bytes;
+    DeviceCopies copies(fresh);
+    const int64_t bytes = fresh.plan(copies.of(operands.attention)).workspace_bytes;
     std::vector<uint8_t> memory(bytes + 65, 0xFF);
-    const kva_launch launch{.struct_size = sizeof launch,
-                            .workspace = {.handle = memory.data(), .offset = 1},
-                            .workspace_bytes = bytes};
+    const kva::Buffer workspace(fresh, bytes + 65);
+    fresh.copy({.handle = memory.data()}, workspace.at(), bytes + 65);
+    const kva_launch launch{
+        .struct_size = sizeof launch, .workspace = workspace.at(1), .workspace_bytes = bytes};
     EXPECT_TRUE(
         same_bits(solve(fresh, operands.attention, &launch), solve(context(), operands.attention)));
     EXPECT_EQ(fresh.info().workspace_bytes, 0);
+    fresh.copy(workspace.at(), {.handle = memory.data()}, bytes + 65);
     EXPECT_EQ(memory[0], 0xFF);
     EXPECT_THAT(std::vector(memory.end() - 64, memory.end()), Each(0xFF));
   }
 }
 
-TEST_P(State, TheCallersRoundingModeIsNeitherUsedNorChanged) {
+TEST_P(CpuState, TheCallersRoundingModeIsNeitherUsedNorChanged) {
   for (const Case& spec : on_every_path(kCase)) {
     const Operands operands(spec);
     const Answer expected = solve(context(), operands.attention);

@@ -9,12 +9,13 @@ void OnEachTarget::SetUp() {
   context_.emplace(options(2));
 }
 
-kva_context_options OnEachTarget::options(int threads) {
-  return {.struct_size = sizeof(kva_context_options),
-          .backend = GetParam().backend,
-          .variant = GetParam().variant,
-          .threads = threads};
+void OnEachTarget::TearDown() {
+  if (context_) {
+    EXPECT_EQ(context_->info().disabled_kernels, 0);
+  }
 }
+
+kva_context_options OnEachTarget::options(int threads) { return options_for(GetParam(), threads); }
 
 void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const {
   const Answer expected = solve(reference(), attention);
@@ -22,17 +23,28 @@ void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const
     attention.precision = precision;
     const Errors errors = compare(solve(context(), attention), expected);
     EXPECT_LE(errors.share_of(error_bound(attention, data)), 1)
-        << context().plan(attention).kernel << ", precision " << precision << ": mean "
-        << errors.mean << ", worst " << errors.worst << ", log-sum-exp " << errors.log_sum_exp;
+        << "K in " << kva::describe(attention.k.format).name << ", " << attention.q.tokens
+        << " queries, precision " << precision << ": mean " << errors.mean << ", worst "
+        << errors.worst << ", log-sum-exp " << errors.log_sum_exp;
   }
 }
 
-std::vector<kva_target_info> targets_to_test(bool with_reference) {
+std::vector<kva_target_info> targets_to_test(unsigned kinds) {
   std::vector<kva_target_info> targets = kva::targets();
   std::erase_if(targets, [&](const kva_target_info& target) {
-    return !with_reference && target.backend == KVA_BACKEND_REFERENCE;
+    const Targets kind = target.backend == KVA_BACKEND_CPU         ? kCpu
+                         : target.backend == KVA_BACKEND_REFERENCE ? kReference
+                                                                   : kGpus;
+    return (kinds & kind) == 0;
   });
   return targets;
+}
+
+std::string name_of(const kva_target_info& target) {
+  const char* vendor = target.backend == KVA_BACKEND_CUDA  ? "cuda_"
+                       : target.backend == KVA_BACKEND_HIP ? "hip_"
+                                                           : "";
+  return std::string(vendor) + target.variant;
 }
 
 std::vector<Case> on_every_path(Case spec) {
@@ -49,6 +61,13 @@ std::vector<Case> on_every_path(Case spec) {
 
 void fill_with(const kva_tensor& tensor, float value) {
   fill(tensor, [=](const Index& /*at*/) { return value; });
+}
+
+void expect_refusal(const std::function<void()>& call, const std::string& message,
+                    kva_status status) {
+  EXPECT_THAT(call, ::testing::Throws<kva::Error>(
+                        ::testing::AllOf(::testing::Property(&kva::Error::what, HasSubstr(message)),
+                                         ::testing::Property(&kva::Error::status, status))));
 }
 
 ::testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b) {

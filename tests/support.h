@@ -19,6 +19,7 @@ using ::testing::HasSubstr;
 class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
  protected:
   void SetUp() override;
+  void TearDown() override;
   [[nodiscard]] static kva_context_options options(int threads);
   [[nodiscard]] const kva::Context& context() const { return *context_; }
 
@@ -29,19 +30,25 @@ class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
   std::optional<kva::Context> context_;
 };
 
-std::vector<kva_target_info> targets_to_test(bool with_reference);
+enum Targets : unsigned { kCpu = 1, kGpus = 2, kReference = 4 };
+std::vector<kva_target_info> targets_to_test(unsigned kinds);
+// Such as "avx2" or "hip_mfma".
+std::string name_of(const kva_target_info& target);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
-#define KVATTN_TEST_SUITE(Name, with_reference)                                          \
-  class Name : public OnEachTarget {};                                                   \
-  INSTANTIATE_TEST_SUITE_P(, Name, ::testing::ValuesIn(targets_to_test(with_reference)), \
-                           [](const auto& target) { return std::string(target.param.variant); })
+#define KVATTN_TEST_SUITE(Name, kinds)                                          \
+  class Name : public OnEachTarget {};                                          \
+  INSTANTIATE_TEST_SUITE_P(, Name, ::testing::ValuesIn(targets_to_test(kinds)), \
+                           [](const auto& target) { return name_of(target.param); })
 // NOLINTEND(bugprone-macro-parentheses)
 
 // The case for one query, a few and many, each with a float, a byte and a narrow format.
 std::vector<Case> on_every_path(Case spec);
 
 void fill_with(const kva_tensor& tensor, float value);
+
+void expect_refusal(const std::function<void()>& call, const std::string& message,
+                    kva_status status = KVA_INVALID_ARGUMENT);
 
 ::testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b);
 ::testing::AssertionResult same_bits(const Answer& a, const Answer& b);

@@ -8,7 +8,7 @@
 namespace kvattn::testing {
 namespace {
 
-KVATTN_TEST_SUITE(Threads, false);
+KVATTN_TEST_SUITE(Threads, kCpu);
 
 constexpr Case kCase{.heads = 12,
                      .kv_heads = 3,

@@ -106,7 +106,7 @@ struct Recorded {
 
 constexpr kva_format kF32 = KVA_FORMAT_F32;
 
-KVATTN_TEST_SUITE(Ggml, true);
+KVATTN_TEST_SUITE(Ggml, kCpu | kGpus | kReference);
 
 TEST_P(Ggml, Plain) {
   const Recorded recorded("plain", {.kv_heads = 2,

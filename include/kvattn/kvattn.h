@@ -42,7 +42,8 @@ enum {
   KVA_WORKSPACE_TOO_SMALL = 3,
   KVA_OUT_OF_MEMORY = 4,
   KVA_CANCELLED = 5, /* outputs may be partly written */
-  KVA_INTERNAL_ERROR = 6
+  KVA_INTERNAL_ERROR = 6,
+  KVA_DEVICE_ERROR = 7 /* from a GPU's runtime */
 };
 
 KVA_API const char* kva_status_name(kva_status status);
@@ -88,7 +89,10 @@ KVA_API kva_status kva_row_bytes(kva_format format, int64_t values, int64_t* byt
 /* ---- Operands ------------------------------------------------------------------------------ */
 
 typedef int32_t kva_memory;
-enum { KVA_MEMORY_HOST = 0 /* the handle is an address in this process */ };
+enum {
+  KVA_MEMORY_HOST = 0,  /* the handle is an address in this process */
+  KVA_MEMORY_DEVICE = 1 /* the handle is a CUDA or HIP pointer, on the context's device */
+};
 
 typedef struct kva_buffer {
   kva_memory memory;
@@ -97,8 +101,8 @@ typedef struct kva_buffer {
 } kva_buffer;
 
 /* Rows of `size` packed values, indexed by batch, head and token. Strides may be in any order,
- * negative or, for an input, zero. Host memory needs no alignment. An optional tensor is absent
- * when it is zeroed. */
+ * negative or, for an input, zero. On the CPU, rows need no alignment; on a GPU they start at even
+ * addresses. An optional tensor is absent when it is zeroed. */
 typedef struct kva_tensor {
   kva_buffer data;
   kva_format format;
@@ -109,7 +113,7 @@ typedef struct kva_tensor {
 typedef int32_t kva_index_type;
 enum { KVA_INDEX_I32 = 1, KVA_INDEX_I64 = 2 };
 
-/* A packed array of integers. Absent when zeroed. */
+/* A packed array of integers, which on a GPU must be aligned to their size. Absent when zeroed. */
 typedef struct kva_indices {
   kva_buffer data;
   kva_index_type type;
@@ -132,7 +136,9 @@ KVA_API kva_status kva_tensor_init(kva_tensor* tensor, const void* data, kva_for
 typedef int32_t kva_backend;
 enum {
   KVA_BACKEND_CPU = 0,
-  KVA_BACKEND_REFERENCE = 1 /* float64, one thread: for checking answers */
+  KVA_BACKEND_REFERENCE = 1, /* float64, one thread: for checking answers */
+  KVA_BACKEND_CUDA = 2,
+  KVA_BACKEND_HIP = 3
 };
 
 /* A way to run: a backend and one of its variants. */
@@ -140,11 +146,13 @@ typedef struct kva_target_info {
   size_t struct_size;
   kva_backend backend;
   const char* backend_name;
-  const char* variant;     /* on the CPU, the instruction set */
+  const char* variant;     /* the instruction set, or a GPU's matrix instruction */
   const char* unavailable; /* why it cannot run on this machine; null if it can */
+  int32_t device;          /* the first that can run it */
 } kva_target_info;
 
-/* Targets are numbered from 0. Each backend's variants come best first. */
+/* Targets are numbered from 0. Each backend's variants come best first. Describing a GPU's
+ * target loads its module and starts its driver. */
 KVA_API int32_t kva_target_count(void);
 KVA_API kva_status kva_target_describe(int32_t index, kva_target_info* info);
 
@@ -170,11 +178,15 @@ typedef struct kva_context_info {
   const char* variant;
   const char* device_name; /* lives as long as the context */
   int32_t threads;
-  int64_t workspace_bytes; /* what the context has allocated so far */
+  int64_t workspace_bytes;   /* what the context has allocated so far */
+  kva_memory memory;         /* the kind that operands lie in */
+  int32_t reads_host_memory; /* nonzero if they may also lie in KVA_MEMORY_HOST */
+  int32_t disabled_kernels;  /* that gave a wrong answer to their check on this device */
 } kva_context_info;
 
 /* A device, its threads and a workspace. Threads may share a context: calls that use its
- * workspace take turns, and calls that bring their own run at once. */
+ * workspace take turns, and calls that bring their own run at once. On a GPU, calls that use
+ * its workspace must also be on one queue, or on queues that the caller has put in order. */
 typedef struct kva_context kva_context;
 
 /* `options` may be null. */
@@ -186,7 +198,7 @@ KVA_API kva_status kva_context_set_threads(kva_context* context, int32_t threads
 /* Where and how one call runs. Every function that takes one also takes null. */
 typedef struct kva_launch {
   size_t struct_size;
-  void* queue;          /* the device's stream or command buffer; null on the CPU */
+  void* queue;          /* a cudaStream_t or hipStream_t; null on the CPU */
   kva_buffer workspace; /* zeroed: the context's own, which grows on demand */
   int64_t workspace_bytes;
   /* Polled during attention, by one thread at a time; nonzero ends it with KVA_CANCELLED. */
@@ -194,8 +206,29 @@ typedef struct kva_launch {
   void* cancelled_user;
 } kva_launch;
 
-/* Waits for the work on `queue` and reports its faults. CPU calls finish before they return. */
+/* CPU calls finish before they return; GPU calls only add to a queue. This waits for the work on
+ * `queue`, and reports the first fault that the context's kernels have found in their data since
+ * it was last called. A call with such a fault has written nothing. */
 KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
+
+/* ---- Memory and queues, for programs that do not use a GPU's runtime themselves ------------ */
+
+/* Memory of the context's kind. Release it before destroying the context. */
+KVA_API kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer);
+/* Zeroes `buffer`. */
+KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
+/* Between separate ranges of host memory or the context's kind. It comes after the work on
+ * `queue`, and has finished when it returns. */
+KVA_API kva_status kva_copy(kva_context* context, const kva_buffer* from, const kva_buffer* to,
+                            int64_t bytes, void* queue);
+
+/* On the CPU, gives null. */
+KVA_API kva_status kva_queue_create(kva_context* context, void** queue);
+KVA_API kva_status kva_queue_destroy(kva_context* context, void* queue);
+/* Order a queue against another one's work, through a cudaEvent_t or hipEvent_t. The first holds
+ * the queue's later work until the event, and the second makes its work so far the event. */
+KVA_API kva_status kva_queue_wait(kva_context* context, void* queue, void* event);
+KVA_API kva_status kva_queue_signal(kva_context* context, void* queue, void* event);
 
 /* ---- Attention ----------------------------------------------------------------------------- */
 
@@ -268,12 +301,14 @@ typedef struct kva_plan {
   int64_t key_splits;      /* partial results that are merged for each row */
 } kva_plan;
 
-/* Says what kva_attend would do. Reads no operand, so handles may be null. */
+/* Says what kva_attend would do. Reads no operand, so handles may be null. On a GPU, the first
+ * plan for a kernel and a format checks that kernel, so it must not be made during a capture. */
 KVA_API kva_status kva_plan_attention(kva_context* context, const kva_attention* attention,
                                       kva_plan* plan);
 
-/* Does ahead of time what a first kva_attend would do beside its work: on the CPU, growing the
- * context's workspace and starting its threads. Reads no operand. */
+/* Does ahead of time what a first kva_attend would do beside its work: growing the context's
+ * workspace, and starting its threads or loading and checking its kernel. Reads no operand. After
+ * this, a GPU call neither allocates nor waits, so it can be captured in a graph. */
 KVA_API kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
                                          const kva_launch* launch);
 

@@ -64,6 +64,19 @@ inline std::vector<kva_target_info> targets() {
   return all;
 }
 
+// As `kvattn info` lists them. Naming the CPU starts no GPU's driver.
+inline kva_backend backend_named(const std::string& name) {
+  std::string names;
+  for (int32_t index = 0; index < kva_target_count(); ++index) {
+    auto target = make<kva_target_info>();
+    check(kva_target_describe(index, &target));
+    if (name == target.backend_name) return target.backend;
+    if (!names.ends_with(target.backend_name))
+      names.append(names.empty() ? "" : ", ").append(target.backend_name);
+  }
+  throw Error(KVA_INVALID_ARGUMENT, ("backend is '" + name + "'; choose from " + names).c_str());
+}
+
 struct Shape {
   int64_t batches = 1, heads = 1, tokens = 1, size = 1;
 };
@@ -147,6 +160,11 @@ class Context {
     check(kva_rotate(get(), rotation, &from, &to, launch));
   }
 
+  void copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes,
+            void* queue = nullptr) const {
+    check(kva_copy(get(), &from, &to, bytes, queue));
+  }
+
   void synchronize(void* queue = nullptr) const { check(kva_synchronize(get(), queue)); }
 
  private:
@@ -154,6 +172,44 @@ class Context {
     void operator()(kva_context* context) const { kva_context_destroy(context); }
   };
   std::unique_ptr<kva_context, Destroy> handle_;
+};
+
+// Memory of a context's kind. The context must outlive it.
+class Buffer {
+ public:
+  Buffer(const Context& context, int64_t bytes) : context_(context.get()) {
+    check(kva_allocate(context_, bytes, &buffer_));
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { kva_release(context_, &buffer_); }
+
+  [[nodiscard]] kva_buffer at(int64_t offset = 0) const {
+    return {buffer_.memory, buffer_.handle, offset};
+  }
+
+ private:
+  kva_context* context_;
+  kva_buffer buffer_{};
+};
+
+// The context must outlive it.
+class Queue {
+ public:
+  explicit Queue(const Context& context) : context_(context.get()) {
+    check(kva_queue_create(context_, &queue_));
+  }
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue() { kva_queue_destroy(context_, queue_); }
+
+  [[nodiscard]] void* get() const { return queue_; }
+  void wait(void* event) const { check(kva_queue_wait(context_, queue_, event)); }
+  void signal(void* event) const { check(kva_queue_signal(context_, queue_, event)); }
+
+ private:
+  kva_context* context_;
+  void* queue_ = nullptr;
 };
 
 }  // namespace kva

@@ -11,11 +11,10 @@ namespace kvattn::ggml {
 inline constexpr int kApiVersion = 2;
 
 enum class Status : int { no_memory = -2, failed = -1, success = 0, aborted = 1 };
-enum class DeviceType : int { cpu = 0, accelerator = 3 };
+enum class DeviceType : int { cpu = 0, gpu = 1, integrated_gpu = 2, accelerator = 3 };
 
 struct Graph;
 struct Arena;  // ggml_context
-struct BufferType;
 struct Device;
 struct Registry;
 
@@ -57,6 +56,27 @@ struct TypeTraits {
   size_t block_bytes;
   bool quantized;
   void (*to_floats)(const void* blocks, float* values, int64_t count);
+};
+
+// Room for the graph that ggml_graph_view returns by value, which has under 128 bytes.
+struct GraphView {
+  std::array<void*, 64> slots;
+};
+
+struct BufferType {
+  const char* (*name)(BufferType*);
+  void* (*allocate)(BufferType*, size_t bytes);
+  size_t (*alignment)(BufferType*);
+  void* max_size;
+  size_t (*bytes_for)(BufferType*, const Tensor*);  // null: the tensor's own size
+  void* is_host;
+  Device* device;
+  void* context;
+};
+
+struct Event {
+  Device* device;
+  void* native;  // on CUDA and ROCm, the runtime's own event
 };
 
 // The slots that follow these move between releases.

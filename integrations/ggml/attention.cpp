@@ -14,11 +14,6 @@ namespace {
 enum Source { kQ, kK, kV, kMask, kSinks, kSourceCount };
 enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kParameterCount };
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 kva_precision precision_from_environment() {
   const std::string_view name = variable("KVATTN_PRECISION");
   if (name == "exact") return KVA_PRECISION_EXACT;
@@ -63,24 +58,39 @@ void require_known_options(const Tensor& node) {
 
 }  // namespace
 
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void* user) noexcept {
   try {
     const Host* host = Host::get();
     auto options = kva::make<kva_context_options>();
+    if (const std::string name(variable("KVATTN_BACKEND")); !name.empty())
+      options.backend = kva::backend_named(name);
     options.parallel_for = parallel_for;
     options.parallel_for_user = user;
-    return std::unique_ptr<Attention>(host == nullptr ? nullptr : new Attention(*host, options));
+    return host == nullptr ? nullptr : std::make_unique<Attention>(*host, options, KVA_MEMORY_HOST);
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
     return nullptr;
   }
 }
 
-Attention::Attention(const Host& host, const kva_context_options& options)
+Attention::Attention(const Host& host, const kva_context_options& options, kva_memory memory)
     : host_(host),
       context_(options),
+      memory_(memory),
       precision_(precision_from_environment()),
-      logs_(!variable("KVATTN_LOG").empty() && variable("KVATTN_LOG") != "0") {}
+      logs_(!variable("KVATTN_LOG").empty() && variable("KVATTN_LOG") != "0") {
+  if (const kva_context_info info = context_.info();
+      memory == KVA_MEMORY_HOST && info.reads_host_memory == 0) {
+    throw std::runtime_error(
+        std::string(info.device_name) +
+        " cannot read host memory; for layers on a GPU, use `kvattn run --gpu`");
+  }
+}
 
 kva_attention Attention::translate(const Tensor& node) const {
   require_known_options(node);
@@ -96,6 +106,9 @@ kva_attention Attention::translate(const Tensor& node) const {
     const kva_tensor row = tensor_of(host_, node.sources[kSinks]);
     attention.sinks = kva::tensor(row.data.handle, row.format, {.heads = row.size});
   }
+  for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v, &attention.mask,
+                             &attention.output, &attention.sinks})
+    tensor->data.memory = memory_;
   attention.scale = std::bit_cast<float>(node.parameters[kScale]);
   attention.softcap = std::bit_cast<float>(node.parameters[kSoftcap]);
   // In ggml, distances come only from the mask.
@@ -115,20 +128,27 @@ bool Attention::accepts(const Tensor& node) const noexcept {
   }
 }
 
+Status Attention::enqueue(const Tensor& node, void* queue) {
+  const kva_attention attention = translate(node);
+  auto launch = kva::make<kva_launch>();
+  launch.queue = queue;
+  launch.cancelled_user = this;
+  launch.cancelled = [](void* erased) -> int32_t {
+    const Attention& self = *static_cast<Attention*>(erased);
+    return self.abort_callback_ != nullptr && self.abort_callback_(self.abort_argument_) ? 1 : 0;
+  };
+  const kva_status status = kva_attend(context_.get(), &attention, &launch);
+  if (status != KVA_CANCELLED) kva::check(status);
+  if (logs_) say_once(context_.plan(attention).kernel);
+  report_progress(memory_ == KVA_MEMORY_HOST ? progress::kAttended : progress::kAttendedOnGpu);
+  return status == KVA_CANCELLED ? Status::aborted : Status::success;
+}
+
 Status Attention::compute(const Tensor& node) noexcept {
   try {
-    const kva_attention attention = translate(node);
-    auto launch = kva::make<kva_launch>();
-    launch.cancelled_user = this;
-    launch.cancelled = [](void* erased) -> int32_t {
-      const Attention& self = *static_cast<Attention*>(erased);
-      return self.abort_callback_ != nullptr && self.abort_callback_(self.abort_argument_) ? 1 : 0;
-    };
-    const kva_status status = kva_attend(context_.get(), &attention, &launch);
-    if (status != KVA_CANCELLED) kva::check(status);
-    if (logs_) say_once(context_.plan(attention).kernel);
-    report_progress(progress::kAttended);
-    return status == KVA_CANCELLED ? Status::aborted : Status::success;
+    const Status status = enqueue(node, nullptr);
+    context_.synchronize();
+    return status;
   } catch (const std::exception& error) {
     report_declined("a node", error.what());
     return Status::failed;

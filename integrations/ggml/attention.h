@@ -9,19 +9,27 @@
 
 namespace kvattn::ggml {
 
+// Empty if it is not set.
+std::string_view variable(const char* name);
+
 // One for each of the host's backends, since those may compute at once.
 class Attention {
  public:
-  // Null, after saying why, if the host or the environment does not allow it.
+  // For tensors in host memory. Null, after saying why, if the host or the environment does not
+  // allow it.
   static std::unique_ptr<Attention> create(kva_parallel_for parallel_for = nullptr,
                                            void* user = nullptr) noexcept;
+  Attention(const Host& host, const kva_context_options& options, kva_memory memory);
 
   [[nodiscard]] const Host& host() const { return host_; }
+  [[nodiscard]] const kva::Context& context() const { return context_; }
 
   // Looks at shapes and types alone. Says why if it declines.
   [[nodiscard]] bool accepts(const Tensor& node) const noexcept;
   // If it fails, it says why and has written nothing.
   [[nodiscard]] Status compute(const Tensor& node) noexcept;
+  // Throws if it fails.
+  Status enqueue(const Tensor& node, void* queue);
 
   void set_threads(int threads) const noexcept;
   void set_abort_callback(AbortCallback callback, void* argument) noexcept {
@@ -30,11 +38,11 @@ class Attention {
   }
 
  private:
-  Attention(const Host& host, const kva_context_options& options);
   [[nodiscard]] kva_attention translate(const Tensor& node) const;
 
   const Host& host_;
   kva::Context context_;
+  kva_memory memory_;
   kva_precision precision_;
   bool logs_;
   AbortCallback abort_callback_ = nullptr;

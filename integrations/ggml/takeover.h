@@ -10,15 +10,25 @@
 
 namespace kvattn::ggml {
 
-class Takeover {
+// Comes between the host and one of its backends.
+class Interceptor {
+ public:
+  virtual ~Interceptor() = default;
+
+  // Computes the graph, with the backend's own function for what kvattn does not take.
+  virtual Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept = 0;
+  virtual void set_abort_callback(AbortCallback /*callback*/, void* /*argument*/) noexcept {}
+};
+
+class Takeover final : public Interceptor {
  public:
   // Null if we cannot serve this host or these settings; the user has then been told why.
   static std::unique_ptr<Takeover> create();
 
-  [[nodiscard]] Attention& attention() const { return *attention_; }
-
-  // Has `backend` compute the graph with its own function.
-  Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept;
+  Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
+  void set_abort_callback(AbortCallback callback, void* argument) noexcept override {
+    attention_->set_abort_callback(callback, argument);
+  }
 
  private:
   struct Loan {

@@ -1,19 +1,19 @@
 // The way in for a preloaded plug-in. It stands in for the function that creates backends, and
-// gives each CPU backend a new "compute graph" that takes over the attention nodes. The
+// gives each backend a new "compute graph" that takes over the attention nodes. The
 // host's scheduler sees no change, so its default flags work.
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "gpu_takeover.h"
 #include "report.h"
-#include "takeover.h"
 
 namespace kvattn::ggml {
 namespace {
 
 struct Wrapped {
-  std::unique_ptr<Takeover> takeover;
+  std::unique_ptr<Interceptor> takeover;
   ComputeGraph compute;  // the host's own
   void (*free)(Backend*);
 };
@@ -59,7 +59,7 @@ void free_backend(Backend* backend) {
 void set_abort_callback(Backend* backend, AbortCallback callback, void* argument) {
   wrappings().host_function<SetAbortCallback>(kSetAbortCallback)(backend, callback, argument);
   if (const Wrapped* wrapped = wrappings().find(backend))
-    wrapped->takeover->attention().set_abort_callback(callback, argument);
+    wrapped->takeover->set_abort_callback(callback, argument);
 }
 
 // A backend's abort callback is private, so we listen as it is set.
@@ -70,28 +70,64 @@ void* function_named(Registry* /*registry*/, const char* name) {
   return function;
 }
 
-void wrap(const Host& host, Device* device, Backend* backend) {
+void check_layout(const Host& host, Device* device, Backend* backend) {
   if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
-  std::unique_ptr<Takeover> takeover = Takeover::create();
-  if (!takeover) return;
-  Wrappings& all = wrappings();
-  const std::lock_guard guard(all.lock);
-  host.with_layout(backend, [&](auto& slots) {
-    Registry* registry = host.registry_of(device);
-    if (registry->api_version != kApiVersion || slots.device != device ||
+  host.with_layout(backend, [&](const auto& slots) {
+    if (host.registry_of(device)->api_version != kApiVersion || slots.device != device ||
         slots.compute == nullptr) {
       throw std::runtime_error("its ggml has an unknown backend layout");
     }
-    if (all.registry == nullptr) {
-      all.registry = registry;
-      all.host_function_named = std::exchange(registry->function, function_named);
-    }
-    if (all.registry != registry) throw std::runtime_error("it has a second CPU backend");
-    all.backends[backend] = {std::move(takeover), slots.compute, slots.head.free};
+  });
+}
+
+void install(const Host& host, Backend* backend, std::unique_ptr<Interceptor> takeover) {
+  const std::lock_guard guard(wrappings().lock);
+  host.with_layout(backend, [&](auto& slots) {
+    wrappings().backends[backend] = {std::move(takeover), slots.compute, slots.head.free};
     slots.compute = compute;
     slots.head.free = free_backend;
   });
   report_progress(progress::kWrapped);
+}
+
+void listen_to(Registry* registry) {
+  Wrappings& all = wrappings();
+  const std::lock_guard guard(all.lock);
+  if (all.registry == nullptr) {
+    all.registry = registry;
+    all.host_function_named = std::exchange(registry->function, function_named);
+  }
+  if (all.registry != registry) throw std::runtime_error("it has a second CPU backend");
+}
+
+void wrap_cpu(const Host& host, Device* device, Backend* backend) {
+  try {
+    check_layout(host, device, backend);
+    std::unique_ptr<Takeover> takeover = Takeover::create();
+    if (!takeover) return;
+    listen_to(host.registry_of(device));
+    install(host, backend, std::move(takeover));
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+  }
+}
+
+// False if the backend must not be used.
+bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
+  try {
+    check_layout(host, device, backend);
+    auto takeover = std::make_unique<GpuTakeover>(host, device);
+    takeover->claim_device();
+    install(host, backend, std::move(takeover));
+    return true;
+  } catch (const std::exception& error) {
+    if (leave_to_host(device)) {
+      report_declined("a GPU", error.what());
+      return true;
+    }
+    say_once(error.what());
+    return false;
+  }
 }
 
 }  // namespace
@@ -101,13 +137,14 @@ extern "C" KVA_API Backend* ggml_backend_dev_init(Device* device, const char* op
   const auto own = reinterpret_cast<decltype(device->create_backend)>(
       find_host_function("ggml_backend_dev_init"));
   Backend* backend = (own != nullptr ? own : device->create_backend)(device, options);
-  try {
-    const Host* host = Host::get();
-    if (backend != nullptr && host != nullptr && host->device_type(device) == DeviceType::cpu) {
-      wrap(*host, device, backend);
-    }
-  } catch (const std::exception& error) {
-    report_declined("this program", error.what());
+  const Host* host = Host::get();
+  if (backend == nullptr || host == nullptr) return backend;
+  const DeviceType type = host->device_type(device);
+  if (type == DeviceType::cpu) wrap_cpu(*host, device, backend);
+  const bool is_gpu = type == DeviceType::gpu || type == DeviceType::integrated_gpu;
+  if (is_gpu && gpu_is_wanted() && !wrap_gpu(*host, device, backend)) {
+    backend->free(backend);
+    return nullptr;
   }
   return backend;
 }

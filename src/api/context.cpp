@@ -3,6 +3,7 @@
 
 #include "api/boundary.h"
 #include "backends/cpu/backend.h"
+#include "backends/simt/backend.h"
 #include "reference/reference.h"
 
 using namespace kvattn;
@@ -12,6 +13,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
+  if (options.backend == KVA_BACKEND_CUDA || options.backend == KVA_BACKEND_HIP)
+    return simt::create(options);
   require(options.device == 0, "device is ", options.device,
           ", but this backend has only device 0");
   switch (options.backend) {
@@ -19,8 +22,14 @@ std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
     case KVA_BACKEND_REFERENCE: return reference::create(options);
     default:
       fail(KVA_UNSUPPORTED, "backend is ", options.backend,
-           "; this build has KVA_BACKEND_CPU and KVA_BACKEND_REFERENCE");
+           "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA and _HIP");
   }
+}
+
+Target target_at(int index) {
+  if (index < cpu::target_count()) return cpu::target(index);
+  index -= cpu::target_count();
+  return index < simt::target_count() ? simt::target(index) : reference::kTarget;
 }
 
 void set_threads(kva_context& context, int threads) {
@@ -31,18 +40,19 @@ void set_threads(kva_context& context, int threads) {
 
 }  // namespace
 
-int32_t kva_target_count() { return cpu::target_count() + 1; }
+int32_t kva_target_count() { return cpu::target_count() + simt::target_count() + 1; }
 
 kva_status kva_target_describe(int32_t index, kva_target_info* info) {
   return guarded([&] {
     require(index >= 0 && index < kva_target_count(), "index is ", index, ", but there are ",
             kva_target_count(), " targets");
-    const Target target = index < cpu::target_count() ? cpu::target(index) : reference::kTarget;
+    const Target target = target_at(index);
     write_sized("info", info,
                 {.backend = target.backend,
                  .backend_name = target.backend_name,
                  .variant = target.variant,
-                 .unavailable = target.unavailable});
+                 .unavailable = target.unavailable,
+                 .device = target.device});
   });
 }
 
@@ -69,7 +79,10 @@ kva_status kva_context_describe(kva_context* context, kva_context_info* info) {
                  .variant = target.variant,
                  .device_name = backend.device_name(),
                  .threads = context->threads,
-                 .workspace_bytes = context->workspace_bytes});
+                 .workspace_bytes = context->workspace_bytes,
+                 .memory = backend.device().memory(),
+                 .reads_host_memory = backend.device().reads_host_memory() ? 1 : 0,
+                 .disabled_kernels = backend.disabled_kernels()});
   });
 }
 

@@ -13,6 +13,6 @@ struct kva_context {
   // Held for the whole of a call that uses the workspace.
   std::mutex workspace_lock;
   std::atomic<std::thread::id> workspace_holder;
-  std::unique_ptr<std::byte[]> workspace;  // NOLINT(modernize-avoid-c-arrays): left untouched
+  kvattn::Device::Memory workspace;
   std::atomic<int64_t> workspace_bytes{0};
 };

@@ -64,7 +64,7 @@ kva_status kva_tensor_init(kva_tensor* tensor, const void* data, kva_format form
         .head_stride = by_token ? inner : outer,
         .token_stride = by_token ? outer : inner,
     };
-    view_of(name, result, Handles::optional);
+    view_of(name, result, {.required = false});
     non_null("tensor", tensor) = result;
   });
 }

@@ -1,6 +1,5 @@
 // Entry points that work on tensors.
 #include <cstdio>
-#include <new>
 #include <optional>
 
 #include "api/boundary.h"
@@ -12,21 +11,19 @@ using namespace kvattn;
 
 namespace {
 
-void check_queue(const kva_context* context, const void* queue) {
-  non_null("context", context);
-  require(queue == nullptr, "queue is ", queue, ", but this backend has no queues; pass null");
-}
-
 kva_launch read_launch(const kva_context* context, const kva_launch* given) {
   const auto launch = read_optional("launch", given);
-  check_queue(context, launch.queue);
+  non_null("context", context).backend->device().check_queue(launch.queue);
   return launch;
 }
 
+enum class Purpose { plan, run };
+
 struct Call {
-  Call(const kva_context* context, const kva_attention* attention, Handles handles)
+  Call(const kva_context* context, const kva_attention* attention, Purpose purpose)
       : backend(*non_null("context", context).backend),
-        problem(validate(read_sized("attention", attention), handles)),
+        problem(
+            validate(read_sized("attention", attention), backend.handles(purpose == Purpose::run))),
         plan(backend.plan(problem, context->threads)) {}
 
   const Backend& backend;
@@ -59,7 +56,7 @@ class WorkspaceLock {
 class Workspace {
  public:
   Workspace(kva_context& context, const kva_launch& launch, const Call& call)
-      : data_(address_of("workspace", launch.workspace)) {
+      : data_(address_of("workspace", launch.workspace, call.backend.handles())) {
     const int64_t needed = call.plan.workspace_bytes;
     if (data_ == nullptr) {
       require(launch.workspace_bytes == 0, "workspace_bytes is ", launch.workspace_bytes,
@@ -82,11 +79,11 @@ class Workspace {
   void borrow(kva_context& context, int64_t needed) {
     lock_.emplace(context);
     if (context.workspace_bytes < needed) {
+      const int64_t bytes = context.backend->workspace_to_allocate(needed);
       context.workspace.reset();
-      context.workspace.reset(new (std::nothrow) std::byte[needed]);
-      context.workspace_bytes = context.workspace ? needed : 0;
-      if (!context.workspace)
-        fail(KVA_OUT_OF_MEMORY, "no memory for a workspace of ", needed, " bytes");
+      context.workspace_bytes = 0;
+      context.workspace = context.backend->device().allocate(bytes);
+      context.workspace_bytes = bytes;
     }
     data_ = context.workspace.get();
   }
@@ -100,7 +97,7 @@ class Workspace {
 kva_status kva_plan_attention(kva_context* context, const kva_attention* attention,
                               kva_plan* plan) {
   return guarded([&] {
-    const Call call(context, attention, Handles::optional);
+    const Call call(context, attention, Purpose::plan);
     const Target target = call.backend.target();
     kva_plan result{.workspace_bytes = call.plan.workspace_bytes,
                     .work_items = call.plan.items,
@@ -116,7 +113,7 @@ kva_status kva_plan_attention(kva_context* context, const kva_attention* attenti
 kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
                                  const kva_launch* launch) {
   return guarded([&] {
-    const Call call(context, attention, Handles::optional);
+    const Call call(context, attention, Purpose::plan);
     const Workspace workspace(*context, read_launch(context, launch), call);
     call.backend.prepare(call.plan);
   });
@@ -125,48 +122,43 @@ kva_status kva_prepare_attention(kva_context* context, const kva_attention* atte
 kva_status kva_attend(kva_context* context, const kva_attention* attention,
                       const kva_launch* launch) {
   return guarded([&] {
-    const Call call(context, attention, Handles::required);
+    const Call call(context, attention, Purpose::run);
     const kva_launch how = read_launch(context, launch);
     const Workspace workspace(*context, how, call);
-    const Cancellation cancellation{how.cancelled, how.cancelled_user};
-    if (call.backend.run(call.problem, call.plan, workspace.data(), cancellation) ==
-        Outcome::cancelled) {
+    const Execution execution{workspace.data(), how.queue, {how.cancelled, how.cancelled_user}};
+    if (call.backend.run(call.problem, call.plan, execution) == Outcome::cancelled) {
       fail(KVA_CANCELLED, "the launch's callback cancelled attention");
     }
   });
 }
 
-kva_status kva_synchronize(kva_context* context, void* queue) {
-  return guarded([&] { check_queue(context, queue); });
-}
-
 kva_status kva_merge(kva_context* context, const kva_partials* partials, const kva_launch* launch) {
   return guarded([&] {
-    read_launch(context, launch);
-    merge(read_sized("partials", partials));
+    void* queue = read_launch(context, launch).queue;
+    merge(*context->backend, read_sized("partials", partials), queue);
   });
 }
 
 kva_status kva_encode(kva_context* context, const kva_tensor* values, const kva_tensor* cache,
                       const kva_launch* launch) {
   return guarded([&] {
-    read_launch(context, launch);
-    encode(*context->backend, non_null("values", values), non_null("cache", cache));
+    void* queue = read_launch(context, launch).queue;
+    encode(*context->backend, non_null("values", values), non_null("cache", cache), queue);
   });
 }
 
 kva_status kva_decode(kva_context* context, const kva_tensor* cache, const kva_tensor* values,
                       const kva_launch* launch) {
   return guarded([&] {
-    read_launch(context, launch);
-    decode(non_null("cache", cache), non_null("values", values));
+    void* queue = read_launch(context, launch).queue;
+    decode(*context->backend, non_null("cache", cache), non_null("values", values), queue);
   });
 }
 
 kva_status kva_rotate(kva_context* context, kva_rotation rotation, const kva_tensor* from,
                       const kva_tensor* to, const kva_launch* launch) {
   return guarded([&] {
-    read_launch(context, launch);
-    rotate(rotation, non_null("from", from), non_null("to", to));
+    void* queue = read_launch(context, launch).queue;
+    rotate(*context->backend, rotation, non_null("from", from), non_null("to", to), queue);
   });
 }

@@ -46,6 +46,7 @@ const char* kva_status_name(kva_status status) {
     case KVA_OUT_OF_MEMORY: return "out of memory";
     case KVA_CANCELLED: return "cancelled";
     case KVA_INTERNAL_ERROR: return "internal error";
+    case KVA_DEVICE_ERROR: return "device error";
     default: return "unknown status";
   }
 }

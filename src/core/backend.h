@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "core/convert.h"
+#include "core/device.h"
+#include "core/merge.h"
 #include "core/problem.h"
 
 namespace kvattn {
@@ -14,6 +16,7 @@ struct Target {
   const char* backend_name;
   const char* variant;
   const char* unavailable;  // null if it can run here
+  int device = 0;
 };
 
 // Decided once per call; sizing the workspace and running both read it.
@@ -30,6 +33,10 @@ struct Plan {
   int64_t keys_per_item = 0;
   int64_t key_splits = 1;
   int64_t items = 0;
+  // On a GPU, items and each split's keys are shared out over launches.
+  int kernel = 0;
+  int64_t items_per_launch = 0;
+  int64_t passes = 1;
 };
 
 struct Cancellation {
@@ -37,6 +44,12 @@ struct Cancellation {
   void* user = nullptr;
 
   [[nodiscard]] bool requested() const { return poll != nullptr && poll(user) != 0; }
+};
+
+struct Execution {
+  std::byte* workspace;  // has the plan's size, any alignment and any contents
+  void* queue;
+  Cancellation cancellation;
 };
 
 enum class Outcome { finished, cancelled };
@@ -51,15 +64,32 @@ class Backend {
   // How many threads a request gets; 0 asks for the default.
   [[nodiscard]] virtual int threads_for(int requested) const = 0;
 
+  [[nodiscard]] virtual const Device& device() const {
+    static const Device host;
+    return host;
+  }
+  [[nodiscard]] Handles handles(bool required = true) const {
+    return {required, device().memory(), device().reads_host_memory()};
+  }
+  // What a context allocates when a call needs more workspace than it has.
+  [[nodiscard]] virtual int64_t workspace_to_allocate(int64_t needed) const { return needed; }
+  [[nodiscard]] virtual int disabled_kernels() const { return 0; }
+
   [[nodiscard]] virtual Plan plan(const Problem& problem, int threads) const = 0;
   virtual void prepare(const Plan& plan) const = 0;
-  // `workspace` has the plan's size, any alignment and any contents.
-  virtual Outcome run(const Problem& problem, const Plan& plan, std::byte* workspace,
-                      const Cancellation& cancellation) const = 0;
+  virtual Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const = 0;
 
-  // Throws, before it writes, if a block cannot be encoded.
-  virtual void encode(const View& values, const View& cache) const {
+  // Writes nothing if a block cannot be encoded.
+  virtual void encode(const View& values, const View& cache, void* /*queue*/) const {
     encode_plainly(values, cache);
+  }
+  // To a float format.
+  virtual void convert(const View& from, const View& to, std::optional<Direction> rotation,
+                       void* /*queue*/) const {
+    convert_plainly(from, to, rotation);
+  }
+  virtual void merge(const Parts& parts, const Destination& destination, void* /*queue*/) const {
+    merge_plainly(parts, destination);
   }
 };
 

@@ -5,7 +5,6 @@
 #include "core/float_mode.h"
 #include "core/integers.h"
 #include "formats/codec.h"
-#include "formats/rotation.h"
 
 namespace kvattn {
 namespace {
@@ -51,14 +50,25 @@ void require_encodable(const Run& run, const Format& format) {
         std::ranges::max_element(block, block + format.block_values, {}, [](float x) {
           return std::bit_cast<uint32_t>(x) << 1;  // orders by magnitude, with NaN on top
         });
-    fail(KVA_INVALID_ARGUMENT, "values holds ", *worst, " at batch ", run.at.batch, ", head ",
-         run.at.head, ", token ", run.at.token, ", index ",
-         run.columns.begin + (worst - run.values), "; ", format.name,
-         " needs finite values whose block scale fits f16");
+    refuse_to_encode(format, *worst, run.at, run.columns.begin + (worst - run.values));
   }
 }
 
 }  // namespace
+
+void refuse_to_encode(const Format& format, float value, const RowIndex& at, int64_t index) {
+  fail(KVA_INVALID_ARGUMENT, "values holds ", value, " at batch ", at.batch, ", head ", at.head,
+       ", token ", at.token, ", index ", index, "; ", format.name,
+       " needs finite values whose block scale fits f16");
+}
+
+void convert_plainly(const View& from, const View& to, std::optional<Direction> rotation) {
+  static_assert(kRotationValues == kMaxBlockValues, "a run must be one rotation");
+  for_each_run(from, [&](const Run& run) {
+    if (rotation) rotate(run.values, *rotation);
+    store(run, to);
+  });
+}
 
 void require_encodable(const View& values, const Format& format) {
   if (format.is_float()) return;
@@ -67,41 +77,41 @@ void require_encodable(const View& values, const Format& format) {
 
 void encode_plainly(const View& values, const View& cache) {
   require_encodable(values, *cache.format);
-  for_each_run(values, [&](const Run& run) { store(run, cache); });
+  convert_plainly(values, cache, {});
 }
 
-void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache) {
-  const View from = view_of("values", values, Handles::required);
-  const View to = view_of("cache", cache, Handles::required);
+void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache,
+            void* queue) {
+  const View from = view_of("values", values, backend.handles());
+  const View to = view_of("cache", cache, backend.handles());
   require_float(from);
   check_pair(from, to);
-  backend.encode(from, to);
+  backend.encode(from, to, queue);
 }
 
-void decode(const kva_tensor& cache, const kva_tensor& values) {
-  const View from = view_of("cache", cache, Handles::required);
-  const View to = view_of("values", values, Handles::required);
+void decode(const Backend& backend, const kva_tensor& cache, const kva_tensor& values,
+            void* queue) {
+  const View from = view_of("cache", cache, backend.handles());
+  const View to = view_of("values", values, backend.handles());
   require_float(to);
   check_pair(from, to);
-  for_each_run(from, [&](const Run& run) { store(run, to); });
+  backend.convert(from, to, {}, queue);
 }
 
-void rotate(kva_rotation rotation, const kva_tensor& from, const kva_tensor& to) {
-  static_assert(kRotationValues == kMaxBlockValues, "a run must be one rotation");
+void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& from,
+            const kva_tensor& to, void* queue) {
   require(rotation == KVA_ROTATE_TURBO || rotation == KVA_ROTATE_TURBO_INVERSE, "rotation is ",
           rotation, "; use KVA_ROTATE_TURBO or KVA_ROTATE_TURBO_INVERSE");
-  const View input = view_of("from", from, Handles::required);
-  const View output = view_of("to", to, Handles::required);
+  const View input = view_of("from", from, backend.handles());
+  const View output = view_of("to", to, backend.handles());
   require_float(input);
   require_float(output);
   require(input.size % kRotationValues == 0, "from has size ", input.size,
           ", but the rotation works on runs of ", kRotationValues, "; pad it with zeros to ",
           round_up(input.size, kRotationValues));
   check_pair(input, output);
-  for_each_run(input, [&](const Run& run) {
-    rotate(run.values, rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse);
-    store(run, output);
-  });
+  backend.convert(input, output,
+                  rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse, queue);
 }
 
 }  // namespace kvattn

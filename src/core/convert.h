@@ -1,17 +1,27 @@
-// Encoding, decoding and rotating whole tensors in host memory.
+// Encoding, decoding and rotating whole tensors.
 #pragma once
 
+#include <optional>
+
 #include "core/view.h"
+#include "formats/rotation.h"
 
 namespace kvattn {
 
 class Backend;
 
 // Each of these validates first.
-void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache);
-void decode(const kva_tensor& cache, const kva_tensor& values);
-void rotate(kva_rotation rotation, const kva_tensor& from, const kva_tensor& to);
+void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache, void* queue);
+void decode(const Backend& backend, const kva_tensor& cache, const kva_tensor& values, void* queue);
+void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& from,
+            const kva_tensor& to, void* queue);
 
+[[noreturn]] void refuse_to_encode(const Format& format, float value, const RowIndex& at,
+                                   int64_t index);
+
+// ---- In host memory ----
+
+void convert_plainly(const View& from, const View& to, std::optional<Direction> rotation);
 // Throws an Error that names the first block whose values or scale would not be finite.
 void require_encodable(const View& values, const Format& format);
 // The same, and then the reference encoder.

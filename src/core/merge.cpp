@@ -1,24 +1,15 @@
 #include "core/merge.h"
 
+#include "core/backend.h"
 #include "core/error.h"
 #include "core/float_mode.h"
-#include "core/partial.h"
-#include "core/problem.h"
 #include "formats/codec.h"
 
 namespace kvattn {
 namespace {
 
-struct Part {
-  View output, log_sum_exp;
-};
-
-Part part_at(const kva_partials& partials, int64_t index) {
-  return {view_of("an entry of outputs", partials.outputs[index], Handles::required),
-          view_of("an entry of log_sum_exps", partials.log_sum_exps[index], Handles::required)};
-}
-
-void check(const kva_partials& partials, const Destination& to) {
+void check(const Parts& parts, const Destination& to) {
+  const kva_partials& partials = parts.given;
   require(partials.count >= 1, "count is ", partials.count, "; a merge needs at least 1 part");
   require(partials.outputs != nullptr, "outputs is null");
   require(partials.log_sum_exps != nullptr, "log_sum_exps is null");
@@ -32,20 +23,21 @@ void check(const kva_partials& partials, const Destination& to) {
   require_apart(to.output, {&to.log_sum_exp, &to.sinks});
   require_apart(to.log_sum_exp, {&to.sinks});
   for (int64_t index = 0; index < partials.count; ++index) {
-    const Part part = part_at(partials, index);
-    require_float(part.output);
-    require_shape(part.output, to.output);
-    require_scalars(part.log_sum_exp, to.output);
-    require_same_or_apart(to.output, part.output);
-    require_same_or_apart(to.log_sum_exp, part.log_sum_exp);
-    require_apart(to.output, {&part.log_sum_exp});
-    require_apart(to.log_sum_exp, {&part.output});
+    const View output = parts.output(index);
+    const View log_sum_exp = parts.log_sum_exp(index);
+    require_float(output);
+    require_shape(output, to.output);
+    require_scalars(log_sum_exp, to.output);
+    require_same_or_apart(to.output, output);
+    require_same_or_apart(to.log_sum_exp, log_sum_exp);
+    require_apart(to.output, {&log_sum_exp});
+    require_apart(to.log_sum_exp, {&output});
   }
 }
 
 // The row of a tensor that has passed `check`.
 const std::byte* row_of(const kva_tensor& tensor, const RowIndex& at) {
-  return View{.data = address_of("", tensor.data),
+  return View{.data = address_of("", tensor.data, {}),
               .batch_stride = tensor.batch_stride,
               .head_stride = tensor.head_stride,
               .token_stride = tensor.token_stride}
@@ -54,13 +46,27 @@ const std::byte* row_of(const kva_tensor& tensor, const RowIndex& at) {
 
 }  // namespace
 
-void merge(const kva_partials& partials) {
-  const View output = view_of("output", partials.output, Handles::required);
-  const View log_sum_exp = optional_view_of("log_sum_exp", partials.log_sum_exp, Handles::required);
-  const View sinks = optional_view_of("sinks", partials.sinks, Handles::required);
-  const Destination destination{output, log_sum_exp, sinks};
-  check(partials, destination);
+View Parts::output(int64_t index) const {
+  return view_of("an entry of outputs", given.outputs[index], handles);
+}
 
+View Parts::log_sum_exp(int64_t index) const {
+  return view_of("an entry of log_sum_exps", given.log_sum_exps[index], handles);
+}
+
+void merge(const Backend& backend, const kva_partials& partials, void* queue) {
+  const Parts parts{partials, backend.handles()};
+  const View output = view_of("output", partials.output, parts.handles);
+  const View log_sum_exp = optional_view_of("log_sum_exp", partials.log_sum_exp, parts.handles);
+  const View sinks = optional_view_of("sinks", partials.sinks, parts.handles);
+  const Destination destination{output, log_sum_exp, sinks};
+  check(parts, destination);
+  backend.merge(parts, destination, queue);
+}
+
+void merge_plainly(const Parts& parts, const Destination& destination) {
+  const kva_partials& partials = parts.given;
+  const View& output = destination.output;
   const FloatMode mode(Subnormals::flush);
   std::array<float, kMaxHeadSize> sums{};
   std::array<float, kMaxHeadSize> values{};

@@ -1,10 +1,25 @@
+// Merging finished results.
 #pragma once
 
-#include <kvattn/kvattn.h>
+#include "core/partial.h"
 
 namespace kvattn {
 
-// Validates and merges finished results that lie in host memory.
-void merge(const kva_partials& partials);
+class Backend;
+
+// The inputs of a merge, after validation.
+struct Parts {
+  const kva_partials& given;
+  Handles handles;
+
+  [[nodiscard]] View output(int64_t index) const;
+  [[nodiscard]] View log_sum_exp(int64_t index) const;
+};
+
+// Validates first.
+void merge(const Backend& backend, const kva_partials& partials, void* queue);
+
+// In host memory.
+void merge_plainly(const Parts& parts, const Destination& destination);
 
 }  // namespace kvattn

@@ -81,19 +81,12 @@ void check_sequence_counts(const Problem& problem) {
 
 void check_sequence(const Problem& problem, int64_t batch) {
   for (const IndexView& positions : {problem.query_positions, problem.key_positions}) {
-    if (!positions) continue;
-    require(positions[batch] >= -kMaxPosition && positions[batch] <= kMaxPosition, positions.name,
-            "[", batch, "] is ", positions[batch], "; positions must be within 2^59 of 0");
+    if (positions) check_position(positions.name, batch, positions[batch]);
   }
   const int64_t length = problem.sequence(batch).keys;
-  require(length >= 0 && length <= problem.keys, "key_lengths[", batch, "] is ", length,
-          ", but must be from 0 to the ", problem.keys, " keys that ",
-          problem.block_table ? "block_table spans" : "k holds");
-  for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens) {
-    const int64_t page = problem.page_of(batch, key).batch;
-    require(page >= 0 && page < problem.k.batches, "block_table names page ", page, " for key ",
-            key, " of sequence ", batch, ", but k has ", problem.k.batches, " pages");
-  }
+  check_key_length(batch, length, problem.keys);
+  for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens)
+    check_page(batch, key, problem.page_of(batch, key).batch, problem.k.batches);
 }
 
 void read_options(const kva_attention& attention, Problem& problem) {
@@ -133,6 +126,21 @@ void read_window(const kva_attention& attention, Problem& problem) {
 
 }  // namespace
 
+void check_position(const char* name, int64_t batch, int64_t position) {
+  require(position >= -kMaxPosition && position <= kMaxPosition, name, "[", batch, "] is ",
+          position, "; positions must be within 2^59 of 0");
+}
+
+void check_key_length(int64_t batch, int64_t length, int64_t keys) {
+  require(length >= 0 && length <= keys, "key_lengths[", batch, "] is ", length,
+          ", but must be from 0 to the ", keys, " keys that k holds or block_table spans");
+}
+
+void check_page(int64_t batch, int64_t key, int64_t page, int64_t pages) {
+  require(page >= 0 && page < pages, "block_table names page ", page, " for key ", key,
+          " of sequence ", batch, ", but k has ", pages, " pages");
+}
+
 void require_apart_from_inputs(const View& written, const Problem& problem) {
   require_apart(written, {&problem.q, &problem.k, &problem.v, &problem.mask, &problem.sinks,
                           &problem.logit_offsets});
@@ -167,7 +175,7 @@ Problem validate(const kva_attention& attention, Handles handles) {
   check_sequence_counts(problem);
   read_options(attention, problem);
   read_window(attention, problem);
-  if (handles == Handles::required &&
+  if (handles.required && handles.memory == KVA_MEMORY_HOST &&
       (problem.key_lengths || problem.query_positions || problem.block_table)) {
     for (int64_t batch = 0; batch < problem.q.batches; ++batch) check_sequence(problem, batch);
     // So that work is shared out over the keys that are there.

@@ -76,14 +76,16 @@ int64_t checked_row_bytes(const char* name, const Format& format, int64_t values
   return bytes;
 }
 
-std::byte* address_of(const char* name, const kva_buffer& buffer) {
-  if (buffer.memory != KVA_MEMORY_HOST) {
-    fail(KVA_UNSUPPORTED, name, " has memory kind ", buffer.memory,
-         ", but this context takes only KVA_MEMORY_HOST");
+std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handles) {
+  const bool absent = buffer.handle == nullptr;
+  if (buffer.memory != handles.memory &&
+      !(buffer.memory == KVA_MEMORY_HOST && (handles.host_too || absent))) {
+    fail(KVA_UNSUPPORTED, name, " has memory kind ", buffer.memory, ", but this context takes ",
+         handles.memory == KVA_MEMORY_HOST ? "KVA_MEMORY_HOST" : "KVA_MEMORY_DEVICE");
   }
   require(buffer.offset >= 0 && buffer.offset <= kMaxMagnitude, name, " has offset ", buffer.offset,
           "; it must be from 0 to 2^59");
-  if (buffer.handle == nullptr) return nullptr;
+  if (absent) return nullptr;
   return static_cast<std::byte*>(buffer.handle) + buffer.offset;
 }
 
@@ -91,7 +93,7 @@ View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
   const View view{{tensor.batches, tensor.heads, tensor.tokens, tensor.size},
                   name,
                   &format_of(name, tensor.format),
-                  address_of(name, tensor.data),
+                  address_of(name, tensor.data, handles),
                   tensor.batch_stride,
                   tensor.head_stride,
                   tensor.token_stride};
@@ -102,8 +104,8 @@ View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
     elements = checked_product(name, elements, std::max<int64_t>(axis.extent, 1));
     checked_product(name, std::max<int64_t>(axis.extent, 1), axis.stride);
   }
-  require(view.data != nullptr || handles == Handles::optional || view.rows() * view.size == 0,
-          name, " has shape ", view.shape(), ", but its handle is null");
+  require(view.data != nullptr || !handles.required || view.rows() * view.size == 0, name,
+          " has shape ", view.shape(), ", but its handle is null");
   return view;
 }
 
@@ -118,11 +120,11 @@ IndexView optional_view_of(const char* name, const kva_indices& indices, Handles
   require(indices.type == KVA_INDEX_I32 || indices.type == KVA_INDEX_I64, name,
           " has unknown type ", indices.type, "; use KVA_INDEX_I32 or KVA_INDEX_I64");
   require(indices.count >= 0, name, " has count ", indices.count, ", which is negative");
-  const IndexView view{name, address_of(name, indices.data), indices.type == KVA_INDEX_I32 ? 4 : 8,
-                       indices.count};
+  const IndexView view{name, address_of(name, indices.data, handles),
+                       indices.type == KVA_INDEX_I32 ? 4 : 8, indices.count};
   checked_product(name, view.count, view.width);
-  require(view.data != nullptr || handles == Handles::optional || view.count == 0, name,
-          " has count ", view.count, ", but its handle is null");
+  require(view.data != nullptr || !handles.required || view.count == 0, name, " has count ",
+          view.count, ", but its handle is null");
   return view;
 }
 

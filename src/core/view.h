@@ -9,8 +9,13 @@
 
 namespace kvattn {
 
-// Planning looks at shapes alone, so it accepts operands that have no memory yet.
-enum class Handles { required, optional };
+// What a call asks of its operands' memory.
+struct Handles {
+  // Planning looks at shapes alone, so it accepts operands that have no memory yet.
+  bool required = true;
+  kva_memory memory = KVA_MEMORY_HOST;
+  bool host_too = true;
+};
 
 struct Shape {
   int64_t batches = 0, heads = 0, tokens = 0, size = 0;
@@ -65,7 +70,7 @@ struct IndexView {
 const Format& format_of(const char* name, kva_format id);
 int64_t checked_row_bytes(const char* name, const Format& format, int64_t values);
 int64_t checked_product(const char* name, int64_t a, int64_t b);
-std::byte* address_of(const char* name, const kva_buffer& buffer);
+std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handles);
 View view_of(const char* name, const kva_tensor& tensor, Handles handles);
 View optional_view_of(const char* name, const kva_tensor& tensor, Handles handles);
 IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles);

@@ -11,9 +11,6 @@ void decode_row(const Format& format, const std::byte* row, int64_t count, float
 // For a block format, every block must be encodable.
 void encode_row(const Format& format, const float* values, int64_t count, std::byte* row);
 
-// No format's scale overflows for values up to this magnitude.
-inline constexpr float kSurelyEncodable = 400;
-
 // Whether one block's values are finite and give a finite scale and minimum.
 bool is_encodable(const Format& format, const float* block);
 

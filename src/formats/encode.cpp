@@ -156,7 +156,7 @@ bool is_encodable(const Format& format, const float* block) {
                        [&](float value) { return std::abs(value) <= bound; });
   };
   if (all_within(kSurelyEncodable)) return true;
-  if (!all_within(1e7F)) return false;  // every format's scale overflows
+  if (!all_within(kNeverEncodable)) return false;
   std::array<std::byte, kMaxBlockValues> bytes{};
   encode_row(format, block, format.block_values, bytes.data());
   return std::isfinite(from_f16(read<uint16_t>(bytes.data()))) &&

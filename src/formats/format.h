@@ -224,6 +224,9 @@ inline constexpr std::array kFormats{
     &formats::turbo3, &formats::turbo4, &formats::turbo3a, &formats::turbo4a,
 };
 inline constexpr int kMaxBlockValues = 128;
+// No format's scale overflows for values up to the first magnitude, and all do beyond the second.
+inline constexpr float kSurelyEncodable = 400;
+inline constexpr float kNeverEncodable = 1e7F;
 
 constexpr size_t index_of(const Format& format) { return format.id - 1; }
 

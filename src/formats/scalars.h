@@ -21,7 +21,7 @@ template <class T>
   std::memcpy(to, &value, sizeof value);
 }
 
-inline float from_f16(uint16_t half) {
+constexpr float from_f16(uint16_t half) {
   const uint32_t magnitude = half & 0x7FFFU;
   const uint32_t rebias = magnitude >= 0x7C00U ? 224U << 23 : 112U << 23;
   const uint32_t bits = magnitude < 0x400U
@@ -31,7 +31,7 @@ inline float from_f16(uint16_t half) {
 }
 
 // Rounds to nearest even.
-inline uint16_t to_f16(float value) {
+constexpr uint16_t to_f16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7FFFFFFFU;
   // The last place of 0.5 is 2^-24, so the addition rounds to a subnormal half's precision.
@@ -44,10 +44,10 @@ inline uint16_t to_f16(float value) {
                                (bits >> 16 & 0x8000U));
 }
 
-inline float from_bf16(uint16_t brain) { return std::bit_cast<float>(uint32_t{brain} << 16); }
+constexpr float from_bf16(uint16_t brain) { return std::bit_cast<float>(uint32_t{brain} << 16); }
 
 // Rounds to nearest even.
-inline uint16_t to_bf16(float value) {
+constexpr uint16_t to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return static_cast<uint16_t>(bits >> 16 | 0x40U);
   return static_cast<uint16_t>((bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16);

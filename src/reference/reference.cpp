@@ -100,12 +100,11 @@ class Reference final : public Backend {
 
   void prepare(const Plan& /*plan*/) const override {}
 
-  Outcome run(const Problem& problem, const Plan& /*plan*/, std::byte* /*workspace*/,
-              const Cancellation& cancellation) const override {
+  Outcome run(const Problem& problem, const Plan& /*plan*/, const Execution& how) const override {
     const FloatMode mode(Subnormals::keep);
     bool cancelled = false;
     for_each_row(problem.q, [&](const RowIndex& at) {
-      cancelled = cancelled || cancellation.requested();
+      cancelled = cancelled || how.cancellation.requested();
       if (!cancelled) Row(problem, at).attend();
     });
     return cancelled ? Outcome::cancelled : Outcome::finished;

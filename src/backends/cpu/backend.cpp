@@ -85,13 +85,12 @@ class Cpu final : public Backend {
     Team(parallel_for_, busy, {}).run([](int /*worker*/) {});
   }
 
-  Outcome run(const Problem& problem, const Plan& plan, std::byte* workspace,
-              const Cancellation& cancellation) const override {
-    Team team(parallel_for_, plan, cancellation);
-    return engine_for(problem).run(problem, *set_.kernels, plan, workspace, team);
+  Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const override {
+    Team team(parallel_for_, plan, how.cancellation);
+    return engine_for(problem).run(problem, *set_.kernels, plan, how.workspace, team);
   }
 
-  void encode(const View& values, const View& cache) const override {
+  void encode(const View& values, const View& cache, void* /*queue*/) const override {
     cpu::encode(values, cache, *set_.kernels);
   }
 

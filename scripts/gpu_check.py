@@ -1,0 +1,131 @@
+"""Checks and times kvattn on this machine's GPU, and writes a report to attach to a bug."""
+
+import argparse
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from scripts import compiled_kernels
+
+BENCHMARKS = (
+    ("llama-prefill", "llama-decode", "llama-verify", "qwen-prefill", "qwen-decode"),
+    ("mla-prefill", "mla-decode", "--formats", "f16,q8_0"),
+    ("llama-prefill", "--queries", "4096", "--keys", "32768"),
+    ("llama-decode", "--keys", "131072"),
+)
+SAMPLE_SECONDS = 0.5
+
+
+def used_vram() -> int | None:
+    """In MiB, over all GPUs and programs."""
+    if counters := list(Path("/sys/class/drm").glob("card*/device/mem_info_vram_used")):
+        return sum(int(counter.read_text()) for counter in counters) >> 20
+    if shutil.which("nvidia-smi") is None:
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    words = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
+    return sum(map(int, words)) if words and all(map(str.isdigit, words)) else None
+
+
+class Report:
+    """Written as it grows, so that a hang or a reset loses nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.failures = 0
+        path.write_text("# kvattn on a GPU\n")
+
+    def add(self, text: str) -> None:
+        block = "\n" + "".join(f"    {line}\n" for line in text.splitlines())
+        print(block, end="", flush=True)
+        with self.path.open("a") as file:
+            file.write(block)
+
+    def run(self, *command: object, watch_vram: bool = False, may_fail: bool = False) -> None:
+        words = list(map(str, command))
+        self.add("$ " + shlex.join(words))
+        idle = used_vram() if watch_vram else None
+        peak = idle or 0
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            process = subprocess.Popen(words, stdout=output, stderr=subprocess.STDOUT)
+            while idle is not None and process.poll() is None:
+                peak = max(peak, used_vram() or 0)
+                time.sleep(SAMPLE_SECONDS)
+            status = process.wait()
+            output.seek(0)
+            self.add(output.read())
+        if idle is not None:
+            self.add(f"VRAM rose by {peak - idle} MiB")
+        if status != 0:
+            self.add(f"FAILED with status {status}")
+            self.failures += not may_fail
+
+
+def gpu_backends(kvattn: Path) -> list[str]:
+    info = json.loads(subprocess.check_output([kvattn, "info", "--json"]))
+    names = {entry["backend"] for entry in info["backends"] if entry["available"]}
+    return sorted(names - {"cpu", "reference"})
+
+
+def time_model(report: Report, kvattn: Path, options: argparse.Namespace) -> None:
+    bench = (options.llama_cpp / "llama-bench", "-m", options.model, "-fa", 1, "-r", 1, "-n", 0)
+    ours = (kvattn, "run", "--gpu", "--")
+    for tokens in options.tokens:
+        for launcher, formats in (((), {"f16", *options.formats}), (ours, options.formats)):
+            for name in sorted(formats):
+                # The host alone may well run out of memory.
+                flags = ("-p", tokens, "-ctk", name, "-ctv", name)
+                report.run(*launcher, *bench, *flags, watch_vram=True, may_fail=not launcher)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m scripts.gpu_check", description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--llama-cpp", type=Path, help="a directory with llama-bench, for a GPU")
+    parser.add_argument("--model", type=Path, help="a GGUF file")
+    parser.add_argument("--formats", nargs="+", help="default: q8_0, and turbo3 if the host has it")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[30000, 120000])
+    options = parser.parse_args()
+    if (options.llama_cpp is None) != (options.model is None):
+        parser.error("give both llama.cpp's directory and a model, or neither")
+    needed = [options.build / "bin" / "kvattn"]
+    if options.model:
+        options.llama_cpp = options.llama_cpp.absolute()
+        needed += [options.model, options.llama_cpp / "llama-bench"]
+    for path in needed:
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+    if options.model and not options.formats:
+        has_turbo = b"turbo3" in b"".join(
+            path.read_bytes() for path in options.llama_cpp.glob("libggml-base*")
+        )
+        options.formats = ["q8_0", "turbo3"] if has_turbo else ["q8_0"]
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    kvattn = (options.build / "bin" / "kvattn").absolute()
+    report = Report(options.build / "gpu-report.md")
+    report.run(kvattn, "info")
+    backends = gpu_backends(kvattn)
+    if not backends:
+        sys.exit("gpu-check: no GPU backend is available; the lines above say why")
+    report.add(compiled_kernels.table(options.build))
+    for backend in backends:
+        report.run(kvattn, "check", "--backend", backend)
+        for flags in BENCHMARKS:
+            report.run(kvattn, "bench", "--backend", backend, *flags)
+    if options.model:
+        time_model(report, kvattn, options)
+    print(f"\n{report.failures} steps failed. The report is {report.path}.")
+    sys.exit(1 if report.failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+// AMD's instructions, one to a function. See simt/vocabulary.h. They are all builtins, so no
+// device library is needed.
+#pragma once
+
+#include "backends/simt/vocabulary.h"
+
+#define KVATTN_DEVICE __attribute__((device, always_inline)) inline
+#define KVATTN_LAMBDA __attribute__((always_inline))
+#define KVATTN_UNROLL _Pragma("unroll")
+#define KVATTN_ROLLED _Pragma("nounroll")
+
+namespace kvattn::simt {
+namespace {
+
+// Whether this pass of the compiler is for a device that has the family.
+constexpr bool is_compiled([[maybe_unused]] Family family) {
+#if !defined(__HIP_DEVICE_COMPILE__)
+  return false;
+#elif defined(__GFX11__)
+  return family == Family::tiled || family == Family::wmma11;
+#elif defined(__GFX12__)
+  return family == Family::tiled || family == Family::wmma12;
+#elif defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+  return family == Family::tiled || family == Family::mfma;
+#else
+  return family == Family::tiled;
+#endif
+}
+
+template <class T, int Count>
+using Vector __attribute__((ext_vector_type(Count))) = T;
+using HalfPair = Vector<_Float16, 2>;
+
+// A kernel's one argument, to be read where it is used. Otherwise all of it is loaded at the start,
+// and it is more than the scalar registers hold.
+template <class Arguments>
+KVATTN_DEVICE const Arguments& in_place(const Arguments& /*arguments*/) {
+  auto* segment = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(segment));
+  return *(const Arguments*)segment;  // only a C cast changes the address space
+}
+
+KVATTN_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+KVATTN_DEVICE int group_index() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+KVATTN_DEVICE std::byte* shared_memory() {
+  extern __attribute__((shared, aligned(16))) std::byte kvattn_shared[];
+  return kvattn_shared;
+}
+// Orders shared memory only. For RDNA3, the compiler still waits here for loads from global memory.
+KVATTN_DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+// The value must be the same for all of the hardware's wave.
+KVATTN_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+KVATTN_DEVICE int opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+KVATTN_DEVICE float shuffle_xor(float value, int lanes) {
+  const int source = (thread_index() ^ lanes) & (__builtin_amdgcn_wavefrontsize() - 1);
+  return std::bit_cast<float>(__builtin_amdgcn_ds_bpermute(4 * source, std::bit_cast<int>(value)));
+}
+
+KVATTN_DEVICE void atomic_max(int32_t* word, int32_t value) {
+  __atomic_fetch_max(word, value, __ATOMIC_RELAXED);
+}
+KVATTN_DEVICE void atomic_or(Word* word, Word value) {
+  __atomic_fetch_or(word, value, __ATOMIC_RELAXED);
+}
+KVATTN_DEVICE bool atomic_claim(int32_t* word, int32_t value) {
+  int32_t unclaimed = 0;
+  return __atomic_compare_exchange_n(word, &unclaimed, value, false, __ATOMIC_RELAXED,
+                                     __ATOMIC_RELAXED);
+}
+
+template <class T>
+KVATTN_DEVICE T load(const void* from) {
+  return *static_cast<const T*>(from);
+}
+template <class T>
+KVATTN_DEVICE T load_unaligned(const void* from) {
+  T value;
+  __builtin_memcpy(&value, __builtin_assume_aligned(from, 2), sizeof value);
+  return value;
+}
+template <class T>
+KVATTN_DEVICE void store(void* to, T value) {
+  *static_cast<T*>(to) = value;
+}
+
+KVATTN_DEVICE float mul_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+KVATTN_DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }
+KVATTN_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+KVATTN_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+KVATTN_DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
+KVATTN_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
+
+KVATTN_DEVICE HalfPair halves(Word pair) { return std::bit_cast<HalfPair>(pair); }
+KVATTN_DEVICE Word pack_halves(float low, float high) {
+  return std::bit_cast<Word>(HalfPair{static_cast<_Float16>(low), static_cast<_Float16>(high)});
+}
+KVATTN_DEVICE float low_half(Word pair) { return halves(pair)[0]; }
+KVATTN_DEVICE float high_half(Word pair) { return halves(pair)[1]; }
+KVATTN_DEVICE Word add_halves(Word a, Word b) { return std::bit_cast<Word>(halves(a) + halves(b)); }
+KVATTN_DEVICE Word mul_add_halves(Word a, Word b, Word c) {
+  return std::bit_cast<Word>(__builtin_elementwise_fma(halves(a), halves(b), halves(c)));
+}
+KVATTN_DEVICE Word max_shorts(Word a, Word b) {
+  using Shorts = Vector<uint16_t, 2>;
+  return std::bit_cast<Word>(
+      __builtin_elementwise_max(std::bit_cast<Shorts>(a), std::bit_cast<Shorts>(b)));
+}
+
+KVATTN_DEVICE Word v_perm_b32(Word high, Word low, Word selectors) {
+  return __builtin_amdgcn_perm(high, low, selectors);
+}
+
+// The value of the same lane in the other 16.
+KVATTN_DEVICE Word v_permlanex16_b32(Word value) {
+  return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xFEDCBA98, false, false);
+}
+
+template <int Count>
+KVATTN_DEVICE auto as_halves(const Words<Count>& words) {
+  return std::bit_cast<Vector<_Float16, 2 * Count>>(words);
+}
+template <size_t Count>
+KVATTN_DEVICE auto as_vector(const std::array<float, Count>& values) {
+  return std::bit_cast<Vector<float, Count>>(values);
+}
+
+// Each gives a * b + c for blocks of 16 x 16. They are told apart by their operands.
+KVATTN_DEVICE std::array<float, 8> multiply_blocks(const Words<8>& a, const Words<8>& b,
+                                                   const std::array<float, 8>& c) {
+  return std::bit_cast<std::array<float, 8>>(
+      __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_halves(a), as_halves(b), as_vector(c)));
+}
+KVATTN_DEVICE std::array<float, 8> multiply_blocks(const Words<4>& a, const Words<4>& b,
+                                                   const std::array<float, 8>& c) {
+  return std::bit_cast<std::array<float, 8>>(
+      __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as_halves(a), as_halves(b), as_vector(c)));
+}
+KVATTN_DEVICE std::array<float, 4> multiply_blocks(const Words<2>& a, const Words<2>& b,
+                                                   const std::array<float, 4>& c) {
+  return std::bit_cast<std::array<float, 4>>(
+      __builtin_amdgcn_mfma_f32_16x16x16f16(as_halves(a), as_halves(b), as_vector(c), 0, 0, 0));
+}
+
+}  // namespace
+}  // namespace kvattn::simt

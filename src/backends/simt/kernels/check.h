@@ -1,0 +1,43 @@
+// Looks for faults in a call's index arrays, which the host cannot read. A group takes a sequence.
+#pragma once
+
+#include "backends/simt/kernels/basics.h"
+
+namespace kvattn::simt {
+namespace {
+
+struct Check {
+  using Arguments = CheckArguments;
+
+  static KVATTN_DEVICE void run(const Arguments& call) {
+    const Sequences& sequences = call.sequences;
+    const int64_t batch = call.first_batch + group_index();
+    const auto holds = [&](Fault::Kind kind, const Indices& indices, int64_t at, int64_t low,
+                           int64_t high, int64_t key) KVATTN_LAMBDA {
+      if (indices.data == nullptr) return true;
+      const int64_t found = load_index(indices, at);
+      if (found >= low && found <= high) return true;
+      report({.kind = kind, .batch = batch, .token = key, .found = found, .limit = high},
+             call.fault, call.refusal);
+      return false;
+    };
+    const int64_t far = call.max_position;
+    if (!holds(Fault::query_position, sequences.query_positions, batch, -far, far, 0) ||
+        !holds(Fault::key_position, sequences.key_positions, batch, -far, far, 0) ||
+        !holds(Fault::key_length, sequences.key_lengths, batch, 0, sequences.keys, 0) ||
+        sequences.block_table.data == nullptr) {
+      return;
+    }
+    const int64_t length = sequences.key_lengths.data != nullptr
+                               ? load_index(sequences.key_lengths, batch)
+                               : sequences.keys;
+    for (int64_t page = thread_index(); page * sequences.page_tokens < length;
+         page += kUtilityThreads) {
+      holds(Fault::page, sequences.block_table, batch * sequences.table_width + page, 0,
+            call.pages - 1, page * sequences.page_tokens);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace kvattn::simt

@@ -1,0 +1,106 @@
+// Joins partial results: a row's weight over some keys, and the mean of V under it.
+#pragma once
+
+#include "backends/simt/kernels/item.h"
+
+namespace kvattn::simt {
+namespace {
+
+// A part's total, against a peak that is at least its own.
+KVATTN_DEVICE float total_at(const Weight& part, float peak) {
+  return part.total == 0 ? 0 : part.total * exp(part.peak - finite_peak(peak));
+}
+
+KVATTN_DEVICE Weight merged(const Weight& a, const Weight& b) {
+  const float peak = max_number(a.peak, b.peak);
+  return {peak, total_at(a, peak) + total_at(b, peak)};
+}
+
+KVATTN_DEVICE float share_of(const Weight& part, const Weight& whole) {
+  return part.total == 0 ? 0 : total_at(part, whole.peak) / whole.total;
+}
+
+KVATTN_DEVICE Weight with_sink(const Weight& weight, const Destination& to, const RowIndex& at) {
+  if (to.sinks.data == nullptr) return weight;
+  const float sink = load_scalar(to.sinks, 0, at.head, 0);
+  return sink == kHidden ? weight : merged(weight, {sink, 1});
+}
+
+KVATTN_DEVICE void store_log_sum_exp(const Weight& whole, const Destination& to,
+                                     const RowIndex& at) {
+  if (to.log_sum_exp.data == nullptr) return;
+  store_float(KVA_FORMAT_F32, to.log_sum_exp.row(at.batch, at.head, at.token), 0,
+              whole.total == 0 ? kHidden : mul_add(log2(whole.total), kLn2, whole.peak));
+}
+
+// A group of threads finishes one row, which may take the place of one of its parts.
+template <class WeightOf, class ValueOf>
+KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, const Destination& to,
+                             const RowIndex& at) {
+  auto* weights = shared_at<Weight>(0);
+  auto* shares = shared_at<float>(kUtilityThreads * sizeof(Weight));
+  const int thread = thread_index();
+  if (thread < count) weights[thread] = weight_of(thread);
+  barrier();
+  Weight whole{kHidden, 0};
+  for (int part = 0; part < count; ++part) whole.peak = max_number(whole.peak, weights[part].peak);
+  for (int part = 0; part < count; ++part) whole.total += total_at(weights[part], whole.peak);
+  whole = with_sink(whole, to, at);
+  if (thread < count) shares[thread] = share_of(weights[thread], whole);
+  barrier();
+  for (int dim = thread; dim < to.output.size; dim += kUtilityThreads) {
+    float sum = 0;
+    for (int part = 0; part < count; ++part) {
+      // An empty part may hold anything.
+      const float value = value_of(part, dim);
+      sum = weights[part].total == 0 ? sum : mul_add(value, shares[part], sum);
+    }
+    store_float(to.output.format, to.output.row(at.batch, at.head, at.token), dim, sum);
+  }
+  if (thread == 0) store_log_sum_exp(whole, to, at);
+}
+
+struct MergeSplits {
+  using Arguments = MergeSplitsArguments;
+
+  static KVATTN_DEVICE void run(const Arguments& call) {
+    const Items& items = call.items;
+    const int number = group_index() / items.item_rows;
+    const int row = group_index() % items.item_rows;
+    const Item item(items, number);
+    if (is_refused(call.refusal) || row >= item.rows) return;
+    const auto slot = [&](int split) KVATTN_LAMBDA {
+      return slot_row(items, split * items.count + number, row, call.destination.output.size);
+    };
+    merge_row(
+        items.splits,
+        [&](int split) KVATTN_LAMBDA {
+          return Weight{load<float>(slot(split)), load<float>(slot(split) + 1)};
+        },
+        [&](int split, int dim)
+            KVATTN_LAMBDA { return load<float>(slot(split) + kSlotHeader + dim); },
+        call.destination, item.at(items, row));
+  }
+};
+
+struct MergeParts {
+  using Arguments = MergePartsArguments;
+
+  static KVATTN_DEVICE void run(const Arguments& call) {
+    const RowIndex at = row_at(call.rows, group_index());
+    merge_row(
+        call.count,
+        [&](int part) KVATTN_LAMBDA {
+          const float peak = load_scalar(call.log_sum_exps[part], at.batch, at.head, at.token);
+          return Weight{peak, peak == kHidden ? 0.0F : 1.0F};
+        },
+        [&](int part, int dim) KVATTN_LAMBDA {
+          const Operand& output = call.outputs[part];
+          return load_float(output.format, output.row(at.batch, at.head, at.token), dim);
+        },
+        call.destination, at);
+  }
+};
+
+}  // namespace
+}  // namespace kvattn::simt

@@ -1,0 +1,114 @@
+// Brings Q into the form that the products take.
+#pragma once
+
+#include "backends/simt/kernels/item.h"
+
+namespace kvattn::simt {
+namespace {
+
+template <class G>
+class Queries {
+  using Matrix = typename G::Matrix;
+
+ public:
+  // Also sets the rows' factors. It borrows the tiles' memory, and ends with a barrier.
+  KVATTN_DEVICE void load(const AttentionArguments& call, const Place<G>& place, const Item& item) {
+    KVATTN_ROLLED
+    for (int first = 0; first < item.rows; first += kRoundRows) {
+      KVATTN_ROLLED
+      for (int row = thread_index() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
+        stage_row(call, item, first + row, G::queries() + row * G::kStride);
+      barrier();
+      if constexpr (!G::kSharedQueries) {
+        if (place.first_row / kRoundRows * kRoundRows == first) {
+          KVATTN_UNROLL
+          for (int i = 0; i < G::kRowBlocks * G::kDimBlocks; ++i) {
+            held_[i / G::kDimBlocks][i % G::kDimBlocks] =
+                from_shared(place, place.lane(), i / G::kDimBlocks, i % G::kDimBlocks);
+          }
+        }
+        barrier();
+      }
+    }
+  }
+
+  [[nodiscard]] KVATTN_DEVICE typename Matrix::Rows block(const Place<G>& place, int lane,
+                                                          int row_block, int dim_block) const {
+    return G::kSharedQueries ? from_shared(place, lane, row_block, dim_block)
+                             : held_[row_block][dim_block];
+  }
+
+  // Adds to the rows' offsets, in f32, what taking the reference off K takes off their logits.
+  static KVATTN_DEVICE void add_reference(const AttentionArguments& call, const Item& item,
+                                          float key_unit) {
+    KVATTN_ROLLED
+    for (int row = fresh_thread_index() / kRowLanes; row < G::kRows;
+         row += G::kThreads / kRowLanes) {
+      float product = 0;
+      for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
+        const Floats reference = widened(simt::load<Halves>(G::reference() + unit * kUnit));
+        KVATTN_UNROLL
+        for (int i = 0; i < kUnit; ++i)
+          product = mul_add(values[i], reference[i] * key_unit, product);
+      });
+      KVATTN_UNROLL
+      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) product += shuffle_xor(product, lanes);
+      if (thread_index() % kRowLanes == 0) G::terms()[row].offset -= call.scale * product;
+    }
+  }
+
+ private:
+  static constexpr int kRowLanes = G::kLanes / 8;
+  static constexpr int kRoundRows = std::min<int>(
+      G::kRows, std::bit_floor(G::kScratchBytes / G::kStride / sizeof(typename G::Element)));
+  static_assert(kRoundRows >= G::kRowBlocks * kBlock);
+
+  static KVATTN_DEVICE typename Matrix::Rows from_shared(const Place<G>& place, int lane,
+                                                         int row_block, int dim_block) {
+    const int row = place.first_row % kRoundRows + row_block * kBlock;
+    return Matrix::load_rows(G::queries() + row * G::kStride + place.first_dim + dim_block * kBlock,
+                             G::kStride, lane);
+  }
+
+  // kRowLanes threads share out the units of a row of Q.
+  template <class Visit>
+  static KVATTN_DEVICE void for_units(const AttentionArguments& call, const Item& item, int row,
+                                      Visit visit) {
+    const RowIndex at = item.at(call.items, row);
+    const std::byte* query = call.q.row(at.batch, at.head, at.token);
+    KVATTN_ROLLED
+    for (int unit = fresh_thread_index() % kRowLanes; unit < G::kUnits; unit += kRowLanes)
+      visit(unit, load_floats(call.q.format, query, unit, call.q.size));
+  }
+
+  // In f16, a row is scaled by a power of two of its own, to a peak of about 2^5. That leaves 19
+  // bits of range below it, and its factor far from the limits of f32.
+  static KVATTN_DEVICE void stage_row(const AttentionArguments& call, const Item& item, int row,
+                                      typename G::Element* to) {
+    int shift = 0;
+    if constexpr (G::kInHalves) {
+      float peak = 0;
+      for_units(call, item, row, [&](int /*unit*/, const Floats& values) KVATTN_LAMBDA {
+        KVATTN_UNROLL
+        for (const float value : values) peak = max_number(peak, magnitude(value));
+      });
+      KVATTN_UNROLL
+      for (int lanes = 1; lanes < kRowLanes; lanes *= 2)
+        peak = max_number(peak, shuffle_xor(peak, lanes));
+      shift = clamped(exponent_of(magnitude_bits(peak)) - 5, -120, 120);
+    }
+    for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
+      if constexpr (G::kInHalves) {
+        store(to + unit * kUnit, narrowed(values, power_of_two(-shift)));
+      } else {
+        store(to + unit * kUnit, std::bit_cast<Words<kUnit>>(values));
+      }
+    });
+    if (thread_index() % kRowLanes == 0) G::terms()[row].factor = call.scale * power_of_two(shift);
+  }
+
+  typename G::template Rows<G::kDimBlocks> held_{};
+};
+
+}  // namespace
+}  // namespace kvattn::simt

@@ -1,0 +1,101 @@
+// Takes a group's sums from its registers to the output, or to its slot in the workspace. They pass
+// through shared memory, where the waves' parts meet and rows become contiguous.
+#pragma once
+
+#include "backends/simt/kernels/merge.h"
+#include "backends/simt/kernels/softmax.h"
+
+namespace kvattn::simt {
+namespace {
+
+template <class G>
+class Results {
+ public:
+  static KVATTN_DEVICE void write(const AttentionArguments& call, const Place<G>& place,
+                                  const Item& item, const Softmax<G>& softmax,
+                                  typename G::template Sums<G::kDimBlocks>& sums,
+                                  float value_unit) {
+    typename G::template PerRow<Weight> weights;
+    for_lane_rows<G>([&](int block, int i)
+                         KVATTN_LAMBDA { weights[block][i] = softmax.finished(block, i); });
+    KVATTN_ROLLED
+    for (int first = 0; first < item.rows; first += kRoundRows) {
+      barrier();
+      const int lane = place.lane();
+      for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+        const int row = place.row(block, i);
+        if (row < first || row >= first + kRoundRows) return;
+        const Weight& weight = weights[block][i];
+        if (place.dim_wave == 0 && G::Matrix::column(lane, 0) == 0) {
+          G::weights()[place.key_wave * G::kRows + row] = {
+              weight.peak, weight.total * power_of_two(-Softmax<G>::kHeadroom)};
+        }
+        const float inverse = weight.total == 0 ? 0 : 1 / weight.total;
+        float* to = means(place.key_wave, row - first) + place.first_dim;
+        for_columns(sums[block], i, [&](float sum, int dim_block, int column) KVATTN_LAMBDA {
+          to[dim_block * kBlock + G::Matrix::column(lane, column)] = sum * inverse;
+        });
+      });
+      barrier();
+      KVATTN_ROLLED
+      for (int row = thread_index() / kRowLanes; row < least(kRoundRows, item.rows - first);
+           row += G::kThreads / kRowLanes)
+        write_row(call, item, first + row, row, value_unit);
+    }
+  }
+
+ private:
+  static constexpr int kRowLanes = 16;
+  static constexpr int kRoundRows = G::kScratchBytes / G::kResultBlockBytes * kBlock;
+  static constexpr int kStride = G::kResultBlockBytes / G::kKeyWaves / kBlock / sizeof(float);
+
+  static KVATTN_DEVICE float* means(int key_wave, int row_in_round) {
+    return G::results() + (key_wave * kRoundRows + row_in_round) * kStride;
+  }
+
+  // kRowLanes threads do this together.
+  static KVATTN_DEVICE void write_row(const AttentionArguments& call, const Item& item, int row,
+                                      int row_in_round, float value_unit) {
+    const bool is_last = call.items.splits == 1 && call.pass == call.passes - 1;
+    const Destination& to = call.destination;
+    const RowIndex at = item.at(call.items, row);
+    const Weight carried = G::terms()[row].carried;
+    Weight whole = carried;
+    KVATTN_UNROLL
+    for (int wave = 0; wave < G::kKeyWaves; ++wave)
+      whole = merged(whole, G::weights()[wave * G::kRows + row]);
+    if (is_last) whole = with_sink(whole, to, at);
+    std::array<float, G::kKeyWaves> shares;
+    KVATTN_UNROLL
+    for (int wave = 0; wave < G::kKeyWaves; ++wave)
+      shares[wave] = share_of(G::weights()[wave * G::kRows + row], whole);
+    const float carried_share = share_of(carried, whole);
+
+    float* slot = slot_row(call.items, group_index(), row, call.v.size);
+    std::byte* output = to.output.row(at.batch, at.head, at.token);
+    KVATTN_ROLLED
+    for (int dim = thread_index() % kRowLanes; dim < call.v.size; dim += kRowLanes) {
+      float mean = 0;
+      KVATTN_UNROLL
+      for (int wave = 0; wave < G::kKeyWaves; ++wave)
+        mean = mul_add(means(wave, row_in_round)[G::value_position(dim)], shares[wave], mean);
+      mean *= value_unit;
+      if (call.pass > 0) mean = mul_add(load<float>(slot + kSlotHeader + dim), carried_share, mean);
+      if (is_last) {
+        store_float(to.output.format, output, dim, mean);
+      } else {
+        store(slot + kSlotHeader + dim, mean);
+      }
+    }
+    if (thread_index() % kRowLanes != 0) return;
+    if (is_last) {
+      store_log_sum_exp(whole, to, at);
+    } else {
+      store(slot, whole.peak);
+      store(slot + 1, whole.total);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace kvattn::simt

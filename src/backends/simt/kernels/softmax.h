@@ -1,0 +1,143 @@
+// From products to weights: the logit formula, and one step of the online softmax.
+#pragma once
+
+#include "backends/simt/kernels/item.h"
+
+namespace kvattn::simt {
+namespace {
+
+// cap * tanh(x / cap). Near 0 the exponential form would cancel, so a series takes over.
+KVATTN_DEVICE float soft_cap(float x, float cap, float inverse_cap) {
+  const float y = x * inverse_cap;
+  const float square = y * y;
+  float series = mul_add(square, 62.0F / 2835, -17.0F / 315);
+  series = mul_add(series, square, 2.0F / 15);
+  series = mul_add(series, square, -1.0F / 3);
+  const float far = mul_add(reciprocal(exp2(y * (2 * kLog2E)) + 1), -2 * cap, cap);
+  return square < 0.0625F ? x * mul_add(series, square, 1) : far;
+}
+
+template <class G>
+class Softmax {
+  using Matrix = typename G::Matrix;
+
+ public:
+  using Scores = typename G::template Sums<G::kKeyBlocks>;
+  using Factors = typename G::template PerRow<float>;
+  // Weights are 2^kHeadroom times too large, which keeps a long tail within f16's normal range.
+  static constexpr int kHeadroom = G::kInHalves ? 14 : 0;
+
+  KVATTN_DEVICE Softmax(const AttentionArguments& call, const Place<G>& place)
+      : call_(call), place_(place) {
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA { weights_[block][i] = {kHidden, 0}; });
+  }
+
+  // Without a cap, a row's offset moves all its logits alike, and waits until the end.
+  KVATTN_DEVICE void to_logits(Scores& scores, float key_unit, int first_key, bool open) const {
+    for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
+      const float factor = terms.factor * key_unit;
+      for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA { score *= factor; });
+    });
+    if (call_.softcap != 0) {
+      const float inverse_cap = 1 / call_.softcap;
+      for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
+        for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA {
+          score = soft_cap(score + terms.offset, call_.softcap, inverse_cap);
+        });
+      });
+    }
+    if (open) return;
+    for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
+      add_bias(blocks, i, terms, first_key + place_.first_key);
+    });
+  }
+
+  // Returns what each row's earlier sums shrink by.
+  KVATTN_DEVICE Factors to_weights(Scores& scores) {
+    Factors keep;
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      Weight& weight = weights_[block][i];
+      float peak = weight.peak;
+      for_columns(scores[block], i,
+                  [&](float logit, int, int) KVATTN_LAMBDA { peak = max_number(peak, logit); });
+      peak =
+          Matrix::across_row(peak, [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
+      const float base = finite_peak(peak);
+      keep[block][i] = exp(weight.peak - base);
+      float total = 0;
+      for_columns(scores[block], i, [&](float& score, int, int) KVATTN_LAMBDA {
+        score = exp2(mul_add(score - base, kLog2E, kHeadroom));
+        total += score;
+      });
+      weight = {peak, mul_add(weight.total, keep[block][i], total)};
+    });
+    return keep;
+  }
+
+  // Makes NaN of the rows that see the key.
+  KVATTN_DEVICE void spoil(int key) {
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      const RowTerms terms = G::terms()[place_.row(block, i)];
+      if (key < terms.begin || key >= terms.end) return;
+      if (call_.mask.data == nullptr ||
+          load_float(call_.mask.format, call_.mask.data + terms.mask_offset, key) != kHidden)
+        weights_[block][i].total = kNan;
+    });
+  }
+
+  // Over the wave's keys, with the headroom still in the total.
+  [[nodiscard]] KVATTN_DEVICE Weight finished(int block, int i) const {
+    const Weight& weight = weights_[block][i];
+    return {weight.peak + (call_.softcap != 0 ? 0 : G::terms()[place_.row(block, i)].offset),
+            Matrix::across_row(weight.total, [](float a, float b) KVATTN_LAMBDA { return a + b; })};
+  }
+
+ private:
+  template <class Visit>
+  KVATTN_DEVICE void for_rows(Scores& scores, Visit visit) const {
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      const RowTerms terms = G::terms()[place_.row(block, i)];
+      visit(scores[block], i, terms);
+    });
+  }
+
+  template <class Blocks>
+  KVATTN_DEVICE void add_bias(Blocks& blocks, int i, const RowTerms& terms, int first_key) const {
+    const int lane = place_.lane();
+    const auto key_at = [&](int block, int column) KVATTN_LAMBDA {
+      return first_key + block * kBlock + Matrix::column(lane, column);
+    };
+    Blocks biases;
+    if (call_.mask.data != nullptr) {
+      // No load depends on a branch, so all are in flight together.
+      with_float_format(call_.mask.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+        // Made ahead of the branch, so many keys' numbers would not fit in the registers.
+        if constexpr (G::kKeyBlocks * Matrix::kColumns >= 32) first_key = opaque(first_key);
+        for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
+          const unsigned key = least(key_at(block, column), call_.sequences.keys - 1);
+          bias = load_float(Id, call_.mask.data + terms.mask_offset, key);
+        });
+      });
+    } else {
+      const float per_step = call_.alibi_max_bias > 0 ? -1 : 0;
+      for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
+        const auto steps = static_cast<float>(key_at(block, column) - terms.nearest);
+        bias = per_step * (magnitude(steps) + terms.beyond);
+      });
+    }
+    // A hidden key's score may be NaN, so it is replaced, not added to.
+    for_columns(blocks, i, [&](float& score, int block, int column) KVATTN_LAMBDA {
+      const int key = key_at(block, column);
+      const float bias = biases[block][i][column];
+      const bool visible = key >= terms.begin && key < terms.end && bias != kHidden;
+      score = visible ? mul_add(bias, terms.slope, score) : kHidden;
+    });
+  }
+
+  const AttentionArguments& call_;
+  const Place<G>& place_;
+  typename G::template PerRow<Weight> weights_;  // totals are the lane's own until the end
+};
+
+}  // namespace
+}  // namespace kvattn::simt

@@ -1,0 +1,129 @@
+#include "backends/simt/known_answer.h"
+
+#include <cstdio>
+#include <random>
+
+#include "backends/simt/attention.h"
+#include "core/error.h"
+#include "formats/codec.h"
+#include "reference/reference.h"
+
+namespace kvattn::simt {
+namespace {
+
+// All of a tiling's rows against keys in an open tile, a mixed one and a part of one. Decode
+// has enough keys to be split and merged.
+class Question {
+ public:
+  Question(const Tiling& tiling, const Problem& like) {
+    const int64_t queries = tiling.rows() / 4;
+    const int64_t keys = (tiling.is_decode() ? kLeastSplitKeys : 2 * tiling.keys) + queries - 3;
+    attention_.q = add(formats::f32, 4, queries, like.k.size);
+    attention_.k = add(*like.k.format, 1, keys, like.k.size);
+    attention_.v = add(*like.v.format, 1, keys, like.v.size);
+    attention_.output = add(formats::f32, 4, queries, like.v.size);
+    attention_.scale = kva_usual_scale(like.k.size);
+    attention_.window = KVA_WINDOW_CAUSAL;
+  }
+
+  [[nodiscard]] std::vector<float> expected() const {
+    std::vector<std::byte> memory = bytes_;
+    const Problem problem = over(memory.data());
+    reference::create({})->run(problem, {}, {});
+    return output_in(memory);
+  }
+
+  [[nodiscard]] std::vector<float> answer(const Gpu& gpu, int kernel) const {
+    // On a queue of its own, since the caller's may be busy.
+    const auto destroy = [&](void* queue) noexcept {
+      try {
+        gpu.destroy_queue(queue);
+      } catch (const Error&) {
+        // The device has failed, and that is already on its way to the caller.
+      }
+    };
+    const std::unique_ptr<void, decltype(destroy)> queue(gpu.create_queue(), destroy);
+    const Device::Memory operands = gpu.allocate(std::ssize(bytes_));
+    const Problem problem = over(operands.get());
+    const Plan plan = plan_attention(gpu, problem, kernel);
+    const Device::Memory workspace = gpu.allocate(plan.workspace_bytes);
+    std::vector<std::byte> memory = bytes_;
+    gpu.copy(operands.get(), memory.data(), std::ssize(memory), queue.get());
+    launch_attention(gpu, problem, plan, {workspace.get(), queue.get()});
+    gpu.copy(memory.data(), operands.get(), std::ssize(memory), queue.get());
+    return output_in(memory);
+  }
+
+ private:
+  kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size) {
+    const int64_t start = round_up(std::ssize(bytes_), 16);
+    const int64_t row = format.row_bytes(size);
+    std::vector<float> values(heads * tokens * size);
+    for (float& value : values) value = std::uniform_real_distribution<float>(-2, 2)(engine_);
+    bytes_.resize(start + heads * tokens * row);
+    encode_row(format, values.data(), std::ssize(values), &bytes_[start]);
+    return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};
+  }
+
+  [[nodiscard]] Problem over(std::byte* memory) const {
+    kva_attention attention = attention_;
+    for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v, &attention.output})
+      tensor->data.handle = memory;
+    return validate(attention, {});
+  }
+
+  // It comes last.
+  [[nodiscard]] std::vector<float> output_in(const std::vector<std::byte>& memory) const {
+    const int64_t start = attention_.output.data.offset;
+    std::vector<float> values((memory.size() - start) / sizeof(float));
+    decode_row(formats::f32, &memory[start], std::ssize(values), values.data());
+    return values;
+  }
+
+  std::minstd_rand engine_;
+  std::vector<std::byte> bytes_;
+  kva_attention attention_{};
+};
+
+double error_of(const Gpu& gpu, int kernel, const Problem& like) {
+  const Question question(kTilings[kernel], like);
+  const std::vector<float> expected = question.expected();
+  const std::vector<float> answer = question.answer(gpu, kernel);
+  double difference = 0;
+  double energy = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(answer[i] - expected[i], 2);
+    energy += std::pow(expected[i], 2);
+  }
+  return difference / energy;
+}
+
+}  // namespace
+
+bool KnownAnswers::passes(const Gpu& gpu, int kernel, const Problem& wanted) {
+  const Record formats =
+      1U << index_of(*wanted.k.format) | 1U << (kFormats.size() + index_of(*wanted.v.format));
+  std::atomic<Record>& record = records_[kernel];
+  const auto is_settled = [&] { return (record & kFailed) != 0 || (record & formats) == formats; };
+  if (!is_settled()) {
+    const std::lock_guard guard(lock_);
+    if (!is_settled()) {
+      const Tiling& tiling = kTilings[kernel];
+      const double error = error_of(gpu, kernel, wanted);
+      const bool right = error <= (tiling.in_halves() ? 1e-5 : 1e-10);
+      record |= right ? formats : kFailed;
+      if (!right) {
+        ++failures_;
+        std::fprintf(stderr,
+                     "kvattn: on %s, the %s kernel for %d rows of size %d is disabled: with K in "
+                     "%s and V in %s it answered a known problem with an error of %.1e. Please "
+                     "report this, with the output of `make gpu-check`.\n",
+                     gpu.facts().name.data(), name_of(tiling.family), tiling.rows(), tiling.size,
+                     wanted.k.format->name, wanted.v.format->name, error);
+      }
+    }
+  }
+  return (record & kFailed) == 0;
+}
+
+}  // namespace kvattn::simt

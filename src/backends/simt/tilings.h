@@ -1,0 +1,150 @@
+// The attention kernels that exist: how each cuts its work, and lays out its shared memory.
+// The planner and the kernels both read this.
+#pragma once
+
+#include <array>
+
+#include "core/integers.h"
+
+namespace kvattn::simt {
+
+// By matrix instruction. `tiled` has none, and multiplies in f32.
+enum class Family { mma, wmma11, wmma12, mfma, tiled };
+
+constexpr const char* name_of(Family family) {
+  return std::array{"mma", "wmma11", "wmma12", "mfma", "tiled"}[static_cast<int>(family)];
+}
+
+inline constexpr int kBlock = 16;  // products are of square blocks with this side
+inline constexpr int kUnit = 8;    // a thread decodes this many neighbouring values at a time
+inline constexpr int kRowTermsBytes = 48;
+
+// A group of threads attends for rows() rows, a tile of keys at a time. Its waves lie along three
+// axes: they share out the rows, a tile's keys, and the head's dimensions.
+struct Tiling {
+  Family family;
+  int size;  // smaller heads are padded with zeros
+  int keys;
+  int row_waves = 1, key_waves = 1, dim_waves = 1;
+  int row_blocks = 1;           // of one wave
+  bool shared_queries = false;  // if Q does not fit in registers
+
+  [[nodiscard]] constexpr int lanes() const { return family == Family::mfma ? 64 : 32; }
+  [[nodiscard]] constexpr int waves() const { return row_waves * key_waves * dim_waves; }
+  [[nodiscard]] constexpr int threads() const { return waves() * lanes(); }
+  [[nodiscard]] constexpr int rows() const { return row_waves * row_blocks * kBlock; }
+  [[nodiscard]] constexpr bool is_decode() const { return rows() == kBlock; }
+  // The most keys that a group takes in one launch.
+  [[nodiscard]] constexpr int span() const { return is_decode() ? 8192 : 32768; }
+
+  [[nodiscard]] constexpr bool in_halves() const { return family != Family::tiled; }
+  // AMD has no load that transposes, so V is stored that way.
+  [[nodiscard]] constexpr bool transposes_values() const {
+    return in_halves() && family != Family::mma;
+  }
+  // Whether cache bytes wait in shared memory to be decoded, or else in registers.
+  [[nodiscard]] constexpr bool stages() const { return family == Family::mma; }
+  [[nodiscard]] constexpr int element_bytes() const { return in_halves() ? 2 : 4; }
+  // In elements. 16 spare bytes put neighbouring rows in different banks.
+  [[nodiscard]] constexpr int stride(int elements) const { return elements + 16 / element_bytes(); }
+};
+
+// The planner takes the first that suits the call and fits the device. A prefill tiling has as
+// many rows as the registers allow, since each tile is decoded once for all of them.
+// clang-format off
+inline constexpr std::array kTilings{
+    //     family          size keys  waves: rows keys dims   row blocks
+    Tiling{Family::mma,      64,  64,        4,   1,   1,     2, true},
+    Tiling{Family::mma,     128,  64,        4,   2,   1,     2, true},
+    Tiling{Family::mma,     128,  64,        8,   1,   1},
+    Tiling{Family::mma,     256,  32,        4,   1,   2},
+    Tiling{Family::mma,     576,  16,        2,   1,   4},
+    Tiling{Family::mma,      64,  64,        1,   4,   1},
+    Tiling{Family::mma,     128,  64,        1,   4,   1},
+    Tiling{Family::mma,     256,  32,        1,   2,   2},
+    Tiling{Family::mma,     576,  16,        1,   1,   4},
+
+    // Both halves of a wave hold all of an operand, so Q takes twice the registers.
+    Tiling{Family::wmma11,   64,  64,        8,   1,   1},
+    Tiling{Family::wmma11,  128,  32,        8,   1,   1},
+    Tiling{Family::wmma11,  256,  32,        8,   1,   2},
+    Tiling{Family::wmma11,  576,  16,        2,   1,   4},
+    Tiling{Family::wmma11,   64,  64,        1,   4,   1},
+    Tiling{Family::wmma11,  128,  32,        1,   2,   2},
+    Tiling{Family::wmma11,  256,  16,        1,   1,   4},
+    Tiling{Family::wmma11,  576,  16,        1,   1,   9},
+
+    Tiling{Family::wmma12,   64,  64,        8,   1,   1},
+    Tiling{Family::wmma12,  128,  32,        8,   1,   1},
+    Tiling{Family::wmma12,  256,  32,        8,   1,   2},
+    Tiling{Family::wmma12,  576,  16,        2,   1,   4},
+    Tiling{Family::wmma12,   64,  64,        1,   4,   1},
+    Tiling{Family::wmma12,  128,  32,        1,   2,   2},
+    Tiling{Family::wmma12,  256,  16,        1,   1,   4},
+    Tiling{Family::wmma12,  576,  16,        1,   1,   9},
+
+    Tiling{Family::mfma,     64,  64,        4,   1,   1,     2},
+    Tiling{Family::mfma,    128,  64,        8,   1,   1},
+    Tiling{Family::mfma,    256,  32,        8,   1,   1},
+    Tiling{Family::mfma,    576,  16,        2,   1,   4},
+    Tiling{Family::mfma,     64,  64,        1,   4,   1},
+    Tiling{Family::mfma,    128,  64,        1,   4,   1},
+    Tiling{Family::mfma,    256,  32,        1,   2,   2},
+    Tiling{Family::mfma,    576,  16,        1,   1,   9},
+
+    Tiling{Family::tiled,   128,  16,        4,   1,   2},
+    Tiling{Family::tiled,   256,  16,        4,   1,   2},
+    Tiling{Family::tiled,   576,  16,        2,   1,   4},
+    Tiling{Family::tiled,   128,  16,        1,   1,   4},
+    Tiling{Family::tiled,   256,  16,        1,   1,   8},
+    Tiling{Family::tiled,   576,  16,        1,   1,  12},
+};
+// clang-format on
+
+// Offsets in bytes. Parts that are never needed together overlap:
+//
+//   in halves   | K | V, or the exchange | Q, if shared |
+//   in f32      | K or V | the exchange |
+//
+// Q on its way to registers, and the sums on their way out, borrow all of that as `scratch`.
+struct SharedLayout {
+  int values = 0, exchange = 0, queries = 0, scratch_bytes = 0;
+  int terms = 0, seen = 0, open = 0, reference = 0, notes = 0, staged_at = 0;
+  int staging = 0;  // comes last, since its size follows the formats
+
+  constexpr explicit SharedLayout(const Tiling& tiling) {
+    const int row_bytes = tiling.stride(tiling.size) * tiling.element_bytes();
+    const int key_bytes = tiling.keys * row_bytes;
+    const int value_bytes = tiling.transposes_values()
+                                ? tiling.size * tiling.stride(tiling.keys) * tiling.element_bytes()
+                                : key_bytes;
+    const int exchange_bytes =
+        tiling.dim_waves == 1 ? 0 : tiling.rows() * tiling.keys * tiling.dim_waves * 4;
+    values = tiling.in_halves() ? key_bytes : 0;
+    exchange = key_bytes;
+    const int tiles_end = std::max(values + value_bytes, exchange + exchange_bytes);
+    queries = tiling.shared_queries ? tiles_end : 0;
+    scratch_bytes =
+        std::max(tiling.shared_queries ? queries + tiling.rows() * row_bytes : tiles_end,
+                 result_block_bytes(tiling));
+    terms = scratch_bytes;
+    seen = terms + tiling.rows() * kRowTermsBytes;
+    open = seen + tiling.span() / 8;
+    reference = open + tiling.span() / 8;
+    notes = reference + tiling.size * 2;
+    staged_at = notes + 48;
+    staging = staged_at + (tiling.stages() ? tiling.keys * 4 : 0);
+  }
+
+  // The sums of one block of rows, from all the waves that have some.
+  static constexpr int result_block_bytes(const Tiling& tiling) {
+    return tiling.key_waves * kBlock * (tiling.size + 4) * 4;
+  }
+};
+
+// A row's place in the staging area. A copy may start two bytes before the row.
+constexpr int staged_row_bytes(int row_bytes) {
+  return static_cast<int>(round_up(row_bytes + 2, 16));
+}
+
+}  // namespace kvattn::simt

@@ -1,0 +1,44 @@
+// Where a backend's operands lie, and the queues that order its work. As it stands, this class is
+// the host, whose calls finish before they return.
+#pragma once
+
+#include <kvattn/kvattn.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace kvattn {
+
+class Device {
+ public:
+  struct Release {
+    const Device* device;
+    void operator()(std::byte* memory) const { device->release(memory); }
+  };
+  using Memory = std::unique_ptr<std::byte, Release>;
+
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual kva_memory memory() const { return KVA_MEMORY_HOST; }
+  [[nodiscard]] virtual bool reads_host_memory() const { return true; }
+
+  // Aligned for any operand, and left untouched.
+  [[nodiscard]] Memory allocate(int64_t bytes) const;
+  virtual void release(std::byte* memory) const noexcept;
+  // After the queue's earlier work. It has finished when it returns.
+  virtual void copy(void* to, const void* from, int64_t bytes, void* queue) const;
+
+  virtual void check_queue(const void* queue) const;
+  [[nodiscard]] virtual void* create_queue() const { return nullptr; }
+  virtual void destroy_queue(void* /*queue*/) const {}
+  virtual void wait(void* queue, void* event) const;
+  virtual void signal(void* queue, void* event) const;
+  // Throws for a fault that a kernel found.
+  virtual void synchronize(void* /*queue*/) const {}
+
+ protected:
+  // Null if there is no room.
+  [[nodiscard]] virtual void* try_allocate(int64_t bytes) const;
+};
+
+}  // namespace kvattn

@@ -1,0 +1,161 @@
+// What is special to GPUs. These run on any that the machine has, and under the emulator.
+#include <cstdlib>
+#include <cstring>
+
+#include "harness/conformance.h"
+#include "support.h"
+
+namespace kvattn::testing {
+namespace {
+
+KVATTN_TEST_SUITE(Gpu, kGpus);
+KVATTN_TEST_SUITE(Memory, kCpu | kGpus);
+
+constexpr Case kSmall{.batches = 2, .keys = 40, .key_size = 32, .value_size = 32};
+
+// Of the pairs, this is just enough to have each format as K and as V.
+bool is_in_sample(std::string_view family, const Case& spec) {
+  if (family == "format_pairs") return spec.v_format == spec.k_format % kva_format_count() + 1;
+  if (family == "hard_data") return (spec.seed + spec.seed / 4) % 2 == 0;
+  return family != "random" || spec.seed < 25;
+}
+
+// Every target has the same f32 kernel, which is slow to emulate. So the two that have no other
+// take turns with it, and the rest run it now and then.
+std::vector<kva_precision> sampled_precisions(const kva_target_info& target, int turn) {
+  if (turn % 13 == 0) return {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT};
+  if (target.variant != std::string_view("tiled")) return {KVA_PRECISION_DEFAULT};
+  if (((turn + turn / 4) % 2 == 0) == (target.backend == KVA_BACKEND_CUDA)) return {};
+  return {KVA_PRECISION_EXACT};
+}
+
+TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
+  const bool every_case = std::getenv("KVATTN_EVERY_CASE") != nullptr;
+  const bool has_matrices = GetParam().variant != std::string_view("tiled");
+  int turn = 0;
+  for (const auto& [name, cases] : conformance_families()) {
+    for (const Case& spec : cases) {
+      if (!every_case && !is_in_sample(name, spec)) continue;
+      const std::span contexts(&context(), 1);
+      for (const Verdict& verdict :
+           every_case ? judge(spec, contexts)
+                      : judge(spec, contexts, sampled_precisions(GetParam(), turn++))) {
+        EXPECT_LE(verdict.share_of_bound, 1)
+            << name << ": " << verdict.kernel << ": " << describe(spec) << ": mean "
+            << verdict.errors.mean << ", worst " << verdict.errors.worst;
+        const bool decodes = spec.queries * spec.heads / spec.kv_heads <= 16;
+        EXPECT_THAT(verdict.kernel,
+                    HasSubstr(GetParam().variant + std::string(decodes ? " decode" : " prefill")));
+        const bool in_halves = has_matrices && verdict.precision != KVA_PRECISION_EXACT;
+        EXPECT_THAT(verdict.kernel, ::testing::EndsWith(in_halves ? ":f16" : ":f32"));
+      }
+    }
+  }
+}
+
+// A few visible keys all along a cache that no one launch takes.
+TEST_P(Gpu, PassesCarryARunningResult) {
+  for (const auto& [batches, queries] : {std::pair{1, 1}, {40, 1}, {1, 5}, {12, 5}}) {
+    Operands operands({.queries = queries,
+                       .keys = 140000,
+                       .key_size = 8,
+                       .value_size = 8,
+                       .mask = Mask::causal,
+                       .sinks = true});
+    fill(operands.mask.tensor(),
+         [](const Index& at) { return at.i % 9001 <= at.token ? 0 : -INFINITY; });
+    kva_attention& attention = operands.attention;
+    for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v}) {
+      tensor->batches = batches;
+      tensor->batch_stride = 0;
+    }
+    const Answer expected = solve(reference(), attention);
+    EXPECT_LE(compare(solve(context(), attention), expected).share_of(1e-5), 1) << batches;
+  }
+}
+
+TEST_P(Gpu, TilesOfVeryDifferentSizesKeepTheirAccuracy) {
+  for (const kva_format format : {KVA_FORMAT_F32, KVA_FORMAT_BF16, KVA_FORMAT_Q8_0}) {
+    for (const int queries : {1, 19}) {
+      const Operands operands({.queries = queries,
+                               .keys = 450,
+                               .key_size = 64,
+                               .value_size = 64,
+                               .k_format = format,
+                               .v_format = format});
+      const auto growing = [](const Index& at) {
+        return std::ldexp(std::sin(static_cast<float>(at.token * (at.i + 1))) + (at.i == 3 ? 4 : 0),
+                          static_cast<int>(at.token / 24));
+      };
+      fill(operands.k.tensor(), growing);
+      fill(operands.v.tensor(), growing);
+      kva_attention attention = operands.attention;
+      attention.scale = std::ldexp(attention.scale, -18);
+      expect_within_bound(attention, Data::loud_values);
+    }
+  }
+}
+
+TEST_P(Gpu, AWildKeyDoesNotBecomeTheReference) {
+  for (const int wild : {0, 14, 15, 31, 62, 63, 127}) {
+    const Operands operands({.queries = 19, .keys = 200, .k_format = KVA_FORMAT_F32});
+    fill(operands.q.tensor(),
+         [](const Index& at) { return 1 + std::sin(static_cast<float>(at.i)); });
+    fill_with(token_range(operands.k.tensor(), wild, 1), -5000);
+    expect_within_bound(operands.attention, Data::outlier_channels);
+  }
+}
+
+TEST_P(Gpu, AFaultInIndicesIsReportedOnceAndNothingIsWritten) {
+  Operands operands(kSmall);
+  const auto refused = [&](kva_indices kva_attention::*member, std::vector<int64_t> values,
+                           const char* message) {
+    kva_attention attention = operands.attention;
+    attention.*member = kva::indices(values.data(), std::ssize(values));
+    fill_with(attention.output, 7);
+    expect_refusal([&] { attend(context(), attention); }, message);
+    EXPECT_THAT(values_of(attention.output), Each(7));
+    expect_within_bound(operands.attention);
+  };
+  refused(&kva_attention::key_lengths, {40, 41}, "key_lengths[1] is 41");
+  refused(&kva_attention::key_lengths, {-1, 3}, "key_lengths[0] is -1");
+  refused(&kva_attention::query_positions, {0, INT64_MAX}, "query_positions[1] is 92");
+  refused(&kva_attention::block_table, {0, 1, 1, 2}, "page 2 for key 40 of sequence 1");
+}
+
+TEST_P(Gpu, RefusesWhatItsKernelsCannotTake) {
+  const auto plan = [&](int64_t size, int64_t keys, int64_t gap) {
+    const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {.size = size});
+    kva_tensor cache = kva::tensor(nullptr, KVA_FORMAT_F16, {1, 1, keys, size});
+    cache.token_stride += gap;
+    static_cast<void>(context().plan(kva::attention(rows, cache, cache, rows)));
+  };
+  expect_refusal([&] { plan(577, 9, 0); }, "the limit is 576", KVA_UNSUPPORTED);
+  expect_refusal([&] { plan(64, 9, 1); }, "k has a row at an odd address", KVA_UNSUPPORTED);
+  expect_refusal([&] { plan(64, int64_t{1} << 31, 0); }, "the limit is 2^30", KVA_UNSUPPORTED);
+  if (context().info().reads_host_memory != 0) return;
+  const Operands operands(kSmall);
+  expect_refusal([&] { context().attend(operands.attention); }, "takes KVA_MEMORY_DEVICE",
+                 KVA_UNSUPPORTED);
+}
+
+TEST_P(Memory, CopiesThereAndBackOnAQueue) {
+  const kva::Queue queue(context());
+  const kva::Buffer first(context(), 8);
+  const kva::Buffer second(context(), 8);
+  std::string text = "abcdefgh";
+  context().copy({.handle = text.data()}, first.at(), 8, queue.get());
+  context().copy(first.at(2), second.at(1), 3, queue.get());
+  context().copy(second.at(1), {.handle = text.data(), .offset = 5}, 3, queue.get());
+  EXPECT_EQ(text, "abcdecde");
+
+  expect_refusal([&] { context().copy(first.at(), first.at(2), 3); }, "to overlaps from");
+  expect_refusal([&] { context().copy({}, first.at(), 3); }, "from has a null handle");
+  expect_refusal([&] { kva::Buffer(context(), -1); }, "bytes is -1");
+  expect_refusal([&] { queue.wait(nullptr); }, "event is null");
+  if (context().info().memory == KVA_MEMORY_HOST) return;
+  expect_refusal([&] { kva::Buffer(context(), int64_t{1} << 50); }, "no memory", KVA_OUT_OF_MEMORY);
+}
+
+}  // namespace
+}  // namespace kvattn::testing

@@ -1,0 +1,177 @@
+#include "group.h"
+
+#include <algorithm>
+#include <boost/context/fiber.hpp>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+#include "core/float_mode.h"
+
+namespace kvattn::emulator {
+namespace {
+
+using boost::context::fiber;
+
+// A thread's stack is kept from one group to the next.
+struct KeptStack {
+  static constexpr size_t kBytes = 256 << 10;
+  int thread;
+
+  [[nodiscard]] boost::context::stack_context allocate() const {
+    static auto& stacks = *new std::vector<std::byte*>;
+    while (std::ssize(stacks) <= thread) stacks.push_back(new std::byte[kBytes]);
+    // Tops that are a page apart would share a cache set.
+    const size_t bytes = kBytes - thread % 64 * 320;
+    return {bytes, stacks[thread] + bytes};
+  }
+  static void deallocate(boost::context::stack_context& /*stack*/) {}
+};
+
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  int count, bytes;
+};
+
+struct Thread {
+  enum State { ready, meeting, at_barrier, finished };
+  int index = 0;
+  State state = ready;
+  int barriers = 0;
+  WaveFunction function = nullptr;
+  void* operands = nullptr;
+  std::vector<Copy> copies;
+  fiber scheduler, own;
+};
+
+struct Group {
+  int index;
+  std::vector<std::byte> shared;
+  std::vector<Thread> threads;
+  Thread* running = nullptr;
+  const char* broken_rule = nullptr;
+  std::vector<size_t> bytes_read;  // since the last barrier
+};
+Group* group = nullptr;
+
+void pause(Thread::State state) {
+  Thread& thread = *group->running;
+  thread.state = state;
+  thread.scheduler = std::move(thread.scheduler).resume();
+}
+
+std::vector<int> in_order(int count) {
+  static std::minstd_rand engine;
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  if (settings().order == Order::backward) std::ranges::reverse(order);
+  if (settings().order == Order::shuffled) std::ranges::shuffle(order, engine);
+  return order;
+}
+
+void check_rules() {
+  if (group->broken_rule != nullptr) throw std::logic_error(group->broken_rule);
+}
+
+// Returns the state that all its lanes stop in.
+Thread::State run_wave(std::span<Thread> lanes) {
+  const std::vector<int> order = in_order(static_cast<int>(lanes.size()));
+  std::array<void*, 64> operands{};
+  while (true) {
+    for (const int lane : order) {
+      group->running = &lanes[lane];
+      lanes[lane].function = nullptr;
+      lanes[lane].own = std::move(lanes[lane].own).resume();
+      operands[lane] = lanes[lane].operands;
+    }
+    for (const Thread& lane : lanes) {
+      require(lane.state == lanes[0].state && lane.function == lanes[0].function,
+              "the lanes of a wave went different ways to an instruction that needs them all");
+    }
+    check_rules();
+    if (lanes[0].state != Thread::meeting) return lanes[0].state;
+    lanes[0].function({operands.data(), lanes.size()});
+  }
+}
+
+void count_reads() {
+  std::ranges::sort(group->bytes_read);
+  const auto end = std::unique(group->bytes_read.begin(), group->bytes_read.end());
+  for (const size_t byte : std::span(group->bytes_read.begin(), end)) ++counters().reads[byte];
+  group->bytes_read.clear();
+}
+
+}  // namespace
+
+void require(bool holds, const char* rule) {
+  if (!holds && group->broken_rule == nullptr) group->broken_rule = rule;
+}
+
+void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
+  const FloatMode mode(Subnormals::keep);
+  // 0xFF is NaN in every format, so a read of what was never written shows.
+  Group own{index, std::vector(launch.shared_bytes, std::byte{0xFF}),
+            std::vector<Thread>(launch.threads)};
+  group = &own;
+  for (int number = 0; Thread & thread : own.threads) {
+    thread.index = number++;
+    thread.own = fiber(std::allocator_arg, KeptStack{thread.index}, [&](fiber&& scheduler) {
+      thread.scheduler = std::move(scheduler);
+      kernel.run(launch.arguments);
+      require(thread.copies.empty(), "a thread ended with a copy under way");
+      thread.state = Thread::finished;
+      return std::move(thread.scheduler);
+    });
+  }
+  const int waves = launch.threads / kernel.lanes;
+  for (int finished = 0; finished == 0;) {
+    for (const int wave : in_order(waves)) {
+      const auto lanes = std::span(own.threads).subspan(wave * kernel.lanes, kernel.lanes);
+      finished += run_wave(lanes) == Thread::finished ? 1 : 0;
+    }
+    require(finished == 0 || finished == waves, "some waves ended while others wait at a barrier");
+    check_rules();
+    count_reads();
+  }
+}
+
+int thread_index() { return group->running->index; }
+int group_index() { return group->index; }
+std::byte* shared_memory() { return group->shared.data(); }
+
+void barrier() {
+  if (group->running->barriers++ != settings().skipped_barrier) pause(Thread::at_barrier);
+}
+
+void note_read(const void* from, size_t bytes) {
+  const Counters& all = counters();
+  if (all.watched == nullptr) return;
+  const size_t first = reinterpret_cast<uintptr_t>(from) - reinterpret_cast<uintptr_t>(all.watched);
+  for (size_t i = 0; i < bytes; ++i) {
+    if (first + i < all.reads.size()) group->bytes_read.push_back(first + i);
+  }
+}
+
+void meet(WaveFunction function, void* operands) {
+  group->running->function = function;
+  group->running->operands = operands;
+  pause(Thread::meeting);
+}
+
+void start_copy(std::byte* to, const std::byte* from, int count, int bytes) {
+  note_read(from, count);
+  std::memset(to, 0xFF, bytes);
+  group->running->copies.push_back({to, from, count, bytes});
+}
+
+void finish_copies() {
+  for (const Copy& copy : group->running->copies) {
+    std::memset(copy.to, 0, copy.bytes);
+    std::memcpy(copy.to, copy.from, copy.count);
+  }
+  group->running->copies.clear();
+}
+
+}  // namespace kvattn::emulator

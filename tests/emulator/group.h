@@ -1,0 +1,54 @@
+// One group of threads as it runs. The instructions are built on this.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "emulator.h"
+
+namespace kvattn::emulator {
+
+struct Kernel {
+  void (*run)(const void* arguments) = nullptr;
+  simt::Family family{};
+  int threads = 0, lanes = 0;
+  size_t argument_bytes = 0;
+};
+using Kernels = std::array<Kernel, simt::kKernelCount>;
+extern const Kernels kNvidiaKernels, kAmdKernels;
+
+// Throws std::logic_error for what a device would hang on, or leave undefined.
+void run_group(const Kernel& kernel, const simt::Launch& launch, int index);
+void require(bool holds, const char* rule);
+
+// ---- For the running thread ----
+
+int thread_index();
+int group_index();
+std::byte* shared_memory();
+void barrier();
+void note_read(const void* from, size_t bytes);
+
+// All lanes of the wave must come here with the same function, which then gets their operands.
+using WaveFunction = void (*)(std::span<void* const> operands);
+void meet(WaveFunction function, void* operands);
+
+// The same, with types: Operands::across is the function.
+template <class Operands>
+Operands with_wave(Operands operands) {
+  meet(
+      [](std::span<void* const> lanes) {
+        std::array<Operands*, 64> typed{};
+        for (size_t lane = 0; lane < lanes.size(); ++lane)
+          typed[lane] = static_cast<Operands*>(lanes[lane]);
+        Operands::across(std::span(typed.data(), lanes.size()));
+      },
+      &operands);
+  return operands;
+}
+
+// An asynchronous copy lands only when its thread waits for it.
+void start_copy(std::byte* to, const std::byte* from, int count, int bytes);
+void finish_copies();
+
+}  // namespace kvattn::emulator
