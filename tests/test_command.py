@@ -32,7 +32,8 @@ def report(*arguments, **variables):
 def test_info_lists_formats_and_follows_the_forced_instruction_set():
     info = report("info", KVATTN_ISA="portable")
     assert info["instruction_set"] == "portable"
-    assert {"backend": "cpu", "variant": "portable", "available": True} in info["backends"]
+    portable = {"backend": "cpu", "variant": "portable", "available": True}
+    assert portable | {"device": info["processor"]} in info["backends"]
     bits = {entry["name"]: entry["bits_per_value"] for entry in info["formats"]}
     assert (len(bits), bits["q8_0"], bits["turbo3"]) == (14, 8.5, 3.125)
     assert "turbo4a" in kvattn("info").stdout

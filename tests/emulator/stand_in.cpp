@@ -163,6 +163,12 @@ Status compute(Backend* backend, Graph* graph) {
   return Status::success;
 }
 
+// Without this, b7880 would read the logits at once, ahead of the queue.
+void fetch_later(Backend* backend, const Tensor* tensor, void* data, size_t offset, size_t bytes) {
+  const std::byte* from = static_cast<const std::byte*>(tensor->data) + offset;
+  emulator::enqueue(StandIn::of(backend).queue, [=] { std::memcpy(data, from, bytes); });
+}
+
 void synchronize(Backend* backend) {
   if (runtime().synchronize(StandIn::of(backend).queue) == 0) return;
   std::fprintf(stderr, "stand-in: %s\n", runtime().explain(1));
@@ -194,6 +200,7 @@ Backend* create_backend(Device* /*device*/, const char* /*options*/) {
   reinterpret_cast<SetThreads>(cpu->registry->function(cpu->registry, kSetThreads))(own->cpu, 2);
   const auto fill = [](auto& slots) {
     slots.head = {&kGuid, [](Backend*) { return device_name.c_str(); }, free_backend};
+    slots.async_copies[1] = reinterpret_cast<void*>(fetch_later);
     slots.synchronize = reinterpret_cast<void*>(synchronize);
     slots.compute = compute;
     slots.events = {reinterpret_cast<void*>(record), reinterpret_cast<void*>(wait)};
