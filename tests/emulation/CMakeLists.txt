@@ -48,7 +48,8 @@ list(TRANSFORM emulated_sets REPLACE .+ ${PROJECT_SOURCE_DIR}/src/backends/cpu/i
      OUTPUT_VARIABLE sources)
 add_library(kvattn_simde OBJECT EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(kvattn_simde PRIVATE kvattn_internal)
-target_compile_options(kvattn_simde PRIVATE -O1 -mavx2 -mfma -mf16c -w -Wno-psabi)
+# -Og takes less than half the time of -O1 to compile.
+target_compile_options(kvattn_simde PRIVATE -Og -mavx2 -mfma -mf16c -w -Wno-psabi)
 target_compile_definitions(kvattn_simde PRIVATE
   KVATTN_EMULATED_INTRINSICS="${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h")
 set_target_properties(kvattn_simde PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
