@@ -164,8 +164,7 @@ TEST_F(BadInput, LengthsAndPagesOutOfRange) {
   operands.attention.mask = call.mask = {};
   call.block_table = kva::indices(table.data(), 4);
   call.key_lengths = kva::indices(lengths.data(), 2);
-  refused(
-      "key_lengths[1] is 33, but must be from 0 to the 32 keys that k holds or block_table spans");
+  refused("key_lengths[1] is 33, but must be from 0 to the 32 keys that block_table spans");
   call.block_table = kva::indices(table.data(), 4);
   refused("block_table names page 2 for key 16 of sequence 1, but k has 2 pages");
 }

@@ -84,7 +84,8 @@ void check_sequence(const Problem& problem, int64_t batch) {
     if (positions) check_position(positions.name, batch, positions[batch]);
   }
   const int64_t length = problem.sequence(batch).keys;
-  check_key_length(batch, length, problem.keys);
+  check_key_length(batch, length, problem.keys,
+                   problem.block_table ? "block_table spans" : "k holds");
   for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens)
     check_page(batch, key, problem.page_of(batch, key).batch, problem.k.batches);
 }
@@ -131,9 +132,9 @@ void check_position(const char* name, int64_t batch, int64_t position) {
           position, "; positions must be within 2^59 of 0");
 }
 
-void check_key_length(int64_t batch, int64_t length, int64_t keys) {
+void check_key_length(int64_t batch, int64_t length, int64_t keys, const char* source) {
   require(length >= 0 && length <= keys, "key_lengths[", batch, "] is ", length,
-          ", but must be from 0 to the ", keys, " keys that k holds or block_table spans");
+          ", but must be from 0 to the ", keys, " keys that ", source);
 }
 
 void check_page(int64_t batch, int64_t key, int64_t page, int64_t pages) {

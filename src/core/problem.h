@@ -86,7 +86,7 @@ Problem validate(const kva_attention& attention, Handles handles);
 
 // These throw for a value of an index array that is out of range.
 void check_position(const char* name, int64_t batch, int64_t position);
-void check_key_length(int64_t batch, int64_t length, int64_t keys);
+void check_key_length(int64_t batch, int64_t length, int64_t keys, const char* source);
 void check_page(int64_t batch, int64_t key, int64_t page, int64_t pages);
 
 void require_apart_from_inputs(const View& written, const Problem& problem);

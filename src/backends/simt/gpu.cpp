@@ -11,7 +11,9 @@ namespace {
 void throw_for(const Fault& fault) {
   switch (fault.kind) {
     case Fault::none: return;
-    case Fault::key_length: return check_key_length(fault.batch, fault.found, fault.limit);
+    case Fault::key_length:
+      return check_key_length(fault.batch, fault.found, fault.limit,
+                              "k holds or block_table spans");
     case Fault::query_position: return check_position("query_positions", fault.batch, fault.found);
     case Fault::key_position: return check_position("key_positions", fault.batch, fault.found);
     case Fault::page: return check_page(fault.batch, fault.token, fault.found, fault.limit + 1);
