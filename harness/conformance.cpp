@@ -206,18 +206,17 @@ Case random_case(uint32_t seed) {
 std::vector<Verdict> judge(const Case& spec, std::span<const kva::Context> contexts,
                            const std::vector<kva_precision>& precisions) {
   const Operands operands(spec);
-  kva_attention attention = operands.attention;
-  const Answer expected = solve(reference(), attention);
+  const Answer expected = solve(reference(), operands.attention);
   std::vector<Verdict> verdicts;
   for (size_t index = 0; index < contexts.size(); ++index) {
+    const kva::Context& context = contexts[index];
+    if (context.info().memory != KVA_MEMORY_HOST && spec.key_size > kMaxGpuHeadSize) continue;
+    DeviceCopies copies(context);
+    kva_attention attention = copies.of(operands.attention);
     for (const kva_precision precision : precisions) {
       attention.precision = precision;
-      const kva::Context& context = contexts[index];
-      if (context.info().memory != KVA_MEMORY_HOST && spec.key_size > kMaxGpuHeadSize) continue;
-      DeviceCopies copies(context);
-      const kva_attention placed = copies.of(attention);
-      const Errors errors = compare(solve(context, placed), expected);
-      verdicts.push_back({index, context.plan(placed).kernel, precision, errors,
+      const Errors errors = compare(solve(context, attention), expected);
+      verdicts.push_back({index, context.plan(attention).kernel, precision, errors,
                           errors.share_of(error_bound(attention, spec.data))});
     }
   }

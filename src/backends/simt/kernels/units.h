@@ -104,9 +104,9 @@ KVATTN_DEVICE void with_bytes_of(kva_format format, Use use) {
 
 // ---- Unpacking ----
 //
-//   peak_bits(raw)                         of an f32 that no value exceeds; not finite if one is
-//   not to_floats(raw, unit) to_halves(raw, unit, factor, offsets)  value * factor + offset,
-//   rounded as late as it can be
+// - peak_bits gives the bits of an f32 that no value exceeds, and that is finite only if all are.
+// - to_floats gives the values.
+// - to_halves gives value * factor + offset, rounded as late as it can be.
 
 template <int Id>
 struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
