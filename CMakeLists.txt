@@ -8,6 +8,8 @@ option(KVATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVATTN_TEST_EMULATED "Also test under qemu, SIMDe and the GPU emulator" OFF)
 set(KVATTN_CUDA_ARCHITECTURES "" CACHE STRING "Build the CUDA module for these: native, or sm_80;sm_90")
 set(KVATTN_HIP_ARCHITECTURES "" CACHE STRING "Build the HIP module for these: native, or gfx1100;gfx90a")
+option(KVATTN_VULKAN "Build the Vulkan backend, if its tools are found" ON)
+set(KVATTN_VULKAN_SDK "" CACHE PATH "Holds bin/glslc and include/vulkan, if not the system's")
 option(KVATTN_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -100,8 +100,10 @@ class Bench {
       : options_(options),
         context_({.struct_size = sizeof(kva_context_options),
                   .backend = kva::backend_named(options.backend.value_or("cpu")),
-                  .device = options.device,
-                  .threads = options.threads}),
+                  .device = options.device.value_or(0),
+                  .variant = options.variant ? options.variant->c_str() : nullptr,
+                  .threads = options.threads,
+                  .allow_software = options.device ? 1 : 0}),
         on_gpu_(context_.info().memory != KVA_MEMORY_HOST) {}
 
   [[nodiscard]] const kva::Context& context() const { return context_; }

@@ -40,9 +40,12 @@ std::vector<Tally> check_family(const harness::Family& family,
 
 }  // namespace
 
-int check(const std::optional<std::string>& backend, int threads, bool json) {
+int check(const std::optional<std::string>& backend, std::optional<int> device, int threads,
+          bool json) {
   const auto only = backend ? std::optional(kva::backend_named(*backend)) : std::nullopt;
-  const std::vector<kva::Context> contexts = harness::available_contexts(threads, only);
+  // Says why, if that device cannot be had.
+  if (only && device) kva::Context(harness::options_for({.backend = *only, .device = *device}, 1));
+  const std::vector<kva::Context> contexts = harness::available_contexts(threads, only, device);
   if (contexts.empty())
     throw std::runtime_error(
         fmt::format("{} has nothing to check here; `kvattn info` says why", *backend));

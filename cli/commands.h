@@ -15,14 +15,15 @@ struct BenchOptions {
   // These replace a preset's own.
   std::vector<int64_t> queries, keys;
   std::optional<int64_t> batches, heads, kv_heads, head_size, value_size, window;
-  std::optional<std::string> mask, backend;
-  int device = 0;
+  std::optional<std::string> mask, backend, variant;
+  std::optional<int> device;
   bool exact = false, json = false;
   int threads = 0, repeats = 5;
 };
 int bench(const BenchOptions& options);
 
-int check(const std::optional<std::string>& backend, int threads, bool json);
+int check(const std::optional<std::string>& backend, std::optional<int> device, int threads,
+          bool json);
 
 int run(const std::vector<std::string>& command, bool gpu);
 

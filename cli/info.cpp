@@ -17,13 +17,26 @@ std::string device_of(const kva_target_info& target) {
   return kva::Context(harness::options_for(target, 1)).info().device_name;
 }
 
-bool is_gpu(const kva_target_info& target) {
-  return target.backend != KVA_BACKEND_CPU && target.backend != KVA_BACKEND_REFERENCE;
+struct Gpu {
+  const char* backend;
+  int number;
+  kva_device_info info;
+};
+
+std::vector<Gpu> gpus() {
+  std::vector<Gpu> all;
+  kva_backend last = KVA_BACKEND_CPU;
+  for (const kva_target_info& target : kva::targets()) {
+    if (std::exchange(last, target.backend) == target.backend || !harness::is_gpu(last)) continue;
+    for (int number = 0; const kva_device_info& device : kva::devices(target.backend))
+      all.push_back({target.backend_name, number++, device});
+  }
+  return all;
 }
 
 std::string state_of(const kva_target_info& target) {
   if (target.unavailable != nullptr) return target.unavailable;
-  return is_gpu(target)
+  return harness::is_gpu(target.backend)
              ? fmt::format("available on device {}, {}", target.device, device_of(target))
              : "available";
 }
@@ -40,6 +53,16 @@ void print_json(const kva_context_info& cpu) {
                                {"available", target.unavailable == nullptr}});
     if (target.unavailable != nullptr) entry["reason"] = target.unavailable;
     if (target.unavailable == nullptr) entry["device"] = device_of(target);
+  }
+  report["devices"] = nlohmann::ordered_json::array();
+  for (const auto& [backend, number, device] : gpus()) {
+    auto& entry = report["devices"].emplace_back(
+        nlohmann::ordered_json{{"backend", backend},
+                               {"device", number},
+                               {"name", device.name},
+                               {"software", device.is_software != 0},
+                               {"available", device.unavailable == nullptr}});
+    if (device.unavailable != nullptr) entry["reason"] = device.unavailable;
   }
   for (const kva_format id : kva::formats()) {
     const kva_format_info format = kva::describe(id);
@@ -58,6 +81,13 @@ void print_text(const kva_context_info& cpu) {
       kva_version(), cpu.device_name, cpu.variant, cpu.threads);
   for (const kva_target_info& target : kva::targets()) {
     fmt::print("  {:<14} {:<9} {}\n", target.backend_name, target.variant, state_of(target));
+  }
+  const std::vector<Gpu> devices = gpus();
+  if (!devices.empty()) fmt::print("\ndevices\n");
+  for (const auto& [backend, number, device] : devices) {
+    fmt::print("  {:<14} {:<9} {}{}{}\n", backend, number, device.name,
+               device.is_software != 0 ? "; a software driver" : "",
+               device.unavailable != nullptr ? std::string("; ") + device.unavailable : "");
   }
   fmt::print("\nformats    bits per value  values per block\n");
   for (const kva_format id : kva::formats()) {

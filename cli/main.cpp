@@ -36,7 +36,7 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
                   "dense: a causal f16 array, as in llama.cpp; causal: no array")
       ->check(CLI::IsMember({"dense", "causal", "none"}));
   command.add_option("--window", options.window, "The most keys that a query sees")->check(extent);
-  command.add_option("--device", options.device, "Which of the backend's devices");
+  command.add_option("--variant", options.variant, "One of the backend's, as `info` lists them");
   command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
   command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
       ->check(CLI::Range(1, 100000))
@@ -61,9 +61,12 @@ int parse_and_run(int argc, char** argv) {
   for (CLI::App* command : {bench_command, check_command}) {
     command->add_option("-t,--threads", options.threads, "Threads (default: all)")
         ->check(CLI::Range(1, 1024));
-    command->add_option(
-        "-b,--backend", options.backend,
-        command == bench_command ? "cpu (the default), cuda or hip" : "Only cpu, cuda or hip");
+    CLI::Option* backend =
+        command->add_option("-b,--backend", options.backend,
+                            command == bench_command ? "cpu (the default), cuda, hip or vulkan"
+                                                     : "Only cpu, cuda, hip or vulkan");
+    command->add_option("--device", options.device, "One of the backend's, as `info` lists them")
+        ->needs(backend);
   }
   for (CLI::App* command : {info_command, bench_command, check_command}) {
     command->add_flag("--json", options.json, "Print JSON");
@@ -80,7 +83,8 @@ int parse_and_run(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
   if (info_command->parsed()) return info(options.json);
   if (bench_command->parsed()) return bench(options);
-  if (check_command->parsed()) return check(options.backend, options.threads, options.json);
+  if (check_command->parsed())
+    return check(options.backend, options.device, options.threads, options.json);
   if (run_command->parsed()) return run({}, false);
   fmt::print(stderr, "{}", app.help());
   return 2;

@@ -15,14 +15,17 @@ kva::Shape shape_of(const kva_tensor& tensor) {
   return {tensor.batches, tensor.heads, tensor.tokens, tensor.size};
 }
 
-std::byte* row_of(const kva_tensor& tensor, const Index& at) {
-  return static_cast<std::byte*>(tensor.data.handle) + tensor.data.offset +
-         at.batch * tensor.batch_stride + at.head * tensor.head_stride +
+int64_t offset_of(const kva_tensor& tensor, const Index& at) {
+  return at.batch * tensor.batch_stride + at.head * tensor.head_stride +
          at.token * tensor.token_stride;
 }
 
+std::byte* row_of(const kva_tensor& tensor, const Index& at) {
+  return static_cast<std::byte*>(tensor.data.handle) + tensor.data.offset + offset_of(tensor, at);
+}
+
 kva_tensor token_range(kva_tensor tensor, int64_t first, int64_t count) {
-  tensor.data = {.handle = row_of(tensor, {.token = first})};
+  tensor.data.offset += offset_of(tensor, {.token = first});
   tensor.tokens = count;
   return tensor;
 }

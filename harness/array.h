@@ -19,6 +19,8 @@ using Generator = std::function<float(const Index&)>;
 const kva::Context& reference();
 
 kva::Shape shape_of(const kva_tensor& tensor);
+// From the first row.
+int64_t offset_of(const kva_tensor& tensor, const Index& at);
 std::byte* row_of(const kva_tensor& tensor, const Index& at);
 // Some of a tensor's tokens.
 kva_tensor token_range(kva_tensor tensor, int64_t first, int64_t count);

@@ -57,7 +57,8 @@ kva_buffer DeviceCopies::allocate_like(const std::byte* first, int64_t bytes) {
 void DeviceCopies::transfer(const Entry& entry, bool to_device) const {
   const auto copy = [&](const Index& at, int64_t before, int64_t bytes) {
     const kva_buffer host{.handle = row_of(entry.host, at) - before};
-    const kva_buffer device{entry.device.data.memory, row_of(entry.device, at) - before, 0};
+    kva_buffer device = entry.device.data;
+    device.offset += offset_of(entry.device, at) - before;
     context_.copy(to_device ? host : device, to_device ? device : host, bytes);
   };
   const kva_tensor& tensor = entry.host;

@@ -27,12 +27,13 @@ add_library(kvattn_common OBJECT
   backends/cpu/streamer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
-  backends/simt/attention.cpp
+  backends/gpu/attention.cpp
+  backends/gpu/gpu.cpp
+  backends/gpu/known_answer.cpp
+  backends/gpu/operands.cpp
+  backends/gpu/rows.cpp
   backends/simt/backend.cpp
-  backends/simt/gpu.cpp
-  backends/simt/known_answer.cpp
-  backends/simt/operands.cpp
-  backends/simt/rows.cpp
+  backends/simt/device.cpp
   core/convert.cpp
   core/device.cpp
   core/merge.cpp
@@ -70,6 +71,9 @@ foreach(isa ${instruction_sets})
   target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
   list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
 endforeach()
+
+add_subdirectory(backends/vulkan)
+list(APPEND objects $<TARGET_OBJECTS:kvattn_vulkan>)
 
 set(KVATTN_OBJECTS_BUT_MODULES ${objects} PARENT_SCOPE)
 list(APPEND objects $<TARGET_OBJECTS:kvattn_modules>)

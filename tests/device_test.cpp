@@ -24,14 +24,28 @@ bool is_in_sample(std::string_view family, const Case& spec) {
 // take turns with it, and the rest run it now and then.
 std::vector<kva_precision> sampled_precisions(const kva_target_info& target, int turn) {
   if (turn % 13 == 0) return {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT};
+  if (target.backend == KVA_BACKEND_VULKAN && target.variant == std::string_view("tiled"))
+    return {KVA_PRECISION_EXACT};
   if (target.variant != std::string_view("tiled")) return {KVA_PRECISION_DEFAULT};
   if (((turn + turn / 4) % 2 == 0) == (target.backend == KVA_BACKEND_CUDA)) return {};
   return {KVA_PRECISION_EXACT};
 }
 
+// As the end of a kernel's name has it.
+std::string expected_arithmetic(const kva_target_info& target, const Case& spec, bool decodes,
+                                kva_precision precision) {
+  const std::string_view variant = target.variant;
+  const bool is_plain = variant == "tiled" || precision == KVA_PRECISION_EXACT ||
+                        (target.backend == KVA_BACKEND_VULKAN && decodes);
+  const char* values = is_plain || variant == "dot" ? "f32" : "f16";
+  const kva_format_info k = kva::describe(spec.k_format);
+  const char* keys = !is_plain && variant == "dot" && k.block_values == 32 ? "int8" : values;
+  return std::string(k.name) + ":" + keys + " V=" + kva::describe(spec.v_format).name + ":" +
+         values;
+}
+
 TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
   const bool every_case = std::getenv("KVATTN_EVERY_CASE") != nullptr;
-  const bool has_matrices = GetParam().variant != std::string_view("tiled");
   int turn = 0;
   for (const auto& [name, cases] : conformance_families()) {
     for (const Case& spec : cases) {
@@ -46,8 +60,8 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
         const bool decodes = spec.queries * spec.heads / spec.kv_heads <= 16;
         EXPECT_THAT(verdict.kernel,
                     HasSubstr(GetParam().variant + std::string(decodes ? " decode" : " prefill")));
-        const bool in_halves = has_matrices && verdict.precision != KVA_PRECISION_EXACT;
-        EXPECT_THAT(verdict.kernel, ::testing::EndsWith(in_halves ? ":f16" : ":f32"));
+        EXPECT_THAT(verdict.kernel, ::testing::EndsWith(expected_arithmetic(
+                                        GetParam(), spec, decodes, verdict.precision)));
       }
     }
   }
@@ -135,7 +149,9 @@ TEST_P(Gpu, RefusesWhatItsKernelsCannotTake) {
   expect_refusal([&] { plan(64, int64_t{1} << 31, 0); }, "the limit is 2^30", KVA_UNSUPPORTED);
   if (context().info().reads_host_memory != 0) return;
   const Operands operands(kSmall);
-  expect_refusal([&] { context().attend(operands.attention); }, "takes KVA_MEMORY_DEVICE",
+  expect_refusal([&] { context().attend(operands.attention); },
+                 GetParam().backend == KVA_BACKEND_VULKAN ? "takes KVA_MEMORY_VULKAN"
+                                                          : "takes KVA_MEMORY_DEVICE",
                  KVA_UNSUPPORTED);
 }
 

@@ -29,8 +29,14 @@ void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const
   }
 }
 
+std::optional<int> chosen_device() {
+  const char* number = std::getenv("KVATTN_DEVICE");
+  return number == nullptr ? std::nullopt : std::optional(std::stoi(number));
+}
+
 std::vector<kva_target_info> targets_to_test(unsigned kinds) {
-  std::vector<kva_target_info> targets = kva::targets();
+  static const std::vector<kva_target_info> all = targets_on(chosen_device());
+  std::vector<kva_target_info> targets = all;
   std::erase_if(targets, [&](const kva_target_info& target) {
     const Targets kind = target.backend == KVA_BACKEND_CPU         ? kCpu
                          : target.backend == KVA_BACKEND_REFERENCE ? kReference
@@ -41,9 +47,10 @@ std::vector<kva_target_info> targets_to_test(unsigned kinds) {
 }
 
 std::string name_of(const kva_target_info& target) {
-  const char* vendor = target.backend == KVA_BACKEND_CUDA  ? "cuda_"
-                       : target.backend == KVA_BACKEND_HIP ? "hip_"
-                                                           : "";
+  const char* vendor = target.backend == KVA_BACKEND_CUDA     ? "cuda_"
+                       : target.backend == KVA_BACKEND_HIP    ? "hip_"
+                       : target.backend == KVA_BACKEND_VULKAN ? "vulkan_"
+                                                              : "";
   return std::string(vendor) + target.variant;
 }
 

@@ -30,6 +30,9 @@ class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
   std::optional<kva::Context> context_;
 };
 
+// From KVATTN_DEVICE.
+std::optional<int> chosen_device();
+
 enum Targets : unsigned { kCpu = 1, kGpus = 2, kReference = 4 };
 std::vector<kva_target_info> targets_to_test(unsigned kinds);
 // Such as "avx2" or "hip_mfma".

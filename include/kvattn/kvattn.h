@@ -90,8 +90,9 @@ KVA_API kva_status kva_row_bytes(kva_format format, int64_t values, int64_t* byt
 
 typedef int32_t kva_memory;
 enum {
-  KVA_MEMORY_HOST = 0,  /* the handle is an address in this process */
-  KVA_MEMORY_DEVICE = 1 /* the handle is a CUDA or HIP pointer, on the context's device */
+  KVA_MEMORY_HOST = 0,   /* the handle is an address in this process */
+  KVA_MEMORY_DEVICE = 1, /* the handle is a CUDA or HIP pointer, on the context's device */
+  KVA_MEMORY_VULKAN = 2  /* the handle is a VkBuffer with a device address, on that device */
 };
 
 typedef struct kva_buffer {
@@ -138,7 +139,8 @@ enum {
   KVA_BACKEND_CPU = 0,
   KVA_BACKEND_REFERENCE = 1, /* float64, one thread: for checking answers */
   KVA_BACKEND_CUDA = 2,
-  KVA_BACKEND_HIP = 3
+  KVA_BACKEND_HIP = 3,
+  KVA_BACKEND_VULKAN = 4
 };
 
 /* A way to run: a backend and one of its variants. */
@@ -148,13 +150,48 @@ typedef struct kva_target_info {
   const char* backend_name;
   const char* variant;     /* the instruction set, or a GPU's matrix instruction */
   const char* unavailable; /* why it cannot run on this machine; null if it can */
-  int32_t device;          /* the first that can run it */
+  int32_t device;          /* the first that can run it; never a software driver */
 } kva_target_info;
 
 /* Targets are numbered from 0. Each backend's variants come best first. Describing a GPU's
  * target loads its module and starts its driver. */
 KVA_API int32_t kva_target_count(void);
 KVA_API kva_status kva_target_describe(int32_t index, kva_target_info* info);
+
+typedef struct kva_device_info {
+  size_t struct_size;
+  const char* name;
+  const char* unavailable; /* why kvattn cannot use it; null if it can */
+  int32_t is_software;     /* nonzero for a driver that imitates a GPU on the processor */
+} kva_device_info;
+
+/* A backend's devices are numbered from 0. Vulkan's come discrete first and software last. */
+KVA_API kva_status kva_device_count(kva_backend backend, int32_t* count);
+KVA_API kva_status kva_device_describe(kva_backend backend, int32_t index, kva_device_info* info);
+
+/* Optional features that an engine has enabled on its Vulkan device. */
+enum {
+  /* VK_KHR_cooperative_matrix with cooperativeMatrix, shaderFloat16 and vulkanMemoryModel */
+  KVA_VULKAN_COOPERATIVE_MATRIX = 1,
+  KVA_VULKAN_INTEGER_DOT = 2, /* shaderIntegerDotProduct */
+  KVA_VULKAN_HOST_IMPORT = 4  /* VK_EXT_external_memory_host */
+};
+
+/* An engine's own Vulkan 1.3 device, which must outlive the context. It has enabled shaderInt64,
+ * storageBuffer16BitAccess, uniformBufferStandardLayout, bufferDeviceAddress, subgroupSizeControl,
+ * computeFullSubgroups and maintenance4. */
+typedef struct kva_vulkan_device {
+  size_t struct_size;
+  void (*get_instance_proc_addr)(void); /* vkGetInstanceProcAddr, cast; null: the system's */
+  void* instance;                       /* VkInstance */
+  void* physical_device;                /* VkPhysicalDevice */
+  void* device;                         /* VkDevice */
+  /* A VkQueue that can compute. kvattn may submit to it in any call, unless the call has been
+   * prepared and is given a command buffer. */
+  void* queue;
+  uint32_t queue_family;
+  uint32_t features; /* KVA_VULKAN_* */
+} kva_vulkan_device;
 
 /* Must call task(argument, i) once for each i in [0, count), on any threads and in any order,
  * and return when all have finished. No callback may throw. */
@@ -169,6 +206,8 @@ typedef struct kva_context_options {
   int32_t threads;               /* 0: OpenMP's default */
   kva_parallel_for parallel_for; /* null: OpenMP */
   void* parallel_for_user;
+  int32_t allow_software;          /* nonzero if `device` may be a software driver */
+  const kva_vulkan_device* vulkan; /* takes the place of `device`; null: kvattn opens its own */
 } kva_context_options;
 
 typedef struct kva_context_info {
@@ -198,7 +237,9 @@ KVA_API kva_status kva_context_set_threads(kva_context* context, int32_t threads
 /* Where and how one call runs. Every function that takes one also takes null. */
 typedef struct kva_launch {
   size_t struct_size;
-  void* queue;          /* a cudaStream_t or hipStream_t; null on the CPU */
+  /* A cudaStream_t or hipStream_t; or, with kva_vulkan_device, a VkCommandBuffer to record into.
+   * Null is the default queue. */
+  void* queue;
   kva_buffer workspace; /* zeroed: the context's own, which grows on demand */
   int64_t workspace_bytes;
   /* Polled during attention, by one thread at a time; nonzero ends it with KVA_CANCELLED. */
@@ -215,6 +256,9 @@ KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 
 /* Memory of the context's kind. Release it before destroying the context. */
 KVA_API kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer);
+/* On Vulkan, gives host memory to the device without a copy. It must stay allocated until the
+ * buffer is released. KVA_UNSUPPORTED if the device cannot take it. */
+KVA_API kva_status kva_import(kva_context* context, void* host, int64_t bytes, kva_buffer* buffer);
 /* Zeroes `buffer`. */
 KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
 /* Between separate ranges of host memory or the context's kind. It comes after the work on
@@ -222,7 +266,7 @@ KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
 KVA_API kva_status kva_copy(kva_context* context, const kva_buffer* from, const kva_buffer* to,
                             int64_t bytes, void* queue);
 
-/* On the CPU, gives null. */
+/* On the CPU and on Vulkan, gives null. */
 KVA_API kva_status kva_queue_create(kva_context* context, void** queue);
 KVA_API kva_status kva_queue_destroy(kva_context* context, void* queue);
 /* Order a queue against another one's work, through a cudaEvent_t or hipEvent_t. The first holds

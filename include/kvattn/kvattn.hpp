@@ -64,6 +64,15 @@ inline std::vector<kva_target_info> targets() {
   return all;
 }
 
+inline std::vector<kva_device_info> devices(kva_backend backend) {
+  int32_t count = 0;
+  check(kva_device_count(backend, &count));
+  std::vector<kva_device_info> all(count, make<kva_device_info>());
+  for (int32_t index = 0; index < count; ++index)
+    check(kva_device_describe(backend, index, &all[index]));
+  return all;
+}
+
 // As `kvattn info` lists them. Naming the CPU starts no GPU's driver.
 inline kva_backend backend_named(const std::string& name) {
   std::string names;
@@ -180,12 +189,16 @@ class Buffer {
   Buffer(const Context& context, int64_t bytes) : context_(context.get()) {
     check(kva_allocate(context_, bytes, &buffer_));
   }
+  // Imports host memory, which must outlive it too.
+  Buffer(const Context& context, void* host, int64_t bytes) : context_(context.get()) {
+    check(kva_import(context_, host, bytes, &buffer_));
+  }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { kva_release(context_, &buffer_); }
 
   [[nodiscard]] kva_buffer at(int64_t offset = 0) const {
-    return {buffer_.memory, buffer_.handle, offset};
+    return {buffer_.memory, buffer_.handle, buffer_.offset + offset};
   }
 
  private:

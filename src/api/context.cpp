@@ -4,6 +4,7 @@
 #include "api/boundary.h"
 #include "backends/cpu/backend.h"
 #include "backends/simt/backend.h"
+#include "backends/vulkan/backend.h"
 #include "reference/reference.h"
 
 using namespace kvattn;
@@ -12,24 +13,46 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
+bool is_simt(kva_backend backend) {
+  return backend == KVA_BACKEND_CUDA || backend == KVA_BACKEND_HIP;
+}
+
+void require_known(kva_backend backend) {
+  if (backend >= KVA_BACKEND_CPU && backend <= KVA_BACKEND_VULKAN) return;
+  fail(KVA_UNSUPPORTED, "backend is ", backend,
+       "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA, _HIP and _VULKAN");
+}
+
 std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
-  if (options.backend == KVA_BACKEND_CUDA || options.backend == KVA_BACKEND_HIP)
-    return simt::create(options);
+  require_known(options.backend);
+  if (options.backend == KVA_BACKEND_VULKAN) return vulkan::create(options);
+  require(options.vulkan == nullptr, "vulkan is given, but backend is ", options.backend,
+          ", not KVA_BACKEND_VULKAN");
+  if (is_simt(options.backend)) return simt::create(options);
   require(options.device == 0, "device is ", options.device,
           ", but this backend has only device 0");
-  switch (options.backend) {
-    case KVA_BACKEND_CPU: return cpu::create(options);
-    case KVA_BACKEND_REFERENCE: return reference::create(options);
-    default:
-      fail(KVA_UNSUPPORTED, "backend is ", options.backend,
-           "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA and _HIP");
-  }
+  return options.backend == KVA_BACKEND_CPU ? cpu::create(options) : reference::create(options);
 }
 
 Target target_at(int index) {
   if (index < cpu::target_count()) return cpu::target(index);
   index -= cpu::target_count();
-  return index < simt::target_count() ? simt::target(index) : reference::kTarget;
+  if (index < simt::target_count()) return simt::target(index);
+  index -= simt::target_count();
+  return index < vulkan::target_count() ? vulkan::target(index) : reference::kTarget;
+}
+
+int count_devices(kva_backend backend) {
+  require_known(backend);
+  if (backend == KVA_BACKEND_VULKAN) return vulkan::device_count();
+  return is_simt(backend) ? simt::device_count(backend) : 1;
+}
+
+DeviceListing list_device(kva_backend backend, int index) {
+  if (backend == KVA_BACKEND_VULKAN) return vulkan::list_device(index);
+  if (is_simt(backend)) return simt::list_device(backend, index);
+  static const std::string processor = cpu::create({.variant = "portable"})->device_name();
+  return {processor.c_str()};
 }
 
 void set_threads(kva_context& context, int threads) {
@@ -40,7 +63,25 @@ void set_threads(kva_context& context, int threads) {
 
 }  // namespace
 
-int32_t kva_target_count() { return cpu::target_count() + simt::target_count() + 1; }
+int32_t kva_target_count() {
+  return cpu::target_count() + simt::target_count() + vulkan::target_count() + 1;
+}
+
+kva_status kva_device_count(kva_backend backend, int32_t* count) {
+  return guarded([&] { non_null("count", count) = count_devices(backend); });
+}
+
+kva_status kva_device_describe(kva_backend backend, int32_t index, kva_device_info* info) {
+  return guarded([&] {
+    require(index >= 0 && index < count_devices(backend), "index is ", index,
+            ", but the backend has ", count_devices(backend), " devices");
+    const DeviceListing device = list_device(backend, index);
+    write_sized("info", info,
+                {.name = device.name,
+                 .unavailable = device.unavailable,
+                 .is_software = device.is_software ? 1 : 0});
+  });
+}
 
 kva_status kva_target_describe(int32_t index, kva_target_info* info) {
   return guarded([&] {
@@ -59,7 +100,9 @@ kva_status kva_target_describe(int32_t index, kva_target_info* info) {
 kva_status kva_context_create(const kva_context_options* options, kva_context** context) {
   return guarded([&] {
     kva_context*& result = non_null("context", context);
-    const auto given = read_optional("options", options);
+    auto given = read_optional("options", options);
+    const auto engine = read_optional("vulkan", given.vulkan);
+    if (given.vulkan != nullptr) given.vulkan = &engine;
     auto created = std::make_unique<kva_context>();
     created->backend = create_backend(given);
     set_threads(*created, given.threads);

@@ -29,13 +29,23 @@ kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer)
   });
 }
 
+kva_status kva_import(kva_context* context, void* host, int64_t bytes, kva_buffer* buffer) {
+  return guarded([&] {
+    const Device& device = device_of(context);
+    kva_buffer& result = non_null("buffer", buffer);
+    require(host != nullptr, "host is null");
+    require(bytes > 0, "bytes is ", bytes, "; it must be at least 1");
+    result = device.import(host, bytes);
+  });
+}
+
 kva_status kva_release(kva_context* context, kva_buffer* buffer) {
   return guarded([&] {
     const Device& device = device_of(context);
     kva_buffer& given = non_null("buffer", buffer);
     require(given.handle == nullptr || given.memory == device.memory(), "buffer has memory kind ",
             given.memory, ", so it did not come from this context");
-    if (given.handle != nullptr) device.release(static_cast<std::byte*>(given.handle));
+    if (given.handle != nullptr) device.release(given.handle);
     given = {};
   });
 }
@@ -44,18 +54,20 @@ kva_status kva_copy(kva_context* context, const kva_buffer* from, const kva_buff
                     int64_t bytes, void* queue) {
   return guarded([&] {
     const Device& device = device_of(context, queue);
-    const Handles either{.memory = device.memory()};
+    const Handles either{.memory = device.memory(), .device = &device};
     const std::byte* source = address_of("from", non_null("from", from), either);
-    std::byte* target = address_of("to", non_null("to", to), either);
+    const std::byte* target = address_of("to", non_null("to", to), either);
     check_bytes(bytes);
     if (bytes == 0) return;
     require(source != nullptr && target != nullptr, source == nullptr ? "from" : "to",
             " has a null handle, but bytes is ", bytes);
     const auto [low, high] =
         std::minmax({reinterpret_cast<uintptr_t>(source), reinterpret_cast<uintptr_t>(target)});
-    require(high - low >= static_cast<uint64_t>(bytes),
+    // A Vulkan device has an address space of its own.
+    const bool comparable = from->memory == to->memory || device.memory() != KVA_MEMORY_VULKAN;
+    require(!comparable || high - low >= static_cast<uint64_t>(bytes),
             "to overlaps from; it needs memory of its own");
-    device.copy(target, source, bytes, queue);
+    device.copy(*from, *to, bytes, queue);
   });
 }
 

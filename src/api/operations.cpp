@@ -85,7 +85,7 @@ class Workspace {
       context.workspace = context.backend->device().allocate(bytes);
       context.workspace_bytes = bytes;
     }
-    data_ = context.workspace.get();
+    data_ = context.backend->device().address(context.workspace.get());
   }
 
   std::byte* data_;

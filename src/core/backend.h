@@ -19,6 +19,12 @@ struct Target {
   int device = 0;
 };
 
+struct DeviceListing {
+  const char* name;
+  const char* unavailable = nullptr;
+  bool is_software = false;
+};
+
 // Decided once per call; sizing the workspace and running both read it.
 struct Plan {
   const char* engine = "";
@@ -69,7 +75,7 @@ class Backend {
     return host;
   }
   [[nodiscard]] Handles handles(bool required = true) const {
-    return {required, device().memory(), device().reads_host_memory()};
+    return {required, device().memory(), device().reads_host_memory(), &device()};
   }
   // What a context allocates when a call needs more workspace than it has.
   [[nodiscard]] virtual int64_t workspace_to_allocate(int64_t needed) const { return needed; }

@@ -15,17 +15,22 @@ constexpr std::align_val_t kAlignment{64};
 Device::Memory Device::allocate(int64_t bytes) const {
   void* memory = bytes == 0 ? nullptr : try_allocate(bytes);
   if (bytes != 0 && memory == nullptr) fail(KVA_OUT_OF_MEMORY, "no memory for ", bytes, " bytes");
-  return {static_cast<std::byte*>(memory), {this}};
+  return {memory, {this}};
 }
 
 void* Device::try_allocate(int64_t bytes) const {
   return operator new(bytes, kAlignment, std::nothrow);
 }
 
-void Device::release(std::byte* memory) const noexcept { operator delete(memory, kAlignment); }
+kva_buffer Device::import(void* /*host*/, int64_t /*bytes*/) const {
+  fail(KVA_UNSUPPORTED, "only a Vulkan context imports memory");
+}
 
-void Device::copy(void* to, const void* from, int64_t bytes, void* /*queue*/) const {
-  std::memcpy(to, from, bytes);
+void Device::release(void* handle) const noexcept { operator delete(handle, kAlignment); }
+
+void Device::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes,
+                  void* /*queue*/) const {
+  std::memcpy(address(to.handle) + to.offset, address(from.handle) + from.offset, bytes);
 }
 
 void Device::check_queue(const void* queue) const {

@@ -13,9 +13,9 @@ class Device {
  public:
   struct Release {
     const Device* device;
-    void operator()(std::byte* memory) const { device->release(memory); }
+    void operator()(void* handle) const { device->release(handle); }
   };
-  using Memory = std::unique_ptr<std::byte, Release>;
+  using Memory = std::unique_ptr<void, Release>;  // holds a handle
 
   virtual ~Device() = default;
 
@@ -24,9 +24,18 @@ class Device {
 
   // Aligned for any operand, and left untouched.
   [[nodiscard]] Memory allocate(int64_t bytes) const;
-  virtual void release(std::byte* memory) const noexcept;
+  // Memory of the device's kind that is the host's range itself. Its handle is to be released.
+  [[nodiscard]] virtual kva_buffer import(void* host, int64_t bytes) const;
+  virtual void release(void* handle) const noexcept;
+  [[nodiscard]] kva_buffer at(const Memory& owned, int64_t offset = 0) const {
+    return {memory(), owned.get(), offset};
+  }
+  // Where kernels find a handle's first byte.
+  [[nodiscard]] virtual std::byte* address(void* handle) const {
+    return static_cast<std::byte*>(handle);
+  }
   // After the queue's earlier work. It has finished when it returns.
-  virtual void copy(void* to, const void* from, int64_t bytes, void* queue) const;
+  virtual void copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const;
 
   virtual void check_queue(const void* queue) const;
   [[nodiscard]] virtual void* create_queue() const { return nullptr; }

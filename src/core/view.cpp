@@ -1,5 +1,6 @@
 #include "core/view.h"
 
+#include "core/device.h"
 #include "core/error.h"
 #include "core/integers.h"
 
@@ -81,12 +82,14 @@ std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handle
   if (buffer.memory != handles.memory &&
       !(buffer.memory == KVA_MEMORY_HOST && (handles.host_too || absent))) {
     fail(KVA_UNSUPPORTED, name, " has memory kind ", buffer.memory, ", but this context takes ",
-         handles.memory == KVA_MEMORY_HOST ? "KVA_MEMORY_HOST" : "KVA_MEMORY_DEVICE");
+         std::array{"KVA_MEMORY_HOST", "KVA_MEMORY_DEVICE", "KVA_MEMORY_VULKAN"}[handles.memory]);
   }
   require(buffer.offset >= 0 && buffer.offset <= kMaxMagnitude, name, " has offset ", buffer.offset,
           "; it must be from 0 to 2^59");
   if (absent) return nullptr;
-  return static_cast<std::byte*>(buffer.handle) + buffer.offset;
+  return (buffer.memory == KVA_MEMORY_HOST ? static_cast<std::byte*>(buffer.handle)
+                                           : handles.device->address(buffer.handle)) +
+         buffer.offset;
 }
 
 View view_of(const char* name, const kva_tensor& tensor, Handles handles) {

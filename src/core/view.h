@@ -9,12 +9,15 @@
 
 namespace kvattn {
 
+class Device;
+
 // What a call asks of its operands' memory.
 struct Handles {
   // Planning looks at shapes alone, so it accepts operands that have no memory yet.
   bool required = true;
   kva_memory memory = KVA_MEMORY_HOST;
   bool host_too = true;
+  const Device* device = nullptr;  // turns its kind of handle into an address
 };
 
 struct Shape {

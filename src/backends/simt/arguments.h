@@ -1,156 +1,23 @@
-// What the host hands to kernels, by value.
+// The arguments of the CUDA and HIP kernels, and the kernels' numbers.
 #pragma once
 
-#include <bit>
-
+#include "backends/gpu/arguments.h"
 #include "backends/simt/tilings.h"
-#include "formats/format.h"
-#include "formats/rotation.h"
 
 namespace kvattn::simt {
 
-// A tensor on the device. Every row starts at an even address.
-struct Operand {
-  std::byte* data;  // null if absent
-  int64_t batch_stride, head_stride, token_stride;
-  kva_format format;
-  int size;
+// NOLINTBEGIN(misc-unused-using-decls): the kernels use them.
+using gpu::BlockShape, gpu::Cache, gpu::Codec, gpu::Destination, gpu::Fault, gpu::Indices;
+using gpu::CheckArguments, gpu::ConvertArguments, gpu::MergePartsArguments;
+using gpu::Items, gpu::Operand, gpu::Refusal, gpu::RowRange, gpu::Sequences;
+using gpu::kSlotHeader, gpu::kUnit, gpu::kUtilityThreads, gpu::MergeSplitsArguments;
+// NOLINTEND(misc-unused-using-decls)
 
-  [[nodiscard]] constexpr int64_t offset(int64_t batch, int64_t head, int64_t token) const {
-    return batch * batch_stride + head * head_stride + token * token_stride;
-  }
-  [[nodiscard]] constexpr std::byte* row(int64_t batch, int64_t head, int64_t token) const {
-    return data + offset(batch, head, token);
-  }
-};
-
-// Where the bytes of a unit lie in a block format. All are fetched by the same few instructions.
-struct BlockShape {
-  int bytes;
-  int unit_bits;  // a block has 2^unit_bits units
-  // Unit u of a block has its low bits within the 8 bytes at low + (u * low_step & low_mask), and
-  // its high bits in the byte at high + u.
-  int low, low_step, low_mask, high;
-};
-
-constexpr BlockShape shape_of(const Format& format) {
-  const bool split = format.low.packing == Packing::split_halves;
-  return {
-      format.block_bytes(), std::countr_zero(static_cast<unsigned>(format.block_values / kUnit)),
-      format.low.offset,    split ? 8 : format.low.bits,
-      split ? 8 : ~7,       format.high.offset};
-}
-
-struct Cache : Operand {
-  BlockShape block;
-  int groups_per_head;
-  int row_bytes;
-  int alignment;  // of every row, up to 16
-};
-
-struct Indices {
-  const std::byte* data;  // null if absent
-  int width;
-};
-
-struct Sequences {
-  Indices key_lengths, query_positions, key_positions, block_table;
-  int keys;  // the most
-  int page_tokens, table_width;
-};
-
-struct Destination {
-  Operand output, log_sum_exp, sinks;
-};
-
-// An item is up to item_rows rows of one group of heads. A row is a (query, head) pair.
-struct Items {
-  int64_t first;  // of this launch
-  int count;
-  int batches, groups, group_size, queries;
-  int item_rows, items_per_group;
-  // An item's keys are cut into splits, which run side by side. Each has a slot in the workspace.
-  int splits;
-  float* slots;  // [split][item][row]: the peak, the total, and the mean of V under those weights
-};
-inline constexpr int kSlotHeader = 2;
-
-// A word on the device that an earlier kernel sets if it finds a fault in a call's data. Null if
-// the call has nothing to check.
-using Refusal = int32_t*;
-
-struct AttentionArguments {
-  Operand q, mask, logit_offsets;
-  Cache k, v;
-  Destination destination;
-  Sequences sequences;
-  Items items;
-  // Each split is cut into passes, which are launched in turn and carry the slot's result along.
-  int pass, passes;
-  int mask_batches, mask_heads;
-  int64_t window_left, window_right;
-  float scale, softcap, alibi_max_bias;
+struct AttentionArguments : gpu::AttentionArguments {
   int staged_row_bytes;
-  bool values_in_keys;  // each row of V is the start of K's
-  Refusal refusal;
 };
 
-struct MergeSplitsArguments {
-  Items items;
-  Destination destination;
-  Refusal refusal;
-};
-
-struct RowRange {
-  int64_t first;  // of this launch, counting [batch][token][head]
-  int64_t heads, tokens;
-};
-
-inline constexpr int kMaxMergeParts = 32;  // what fits in a launch's 4 KiB of arguments
-
-struct MergePartsArguments {
-  RowRange rows;
-  int count;
-  std::array<Operand, kMaxMergeParts> outputs, log_sum_exps;
-  Destination destination;
-};
-
-// The first fault since the last synchronisation.
-struct Fault {
-  enum Kind : int32_t { none, key_length, query_position, key_position, page, value };
-  Kind kind;
-  kva_format format;  // that a value was to be encoded in
-  int64_t batch, head, token, index;
-  int64_t found, limit;  // a value is found as the bits of an f32
-};
-
-struct CheckArguments {
-  Sequences sequences;
-  int first_batch;
-  int64_t pages, max_position;
-  Fault* fault;
-  Refusal refusal;
-};
-
-// A format, with its tables where a kernel can reach them.
-struct Codec {
-  Format format;
-  int level_count;
-  std::array<float, 16> levels, thresholds;
-};
-
-struct ConvertArguments {
-  Operand from, to;
-  Codec from_codec, to_codec;
-  RowRange rows;
-  int runs_per_row;
-  bool rotates;
-  turbo::Signs before, after;  // of the rotation, or of a turbo format's encoder
-  Fault* fault;                // if set, nothing is written: the kernel only looks for faults
-  Refusal refusal;
-};
-
-// Kernels are numbered: first the tilings, then these.
+// First the tilings, then the utilities in their order.
 enum Kernel : int {
   kMergeSplits = kTilings.size(),
   kMergeParts,
@@ -158,7 +25,6 @@ enum Kernel : int {
   kConvert,
   kKernelCount,
 };
-inline constexpr int kUtilityThreads = kRotationValues;
 inline constexpr int kUtilitySharedBytes = 3 * kUtilityThreads * 4;
 
 }  // namespace kvattn::simt

@@ -5,10 +5,10 @@
 
 #include <deque>
 
-#include "backends/simt/attention.h"
-#include "backends/simt/known_answer.h"
+#include "backends/gpu/backend.h"
+#include "backends/gpu/known_answer.h"
+#include "backends/simt/device.h"
 #include "backends/simt/modules.h"
-#include "backends/simt/rows.h"
 #include "core/error.h"
 
 namespace kvattn::simt {
@@ -25,6 +25,43 @@ constexpr std::array<Variant, 6> kVariants{{{KVA_BACKEND_CUDA, Family::mma},
                                             {KVA_BACKEND_HIP, Family::wmma12},
                                             {KVA_BACKEND_HIP, Family::mfma},
                                             {KVA_BACKEND_HIP, Family::tiled}}};
+
+// Which kernels have passed their check on one device, for all its contexts.
+class KnownAnswers {
+ public:
+  // Only the first question about a kernel and a format takes time, or allocates.
+  bool passes(const Gpu& gpu, int kernel, const Problem& wanted) {
+    const Record formats =
+        1U << index_of(*wanted.k.format) | 1U << (kFormats.size() + index_of(*wanted.v.format));
+    std::atomic<Record>& record = records_[kernel];
+    const auto is_settled = [&] {
+      return (record & kFailed) != 0 || (record & formats) == formats;
+    };
+    if (!is_settled()) {
+      const std::lock_guard guard(lock_);
+      if (!is_settled()) {
+        const bool right =
+            gpu::answers_rightly(gpu, gpu.describe(kernel, wanted), wanted, gpu.facts().name.data(),
+                                 name_of(kTilings[kernel].family));
+        record |= right ? formats : kFailed;
+        if (!right) ++failures_;
+      }
+    }
+    return (record & kFailed) == 0;
+  }
+
+  [[nodiscard]] int failures() const { return failures_; }
+
+ private:
+  // A bit for each format that has passed as K, and one for each as V.
+  using Record = uint32_t;
+  static constexpr Record kFailed = 1U << 31;
+  static_assert(2 * kFormats.size() < 32);
+
+  std::mutex lock_;
+  std::array<std::atomic<Record>, kTilings.size()> records_{};
+  std::atomic<int> failures_{0};
+};
 
 struct KnownDevice {
   DeviceFacts facts{};
@@ -89,7 +126,7 @@ Family choose_family(const kva_context_options& options, const KnownDevice& devi
   fail(KVA_INVALID_ARGUMENT, "variant is '", options.variant, "'; choose from ", choices);
 }
 
-class Simt final : public Backend {
+class Simt final : public gpu::GpuBackend {
  public:
   Simt(const kva_context_options& options, Vendor& vendor, KnownDevice& device)
       : family_(choose_family(options, device)),
@@ -99,43 +136,20 @@ class Simt final : public Backend {
 
   [[nodiscard]] Target target() const override { return target_; }
   [[nodiscard]] const char* device_name() const override { return gpu_.facts().name.data(); }
-  [[nodiscard]] int threads_for(int /*requested*/) const override { return 1; }
-  [[nodiscard]] const Device& device() const override { return gpu_; }
-  // It never moves, so captured calls stay valid.
-  [[nodiscard]] int64_t workspace_to_allocate(int64_t /*needed*/) const override {
-    return kMaxWorkspaceBytes;
-  }
+  [[nodiscard]] const Gpu& device() const override { return gpu_; }
   [[nodiscard]] int disabled_kernels() const override { return answers_.failures(); }
 
   [[nodiscard]] Plan plan(const Problem& problem, int /*threads*/) const override {
-    require_supported(problem);
+    gpu::require_supported(problem);
     for (int kernel = 0; const Tiling& tiling : kTilings) {
       const bool allowed =
           tiling.family == Family::tiled || (tiling.family == family_ && !problem.exact);
-      if (allowed && suits(tiling, problem, gpu_.facts()) && answers_.passes(gpu_, kernel, problem))
-        return plan_attention(gpu_, problem, kernel);
+      if (allowed && gpu_.suits(tiling, problem) && answers_.passes(gpu_, kernel, problem))
+        return gpu::plan_attention(gpu_, problem, gpu_.describe(kernel, problem));
       ++kernel;
     }
     fail(KVA_UNSUPPORTED, "no kernel for this call both fits ", device_name(),
          " and has passed its check");
-  }
-
-  void prepare(const Plan& /*plan*/) const override {}
-
-  Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const override {
-    return launch_attention(gpu_, problem, plan, how);
-  }
-
-  void encode(const View& values, const View& cache, void* queue) const override {
-    launch_convert(gpu_, values, cache, {}, queue);
-  }
-  void convert(const View& from, const View& to, std::optional<Direction> rotation,
-               void* queue) const override {
-    launch_convert(gpu_, from, to, rotation, queue);
-  }
-  void merge(const Parts& parts, const kvattn::Destination& destination,
-             void* queue) const override {
-    launch_merge(gpu_, parts, destination, queue);
   }
 
  private:
@@ -146,6 +160,16 @@ class Simt final : public Backend {
 };
 
 }  // namespace
+
+int device_count(kva_backend backend) {
+  return static_cast<int>(vendor_of(backend).devices.size());
+}
+
+DeviceListing list_device(kva_backend backend, int index) {
+  const KnownDevice& device = vendor_of(backend).devices[index];
+  return {device.facts.name.data(),
+          device.unavailable.empty() ? nullptr : device.unavailable.c_str()};
+}
 
 int target_count() { return kVariants.size(); }
 

@@ -5,6 +5,9 @@
 
 namespace kvattn::simt {
 
+int device_count(kva_backend backend);
+DeviceListing list_device(kva_backend backend, int index);
+
 int target_count();
 Target target(int index);
 

@@ -16,7 +16,6 @@ constexpr const char* name_of(Family family) {
 }
 
 inline constexpr int kBlock = 16;  // products are of square blocks with this side
-inline constexpr int kUnit = 8;    // a thread decodes this many neighbouring values at a time
 inline constexpr int kRowTermsBytes = 48;
 
 // A group of threads attends for rows() rows, a tile of keys at a time. Its waves lie along three

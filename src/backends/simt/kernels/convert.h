@@ -20,7 +20,7 @@ class Convert {
     const bool exists = index < call.from.size;
     float value =
         exists ? decode(call.from_codec, call.from.row(at.batch, at.head, at.token), index) : 0;
-    if (call.rotates) value = rotated(call, value);
+    if (call.rotates != 0) value = rotated(call, value);
 
     const Format& format = call.to_codec.format;
     std::byte* row = call.to.row(at.batch, at.head, at.token);

@@ -53,7 +53,7 @@ class Tiles {
 
   KVATTN_DEVICE void request_keys(int tile) { fetcher_.request(call_, place_, keys_, span_, tile); }
   KVATTN_DEVICE void request_values(int tile) {
-    if (!call_.values_in_keys) fetcher_.request(call_, place_, values_, span_, tile);
+    if (call_.values_in_keys == 0) fetcher_.request(call_, place_, values_, span_, tile);
   }
 
   // Each of these decodes what was last requested, and ends with a barrier.

@@ -1,10 +1,10 @@
 // Views as kernels take them. These throw for what a GPU cannot address.
 #pragma once
 
-#include "backends/simt/arguments.h"
+#include "backends/gpu/arguments.h"
 #include "core/partial.h"
 
-namespace kvattn::simt {
+namespace kvattn::gpu {
 
 // Kernels count rows and keys in 32 bits, with room to round them up.
 int small(const char* name, int64_t count);
@@ -16,4 +16,4 @@ Operand operand_of(const View& view);
 Indices indices_of(const IndexView& view);
 Destination destination_of(const kvattn::Destination& views);
 
-}  // namespace kvattn::simt
+}  // namespace kvattn::gpu

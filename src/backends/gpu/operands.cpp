@@ -1,8 +1,8 @@
-#include "backends/simt/operands.h"
+#include "backends/gpu/operands.h"
 
 #include "core/error.h"
 
-namespace kvattn::simt {
+namespace kvattn::gpu {
 
 int small(const char* name, int64_t count) {
   if (count > 1 << 30) fail(KVA_UNSUPPORTED, name, " is ", count, "; on a GPU the limit is 2^30");
@@ -39,4 +39,4 @@ Destination destination_of(const kvattn::Destination& views) {
   return {operand_of(views.output), operand_of(views.log_sum_exp), operand_of(views.sinks)};
 }
 
-}  // namespace kvattn::simt
+}  // namespace kvattn::gpu

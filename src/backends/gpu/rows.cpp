@@ -1,21 +1,23 @@
-#include "backends/simt/rows.h"
+#include "backends/gpu/rows.h"
 
-#include "backends/simt/operands.h"
+#include "backends/gpu/operands.h"
 #include "core/error.h"
+#include "core/integers.h"
 
-namespace kvattn::simt {
+namespace kvattn::gpu {
 namespace {
 
-// AMD counts a launch's threads in 32 bits.
-constexpr int64_t kMaxLaunchGroups = 1 << 23;
-
 template <class Arguments>
-void launch_rows(const Gpu& gpu, Kernel kernel, Arguments call, const Shape& shape,
+void launch_rows(const Gpu& gpu, Utility kernel, Arguments call, const Shape& shape,
                  int64_t groups_per_row, void* queue) {
-  const int64_t step = kMaxLaunchGroups / groups_per_row;
+  const int64_t step = gpu.max_groups() / groups_per_row;
+  if (step == 0) {
+    fail(KVA_UNSUPPORTED, "rows have size ", shape.size, "; on this GPU the limit is ",
+         gpu.max_groups() * kUtilityThreads);
+  }
   for (int64_t first = 0; first < shape.rows(); first += step) {
     call.rows = {first, shape.heads, shape.tokens};
-    gpu.launch_utility(kernel, std::min(step, shape.rows() - first) * groups_per_row, call, queue);
+    gpu.launch(kernel, std::min(step, shape.rows() - first) * groups_per_row, call, queue);
   }
 }
 
@@ -32,21 +34,21 @@ void launch_convert(const Gpu& gpu, const View& from, const View& to,
                     std::optional<Direction> rotation, void* queue) {
   if (from.rows() * from.size == 0) return;
   const bool inverse = rotation == Direction::inverse;
-  ConvertArguments call{.from = operand_of(from),
-                        .to = operand_of(to),
-                        .from_codec = codec_of(*from.format),
-                        .to_codec = codec_of(*to.format),
-                        .runs_per_row = static_cast<int>(ceil_div(from.size, kUtilityThreads)),
-                        .rotates = rotation.has_value(),
-                        .before = inverse ? turbo::kS2 : turbo::kS1,
-                        .after = inverse ? turbo::kS1 : turbo::kS2};
+  const Conversion conversion{
+      .from = operand_of(from),
+      .to = operand_of(to),
+      .runs_per_row = static_cast<int>(ceil_div(from.size, kUtilityThreads)),
+      .rotates = rotation ? 1 : 0,
+      .before = inverse ? turbo::kS2 : turbo::kS1,
+      .after = inverse ? turbo::kS1 : turbo::kS2};
+  ConvertArguments call{conversion, codec_of(*from.format), codec_of(*to.format)};
   if (!to.format->is_float()) {
     call.refusal = gpu.new_refusal(queue);
     call.fault = gpu.fault();
-    launch_rows(gpu, kConvert, call, from, call.runs_per_row, queue);
+    launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, queue);
     call.fault = nullptr;
   }
-  launch_rows(gpu, kConvert, call, from, call.runs_per_row, queue);
+  launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, queue);
 }
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,
@@ -61,7 +63,7 @@ void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination&
     call.outputs[part] = operand_of(parts.output(part));
     call.log_sum_exps[part] = operand_of(parts.log_sum_exp(part));
   }
-  launch_rows(gpu, kMergeParts, call, destination.output, 1, queue);
+  launch_rows(gpu, Utility::merge_parts, call, destination.output, 1, queue);
 }
 
-}  // namespace kvattn::simt
+}  // namespace kvattn::gpu

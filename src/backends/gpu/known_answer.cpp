@@ -1,27 +1,28 @@
-#include "backends/simt/known_answer.h"
+#include "backends/gpu/known_answer.h"
 
 #include <cstdio>
+#include <numeric>
 #include <random>
 
-#include "backends/simt/attention.h"
 #include "core/error.h"
 #include "formats/codec.h"
 #include "reference/reference.h"
 
-namespace kvattn::simt {
+namespace kvattn::gpu {
 namespace {
 
-// All of a tiling's rows against keys in an open tile, a mixed one and a part of one. Decode
+// All of a kernel's rows against keys in an open tile, a mixed one and a part of one. Decode
 // has enough keys to be split and merged.
 class Question {
  public:
-  Question(const Tiling& tiling, const Problem& like) {
-    const int64_t queries = tiling.rows() / 4;
-    const int64_t keys = (tiling.is_decode() ? kLeastSplitKeys : 2 * tiling.keys) + queries - 3;
-    attention_.q = add(formats::f32, 4, queries, like.k.size);
+  Question(const AttentionKernel& kernel, const Problem& like) {
+    const int64_t heads = std::gcd(kernel.rows, 4);
+    const int64_t queries = kernel.rows / heads;
+    const int64_t keys = (kernel.is_decode ? kLeastSplitKeys : 2 * kernel.keys) + queries + 1;
+    attention_.q = add(formats::f32, heads, queries, like.k.size);
     attention_.k = add(*like.k.format, 1, keys, like.k.size);
     attention_.v = add(*like.v.format, 1, keys, like.v.size);
-    attention_.output = add(formats::f32, 4, queries, like.v.size);
+    attention_.output = add(formats::f32, heads, queries, like.v.size);
     attention_.scale = kva_usual_scale(like.k.size);
     attention_.window = KVA_WINDOW_CAUSAL;
   }
@@ -33,7 +34,7 @@ class Question {
     return output_in(memory);
   }
 
-  [[nodiscard]] std::vector<float> answer(const Gpu& gpu, int kernel) const {
+  [[nodiscard]] std::vector<float> answer(const Gpu& gpu, const AttentionKernel& kernel) const {
     // On a queue of its own, since the caller's may be busy.
     const auto destroy = [&](void* queue) noexcept {
       try {
@@ -44,13 +45,14 @@ class Question {
     };
     const std::unique_ptr<void, decltype(destroy)> queue(gpu.create_queue(), destroy);
     const Device::Memory operands = gpu.allocate(std::ssize(bytes_));
-    const Problem problem = over(operands.get());
+    const Problem problem = over(gpu.address(operands.get()));
     const Plan plan = plan_attention(gpu, problem, kernel);
     const Device::Memory workspace = gpu.allocate(plan.workspace_bytes);
     std::vector<std::byte> memory = bytes_;
-    gpu.copy(operands.get(), memory.data(), std::ssize(memory), queue.get());
-    launch_attention(gpu, problem, plan, {workspace.get(), queue.get()});
-    gpu.copy(memory.data(), operands.get(), std::ssize(memory), queue.get());
+    const kva_buffer host{.handle = memory.data()};
+    gpu.copy(host, gpu.at(operands), std::ssize(memory), queue.get());
+    launch_attention(gpu, problem, plan, {gpu.address(workspace.get()), queue.get()});
+    gpu.copy(gpu.at(operands), host, std::ssize(memory), queue.get());
     return output_in(memory);
   }
 
@@ -85,8 +87,8 @@ class Question {
   kva_attention attention_{};
 };
 
-double error_of(const Gpu& gpu, int kernel, const Problem& like) {
-  const Question question(kTilings[kernel], like);
+double error_of(const Gpu& gpu, const AttentionKernel& kernel, const Problem& like) {
+  const Question question(kernel, like);
   const std::vector<float> expected = question.expected();
   const std::vector<float> answer = question.answer(gpu, kernel);
   double difference = 0;
@@ -100,30 +102,17 @@ double error_of(const Gpu& gpu, int kernel, const Problem& like) {
 
 }  // namespace
 
-bool KnownAnswers::passes(const Gpu& gpu, int kernel, const Problem& wanted) {
-  const Record formats =
-      1U << index_of(*wanted.k.format) | 1U << (kFormats.size() + index_of(*wanted.v.format));
-  std::atomic<Record>& record = records_[kernel];
-  const auto is_settled = [&] { return (record & kFailed) != 0 || (record & formats) == formats; };
-  if (!is_settled()) {
-    const std::lock_guard guard(lock_);
-    if (!is_settled()) {
-      const Tiling& tiling = kTilings[kernel];
-      const double error = error_of(gpu, kernel, wanted);
-      const bool right = error <= (tiling.in_halves() ? 1e-5 : 1e-10);
-      record |= right ? formats : kFailed;
-      if (!right) {
-        ++failures_;
-        std::fprintf(stderr,
-                     "kvattn: on %s, the %s kernel for %d rows of size %d is disabled: with K in "
-                     "%s and V in %s it answered a known problem with an error of %.1e. Please "
-                     "report this, with the output of `make gpu-check`.\n",
-                     gpu.facts().name.data(), name_of(tiling.family), tiling.rows(), tiling.size,
-                     wanted.k.format->name, wanted.v.format->name, error);
-      }
-    }
-  }
-  return (record & kFailed) == 0;
+bool answers_rightly(const Gpu& gpu, const AttentionKernel& kernel, const Problem& like,
+                     const char* device_name, const char* variant) {
+  const double error = error_of(gpu, kernel, like);
+  if (error <= (kernel.key_arithmetic == std::string_view("f32") ? 1e-10 : 1e-5)) return true;
+  std::fprintf(stderr,
+               "kvattn: on %s, the %s kernel for %d rows of size %d is disabled: with K in %s and "
+               "V in %s it answered a known problem with an error of %.1e. Please report this, "
+               "with the output of `make gpu-check`.\n",
+               device_name, variant, kernel.rows, kernel.size, like.k.format->name,
+               like.v.format->name, error);
+  return false;
 }
 
-}  // namespace kvattn::simt
+}  // namespace kvattn::gpu

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "backends/simt/gpu.h"
+#include "backends/gpu/gpu.h"
 #include "core/merge.h"
 
-namespace kvattn::simt {
+namespace kvattn::gpu {
 
 // To a block format, it first looks for values that cannot be encoded.
 void launch_convert(const Gpu& gpu, const View& from, const View& to,
@@ -15,4 +15,4 @@ void launch_convert(const Gpu& gpu, const View& from, const View& to,
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,
                   void* queue);
 
-}  // namespace kvattn::simt
+}  // namespace kvattn::gpu

@@ -1,0 +1,41 @@
+// What every GPU's backend does alike. Each adds its device, and its choice of a kernel.
+#pragma once
+
+#include "backends/gpu/attention.h"
+#include "backends/gpu/rows.h"
+
+namespace kvattn::gpu {
+
+class GpuBackend : public Backend {
+ public:
+  [[nodiscard]] const Gpu& device() const override = 0;
+
+  [[nodiscard]] int threads_for(int /*requested*/) const final { return 1; }
+  // It never moves, so captured calls stay valid.
+  [[nodiscard]] int64_t workspace_to_allocate(int64_t /*needed*/) const final {
+    return kMaxWorkspaceBytes;
+  }
+
+  void prepare(const Plan& /*plan*/) const final {}
+
+  Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const final {
+    const Outcome outcome = launch_attention(device(), problem, plan, how);
+    device().flush(how.queue);
+    return outcome;
+  }
+
+  void encode(const View& values, const View& cache, void* queue) const final {
+    convert(values, cache, {}, queue);
+  }
+  void convert(const View& from, const View& to, std::optional<Direction> rotation,
+               void* queue) const final {
+    launch_convert(device(), from, to, rotation, queue);
+    device().flush(queue);
+  }
+  void merge(const Parts& parts, const kvattn::Destination& destination, void* queue) const final {
+    launch_merge(device(), parts, destination, queue);
+    device().flush(queue);
+  }
+};
+
+}  // namespace kvattn::gpu

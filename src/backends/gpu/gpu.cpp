@@ -1,0 +1,55 @@
+#include "backends/gpu/gpu.h"
+
+#include "core/convert.h"
+#include "core/error.h"
+#include "core/problem.h"
+
+namespace kvattn::gpu {
+namespace {
+
+// With the message that the host would have given.
+void throw_for(const Fault& fault) {
+  switch (fault.kind) {
+    case Fault::none: return;
+    case Fault::key_length:
+      return check_key_length(fault.batch, fault.found, fault.limit,
+                              "k holds or block_table spans");
+    case Fault::query_position: return check_position("query_positions", fault.batch, fault.found);
+    case Fault::key_position: return check_position("key_positions", fault.batch, fault.found);
+    case Fault::page: return check_page(fault.batch, fault.token, fault.found, fault.limit + 1);
+    case Fault::value:
+      refuse_to_encode(format_of("cache", fault.format),
+                       std::bit_cast<float>(static_cast<uint32_t>(fault.found)),
+                       {fault.batch, fault.head, fault.token}, fault.index);
+  }
+}
+
+}  // namespace
+
+void Gpu::open_log() {
+  log_ = allocate(sizeof(Fault) + kRefusals * sizeof(int32_t));
+  log_address_ = address(log_.get());
+  clear(at(log_), sizeof(Fault), nullptr);
+  finish(nullptr);
+}
+
+void Gpu::synchronize(void* queue) const {
+  finish(queue);
+  if (refusals_taken_ == 0) return;
+  const std::lock_guard guard(fault_lock_);
+  Fault found{};
+  copy(at(log_), {.handle = &found}, sizeof found, queue);
+  if (found.kind == Fault::none) return;
+  clear(at(log_), sizeof found, queue);
+  finish(queue);
+  throw_for(found);
+}
+
+Refusal Gpu::new_refusal(void* queue) const {
+  const auto offset =
+      static_cast<int64_t>(sizeof(Fault) + refusals_taken_++ % kRefusals * sizeof(int32_t));
+  clear(at(log_, offset), sizeof(int32_t), queue);
+  return reinterpret_cast<Refusal>(log_address_ + offset);
+}
+
+}  // namespace kvattn::gpu

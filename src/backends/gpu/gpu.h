@@ -1,0 +1,53 @@
+// One GPU, for one context, as the code that plans and launches sees it.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "backends/gpu/arguments.h"
+#include "core/device.h"
+
+namespace kvattn::gpu {
+
+class Gpu : public Device {
+ public:
+  void check_queue(const void* /*queue*/) const override {}
+  void synchronize(void* queue) const final;
+
+  // In one launch.
+  [[nodiscard]] virtual int64_t max_groups() const = 0;
+  virtual void launch(int kernel, int groups, const AttentionArguments& call,
+                      void* queue) const = 0;
+  template <class Arguments>
+  void launch(Utility kernel, int64_t groups, const Arguments& arguments, void* queue) const {
+    static_assert(sizeof arguments <= kMaxArgumentBytes);
+    launch_utility(kernel, static_cast<int>(groups), &arguments, sizeof arguments, queue);
+  }
+  // Starts the work that launches have held back.
+  virtual void flush(void* /*queue*/) const {}
+
+  [[nodiscard]] Fault* fault() const { return reinterpret_cast<Fault*>(log_address_); }
+  // For one call. The queue clears it first, so a captured call starts afresh each time.
+  [[nodiscard]] Refusal new_refusal(void* queue) const;
+
+ protected:
+  // For a derived class's constructor and destructor.
+  void open_log();
+  void close_log() { log_.reset(); }
+
+ private:
+  // Taken in turn. Two calls share one only if they are this many checked calls apart.
+  static constexpr int kRefusals = 4096;
+
+  virtual void launch_utility(Utility kernel, int groups, const void* arguments, size_t bytes,
+                              void* queue) const = 0;
+  virtual void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const = 0;
+  virtual void finish(void* queue) const = 0;
+
+  Memory log_;  // a Fault, then the refusals
+  std::byte* log_address_ = nullptr;
+  mutable std::atomic<unsigned> refusals_taken_{0};
+  mutable std::mutex fault_lock_;
+};
+
+}  // namespace kvattn::gpu

@@ -1,0 +1,158 @@
+#include "backends/simt/device.h"
+
+#include <cstdio>
+
+#include "core/error.h"
+
+namespace kvattn::simt {
+namespace {
+
+static_assert(std::ranges::max(kTilings, {}, &Tiling::size).size == gpu::kMaxSize);
+static_assert(kBlock == gpu::kMaxDecodeRows);
+
+int staging_stride(int64_t key_bytes, int64_t value_bytes) {
+  return staged_row_bytes(static_cast<int>(std::max(key_bytes, value_bytes)));
+}
+
+int shared_bytes(const Tiling& tiling, int stride) {
+  return SharedLayout(tiling).staging + (tiling.stages() ? tiling.keys * stride : 0);
+}
+
+int shared_bytes(const Tiling& tiling, const Problem& problem) {
+  return shared_bytes(tiling, staging_stride(problem.k.row_bytes(), problem.v.row_bytes()));
+}
+
+const char* kernel_name(int kernel) {
+  static const auto names = [] {
+    std::array<std::array<char, 32>, kTilings.size()> all{};
+    for (size_t i = 0; i < all.size(); ++i) {
+      std::snprintf(all[i].data(), all[i].size(), "%s-%dx%d",
+                    kTilings[i].is_decode() ? "decode" : "prefill", kTilings[i].rows(),
+                    kTilings[i].keys);
+    }
+    return all;
+  }();
+  return names[kernel].data();
+}
+
+std::byte* pointer_to(const kva_buffer& buffer) {
+  return static_cast<std::byte*>(buffer.handle) + buffer.offset;
+}
+
+}  // namespace
+
+// The calling thread's current device stays as it was.
+template <class Call>
+void Gpu::on_device(const char* doing, Call call) const {
+  int previous = ordinal_;
+  Driver::Code code = driver_.select(ordinal_, &previous);
+  if (code == 0) code = call();
+  if (previous != ordinal_) driver_.select(previous, &previous);
+  if (code != 0)
+    fail(KVA_DEVICE_ERROR, driver_.name(), " device ", ordinal_, " failed to ", doing, ": ",
+         driver_.explain(code));
+}
+
+Gpu::Gpu(Driver& driver, int ordinal, const DeviceFacts& facts)
+    : driver_(driver), ordinal_(ordinal), facts_(facts) {
+  open_log();
+}
+
+void* Gpu::try_allocate(int64_t bytes) const {
+  void* memory = nullptr;
+  on_device("allocate", [&] { return driver_.allocate(bytes, &memory); });
+  return memory;
+}
+
+void Gpu::release(void* handle) const noexcept {
+  try {
+    on_device("free", [&] { return driver_.release(handle); });
+  } catch (const std::exception&) {
+    // The device has failed or the runtime has shut down, and the memory has gone with it.
+  }
+}
+
+void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const {
+  on_device("copy", [&] {
+    const Driver::Code code = driver_.copy(pointer_to(to), pointer_to(from), bytes, queue);
+    return code != 0 ? code : driver_.synchronize(queue);
+  });
+}
+
+void* Gpu::create_queue() const {
+  void* queue = nullptr;
+  on_device("create a queue", [&] { return driver_.create_queue(&queue); });
+  return queue;
+}
+
+void Gpu::destroy_queue(void* queue) const {
+  on_device("destroy a queue", [&] { return driver_.destroy_queue(queue); });
+}
+
+void Gpu::wait(void* queue, void* event) const {
+  on_device("wait for an event", [&] { return driver_.wait(queue, event); });
+}
+
+void Gpu::signal(void* queue, void* event) const {
+  on_device("signal an event", [&] { return driver_.signal(queue, event); });
+}
+
+void Gpu::finish(void* queue) const {
+  on_device("finish its work", [&] { return driver_.synchronize(queue); });
+}
+
+void Gpu::clear(const kva_buffer& buffer, int64_t bytes, void* queue) const {
+  on_device("clear memory", [&] { return driver_.clear(pointer_to(buffer), bytes, queue); });
+}
+
+bool Gpu::suits(const Tiling& tiling, const Problem& problem) const {
+  return tiling.size >= std::max(problem.k.size, problem.v.size) &&
+         tiling.is_decode() == (gpu::rows_per_group(problem) <= gpu::kMaxDecodeRows) &&
+         shared_bytes(tiling, problem) <= facts_.shared_bytes;
+}
+
+gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
+  const Tiling& tiling = kTilings[kernel];
+  Occupancy known = occupancies_[kernel];
+  if (const int bytes = shared_bytes(tiling, problem); known.shared_bytes != bytes) {
+    known.shared_bytes = bytes;
+    const Launch shape{kernel, 1, tiling.threads(), bytes};
+    on_device("load a kernel", [&] { return driver_.occupancy(shape, &known.groups); });
+    occupancies_[kernel] = known;
+  }
+  const char* arithmetic = tiling.in_halves() ? "f16" : "f32";
+  return {.number = kernel,
+          .name = kernel_name(kernel),
+          .key_arithmetic = arithmetic,
+          .value_arithmetic = arithmetic,
+          .is_decode = tiling.is_decode(),
+          .rows = tiling.rows(),
+          .keys = tiling.keys,
+          .size = tiling.size,
+          .span = tiling.span(),
+          .resident_groups = std::max(known.groups, 1) * facts_.units,
+          .launch_operations = facts_.units * (tiling.in_halves() ? gpu::kUnitMatrixOperations
+                                                                  : gpu::kUnitPlainOperations)};
+}
+
+void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call, void* queue) const {
+  const Tiling& tiling = kTilings[kernel];
+  const AttentionArguments staged{call, staging_stride(call.k.row_bytes, call.v.row_bytes)};
+  const Launch shape{kernel,           groups,
+                     tiling.threads(), shared_bytes(tiling, staged.staged_row_bytes),
+                     &staged,          sizeof staged};
+  on_device("launch a kernel", [&] { return driver_.launch(shape, queue); });
+}
+
+void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
+                         void* queue) const {
+  const Launch shape{kMergeSplits + static_cast<int>(kernel),
+                     groups,
+                     kUtilityThreads,
+                     kUtilitySharedBytes,
+                     arguments,
+                     bytes};
+  on_device("launch a kernel", [&] { return driver_.launch(shape, queue); });
+}
+
+}  // namespace kvattn::simt

@@ -1,0 +1,143 @@
+#include "backends/vulkan/gpu.h"
+
+namespace kvattn::vulkan {
+namespace {
+
+template <class Block>
+std::span<const std::byte> bytes_of(const Block& block) {
+  return std::as_bytes(std::span(&block, 1));
+}
+
+std::array<float, 16> levels_of(const gpu::Operand& cache) {
+  std::array<float, 16> levels{};
+  std::ranges::copy(format_of("cache", cache.format).levels, levels.begin());
+  return levels;
+}
+
+ShaderCodec for_shaders(const gpu::Codec& codec) {
+  return {vulkan::for_shaders(codec.format), codec.levels, codec.thresholds};
+}
+
+void require_no_recording(const void* queue, const char* what) {
+  require(queue == nullptr, "queue is a command buffer, which ", what,
+          "; submit it, wait for it, and pass null");
+}
+
+}  // namespace
+
+Gpu::Gpu(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {
+  try {
+    open_log();
+  } catch (...) {
+    close_log();
+    throw;
+  }
+}
+
+Gpu::~Gpu() { close_log(); }
+
+void* Gpu::keep(Allocation allocation) const {
+  void* handle = static_cast<VkBuffer>(*allocation.buffer);
+  const std::lock_guard guard(allocations_lock_);
+  allocations_.emplace(handle, std::move(allocation));
+  return handle;
+}
+
+// Shaders read whole words, so the buffer ends on one.
+void* Gpu::try_allocate(int64_t bytes) const {
+  if (bytes > round_down(facts().max_allocation, 4)) return nullptr;
+  try {
+    return keep(translated("allocate", [&] {
+      return vulkan::allocate(connection_->device, round_up(bytes, 4), Purpose::operands);
+    }));
+  } catch (const Error& error) {
+    if (error.status == KVA_OUT_OF_MEMORY) return nullptr;
+    throw;
+  }
+}
+
+kva_buffer Gpu::import(void* host, int64_t bytes) const {
+  const int64_t page = facts().import_alignment;
+  if (page == 0) {
+    fail(KVA_UNSUPPORTED, facts().name,
+         " cannot import host memory, which needs VK_EXT_external_memory_host");
+  }
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(host) % page);
+  if (const int64_t most = round_down(facts().max_allocation, page) - lead; bytes > most)
+    fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", facts().name, " imports at most ", most);
+  try {
+    std::byte* start = static_cast<std::byte*>(host) - lead;
+    return {memory(), keep(import_pages(connection_->device, start, round_up(lead + bytes, page))),
+            lead};
+  } catch (const vk::SystemError& error) {
+    fail(is_out_of_memory(error) ? KVA_OUT_OF_MEMORY : KVA_UNSUPPORTED, facts().name,
+         " could not import ", bytes, " bytes: ", error.what());
+  }
+}
+
+void Gpu::release(void* handle) const noexcept {
+  connection_->stream.settle();
+  const std::lock_guard guard(allocations_lock_);
+  allocations_.erase(handle);
+}
+
+std::byte* Gpu::address(void* handle) const {
+  if (handle == nullptr) return nullptr;
+  const LogicalDevice& device = connection_->device;
+  const vk::BufferDeviceAddressInfo buffer{.buffer = vk::Buffer(static_cast<VkBuffer>(handle))};
+  return std::bit_cast<std::byte*>(device.handle.getBufferAddress(buffer, device.dispatch));
+}
+
+// The size of an engine's buffer is not known.
+void Gpu::require_within(const char* name, const kva_buffer& buffer, int64_t bytes) const {
+  const std::lock_guard guard(allocations_lock_);
+  const auto found = allocations_.find(buffer.handle);
+  if (buffer.memory != memory() || found == allocations_.end()) return;
+  require(bytes <= found->second.bytes - buffer.offset, name, " has offset ", buffer.offset,
+          " and bytes is ", bytes, ", but its buffer has ", found->second.bytes);
+}
+
+void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const {
+  require_no_recording(queue, "a copy cannot wait for");
+  require_within("from", from, bytes);
+  require_within("to", to, bytes);
+  connection_->stream.copy(from, to, bytes);
+}
+
+void Gpu::check_queue(const void* queue) const {
+  require(queue == nullptr || connection_->device.is_lent, "queue is ", queue,
+          ", but only a context on an engine's device records into command buffers; pass null");
+}
+
+void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call, void* queue) const {
+  const AttentionBlock block{call, levels_of(call.k), levels_of(call.v)};
+  connection_->stream.dispatch(kernels().pipeline(kernel), groups, bytes_of(block), true, queue);
+}
+
+void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
+                         void* queue) const {
+  const vk::Pipeline pipeline = kernels().pipeline(kernel);
+  Stream& stream = connection_->stream;
+  if (kernel != gpu::Utility::convert) {
+    const std::span given(static_cast<const std::byte*>(arguments), bytes);
+    return stream.dispatch(pipeline, groups, given, kernel == gpu::Utility::merge_parts, queue);
+  }
+  const auto& call = *static_cast<const gpu::ConvertArguments*>(arguments);
+  const ConvertBlock block{call, for_shaders(call.from_codec), for_shaders(call.to_codec)};
+  stream.dispatch(pipeline, groups, bytes_of(block), groups == max_groups(), queue);
+}
+
+void Gpu::flush(void* queue) const {
+  if (queue == nullptr) connection_->stream.flush();
+}
+
+void Gpu::clear(const kva_buffer& buffer, int64_t bytes, void* queue) const {
+  connection_->stream.clear(buffer, bytes, queue);
+}
+
+void Gpu::finish(void* queue) const {
+  require_no_recording(queue, "kvattn cannot wait for");
+  connection_->stream.finish();
+}
+
+}  // namespace kvattn::vulkan

@@ -1,0 +1,135 @@
+#include "backends/vulkan/kernels.h"
+
+#include "backends/vulkan/disk_cache.h"
+
+namespace kvattn::vulkan {
+namespace {
+
+constexpr uint32_t kConstantCount = sizeof(Constants) / sizeof(int32_t);
+static_assert(std::has_unique_object_representations_v<Constants>);
+
+template <class T>
+std::string_view bytes_of(const T* data, size_t count) {
+  return {reinterpret_cast<const char*>(data), count * sizeof(T)};
+}
+
+// The most keys that a group takes in one dispatch. Older releases of lavapipe silently end a
+// thread's loops after 65,535 turns in all.
+int span_of(bool is_decode, const DeviceFacts& device) {
+  if (device.is_software) return 2048;
+  return is_decode ? 8192 : 32768;
+}
+
+gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
+  const Constants& constants = tiling.constants;
+  const bool is_decode = tiling.shader == Shader::decode;
+  const bool in_halves = tiling.shader == Shader::prefill_matrix;
+  const char* arithmetic = in_halves ? "f16" : "f32";
+  // Vulkan does not tell how many groups a multiprocessor holds; registers allow about this many.
+  const int resident = std::max((is_decode ? 512 : 384) / constants.threads, 1);
+  const bool is_fast = in_halves && !device.is_software;
+  return {.key_arithmetic = tiling.shader == Shader::prefill_dot ? "int8" : arithmetic,
+          .value_arithmetic = arithmetic,
+          .is_decode = is_decode,
+          .rows = constants.rows,
+          .keys = constants.keys,
+          .size = std::max(constants.key_size, constants.value_size),
+          .span = span_of(is_decode, device),
+          .resident_groups = device.units * resident,
+          .launch_operations =
+              device.units * (is_fast ? gpu::kUnitMatrixOperations : gpu::kUnitPlainOperations)};
+}
+
+}  // namespace
+
+vk::UniquePipeline Kernels::build(Shader shader, const Constants* constants) const {
+  const Dispatch& dispatch = device_.dispatch;
+  const std::span<const uint32_t> code = code_of(shader);
+  const vk::UniqueShaderModule module = device_.handle.createShaderModuleUnique(
+      {.codeSize = code.size_bytes(), .pCode = code.data()}, nullptr, dispatch);
+  vk::PipelineShaderStageCreateInfo stage{
+      .stage = vk::ShaderStageFlagBits::eCompute, .module = *module, .pName = "main"};
+
+  std::array<vk::SpecializationMapEntry, kConstantCount> entries;
+  for (uint32_t id = 0; id < kConstantCount; ++id)
+    entries[id] = vk::SpecializationMapEntry{id, 4 * id, 4};
+  const vk::SpecializationInfo values{kConstantCount, entries.data(), sizeof(Constants), constants};
+  const vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup{
+      .requiredSubgroupSize = static_cast<uint32_t>(device_.facts.subgroup)};
+  if (constants != nullptr) {
+    stage.pSpecializationInfo = &values;
+    stage.flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups;
+    if (device_.facts.sets_subgroup) stage.pNext = &subgroup;
+  }
+
+  std::string subject = device_.facts.name;
+  subject.append(bytes_of(&shader, 1)).append(bytes_of(constants, constants != nullptr ? 1 : 0));
+  const CacheFile file(subject,
+                       std::string(bytes_of(code.data(), code.size())) + device_.facts.identity);
+  const std::string kept = file.read();
+  const vk::UniquePipelineCache cache = device_.handle.createPipelineCacheUnique(
+      {.initialDataSize = kept.size(), .pInitialData = kept.data()}, nullptr, dispatch);
+  auto built = device_.handle.createComputePipelineUnique(
+      *cache, {.stage = stage, .layout = layout_}, nullptr, dispatch);
+  if (kept.empty()) {
+    const std::vector<uint8_t> data = device_.handle.getPipelineCacheData(*cache, dispatch);
+    file.write(bytes_of(data.data(), data.size()));
+  }
+  return std::move(built.value);
+}
+
+Kernels::Entry* Kernels::find(const Tiling& tiling) {
+  const std::shared_lock guard(entries_lock_);
+  const auto found = std::ranges::find(entries_, tiling, &Entry::tiling);
+  return found == entries_.end() ? nullptr : &*found;
+}
+
+Kernels::Entry& Kernels::add(const Tiling& tiling) {
+  // So that a prepared call has nothing left to build.
+  pipeline(gpu::Utility::merge_splits);
+  pipeline(gpu::Utility::check);
+  vk::UniquePipeline built =
+      translated("build a pipeline", [&] { return build(tiling.shader, &tiling.constants); });
+  gpu::AttentionKernel kernel = describe(tiling, device_.facts);
+  std::string name = std::string(kernel.is_decode ? "decode-" : "prefill-") +
+                     std::to_string(kernel.rows) + "x" + std::to_string(kernel.keys);
+  const std::unique_lock guard(entries_lock_);
+  kernel.number = static_cast<int>(entries_.size());
+  Entry& entry = entries_.emplace_back();
+  entry.tiling = tiling;
+  entry.pipeline = std::move(built);
+  entry.name = std::move(name);
+  entry.kernel = kernel;
+  entry.kernel.name = entry.name.c_str();
+  return entry;
+}
+
+const gpu::AttentionKernel* Kernels::attention(const Tiling& tiling, const Check& check) {
+  Entry* entry = find(tiling);
+  if (entry == nullptr || entry->state == State::unchecked) {
+    const std::lock_guard guard(first_use_lock_);
+    entry = find(tiling);
+    if (entry == nullptr) entry = &add(tiling);
+    if (entry->state == State::unchecked) {
+      entry->state = check(entry->kernel) ? State::sound : State::disabled;
+      if (entry->state == State::disabled) ++failures_;
+    }
+  }
+  return entry->state == State::sound ? &entry->kernel : nullptr;
+}
+
+vk::Pipeline Kernels::pipeline(int kernel) const {
+  const std::shared_lock guard(entries_lock_);
+  return *entries_[kernel].pipeline;
+}
+
+vk::Pipeline Kernels::pipeline(gpu::Utility utility) {
+  const std::lock_guard guard(utilities_lock_);
+  vk::UniquePipeline& kept = utilities_[static_cast<int>(utility)];
+  if (!kept)
+    kept = translated("build a pipeline",
+                      [&] { return build(static_cast<Shader>(utility), nullptr); });
+  return *kept;
+}
+
+}  // namespace kvattn::vulkan

@@ -1,0 +1,44 @@
+#version 460
+// Looks for faults in a call's index arrays, which the host cannot read. A group takes a sequence.
+#extension GL_GOOGLE_include_directive : require
+
+#include "basics.glsl"
+#include "fault.glsl"
+
+layout(local_size_x = kUtilityThreads) in;
+
+layout(std430, binding = 0) uniform Arguments {
+  Sequences sequences;
+  int first_batch;
+  int64_t pages, max_position;
+  Address fault, refusal;
+} call;
+
+int64_t batch;
+
+bool holds(int kind, Indices indices, int64_t at, int64_t low, int64_t high, int64_t key) {
+  if (indices.data == 0) return true;
+  const int64_t found = load_index(indices, at);
+  if (found >= low && found <= high) return true;
+  report(call.fault, call.refusal, kind, 0, RowIndex(batch, 0, key), 0, found, high);
+  return false;
+}
+
+void main() {
+  const Sequences sequences = call.sequences;
+  const int64_t far = call.max_position;
+  batch = call.first_batch + int(gl_WorkGroupID.x);
+  if (!holds(kQueryPosition, sequences.query_positions, batch, -far, far, 0) ||
+      !holds(kKeyPosition, sequences.key_positions, batch, -far, far, 0) ||
+      !holds(kKeyLength, sequences.key_lengths, batch, 0, sequences.keys, 0) ||
+      sequences.block_table.data == 0) {
+    return;
+  }
+  const int64_t count =
+      sequences.key_lengths.data != 0 ? load_index(sequences.key_lengths, batch) : sequences.keys;
+  for (int64_t page = int(gl_LocalInvocationIndex); page * sequences.page_tokens < count;
+       page += kUtilityThreads) {
+    holds(kPage, sequences.block_table, batch * sequences.table_width + page, 0, call.pages - 1,
+          page * sequences.page_tokens);
+  }
+}

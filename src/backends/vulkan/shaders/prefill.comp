@@ -1,0 +1,216 @@
+#version 460
+// Flash attention for kRows rows, a tile of kKeys keys at a time. Each tile is decoded once into
+// shared memory, while the next one's bytes are on their way:
+//
+//   decode K   |   request V, Q.K   |   softmax, decode V   |   request K, P.V   |
+//
+// A head's dimensions are cut into kSlices slices, whose parts of a score meet in shared memory.
+// There kSharers threads take each row's softmax. The products come from one of two files, which
+// both define:
+//
+//   loop_start                      0, for a loop that a GPU is to unroll
+//   kHeadroom                       weights are 2^kHeadroom times too large
+//   load_queries                    returns what the scores of the thread's own row are short of
+//   note_keys, note_values          look at a unit ahead of the barrier before its put_*
+//   put_keys, put_values            decode a unit into the tile
+//   key_unit, value_unit            what an entry of 1 stands for
+//   choose_reference                returns what the own row's products will lack
+//   multiply_keys, multiply_values
+//   publish_sums                    puts kKeys of each slice's sums where scores were
+//   exchanged, put_weights, keeps
+#extension GL_GOOGLE_include_directive : require
+#ifdef MATRIX
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#endif
+
+#include "attention.glsl"
+#include "survey.glsl"
+
+const int kOwnUnits = kTileUnits / kSharers;  // of a row's scores
+const int kPaddedUnits = kSlices * kSliceSize / kUnit;
+const int kFetches = (kKeys * kPaddedUnits + kThreads - 1) / kThreads;
+
+int own_row() { return team_of(kSharers); }
+bool has_own_row() { return kThreads == kRows * kSharers || own_row() < kRows; }
+int own_unit(int i) { return place_in(kSharers) * kOwnUnits + i; }
+
+Address key_head, value_head;
+shared float keeps[kRows];  // what each row's earlier sums shrink by
+
+#ifdef MATRIX
+#include "products_matrix.glsl"
+#else
+#include "products_tiled.glsl"
+#endif
+
+// ---- Tiles ----
+
+Raw fetched[kFetches];
+// 0 * NaN would reach rows that do not see a key. So a unit of V that is not finite is zeroed, and
+// its key's bit here makes NaN of the rows that do.
+shared uint faulty_keys;
+
+int fetched_key(int i) { return int(uint(thread_index() + i * kThreads) / kPaddedUnits); }
+int fetched_unit(int i) { return int(uint(thread_index() + i * kThreads) % kPaddedUnits); }
+bool is_in_tile(int i) { return (i + 1) * kThreads <= kKeys * kPaddedUnits || fetched_key(i) < kKeys; }
+
+// Keys that no row sees are never read.
+void request(Side side, Cache cache, Address head, int first_key, int tile) {
+  const bool open = is_open(tile);
+  [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+    const int key = tile * kKeys + fetched_key(i);
+    fetched[i] = kNothing;
+    bool is_wanted = is_in_tile(i) && fetched_unit(i) * kUnit < side.size;
+    if (!open && is_wanted) is_wanted = is_seen(key);
+    if (is_wanted)
+      fetched[i] = fetch(side, locate(cache, head, first_key + key), fetched_unit(i), kWholeUnits != 0);
+  }
+}
+
+void inspect_values() {
+  [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+    if (!is_finite(value_format(), fetched[i])) {
+      atomicOr(faulty_keys, 1u << fetched_key(i));
+      fetched[i] = kNothing;
+    }
+    note_values(fetched[i], fetched_unit(i));
+  }
+}
+
+// ---- The own row's softmax ----
+
+Row row;
+Weight weight;  // the total is the thread's own until the end
+float row_factor, row_offset;
+
+// A hidden key's score may be NaN, so it is replaced, not added to.
+vec4 add_bias(vec4 logits, vec4 entries, int first_key, uint faulty) {
+  const ivec4 key = first_key + ivec4(0, 1, 2, 3);
+  const vec4 bias = call.mask.data != 0 ? entries : distance_bias(row, key);
+  const uvec4 visible = uvec4(greaterThanEqual(key, ivec4(row.begin))) &
+                        uvec4(lessThan(key, ivec4(row.end))) & uvec4(notEqual(bias, vec4(kHidden)));
+  if (any(bvec4(uvec4(faulty) >> uvec4(0, 1, 2, 3) & visible))) weight.total = kNan;
+  return mix(vec4(kHidden), fma(bias, vec4(row.slope), logits), bvec4(visible));
+}
+
+Unit logits_of(int unit, int first_key, bool is_plain) {
+  Unit scores = exchanged(0, own_row(), unit);
+  [[unroll]] for (int slice = 1; slice * kSliceSize < kKeySize; ++slice)
+    scores += exchanged(slice, own_row(), unit);
+  const vec4 factor = vec4(row_factor * key_unit());
+  Unit logits = Unit(fma(scores[0], factor, vec4(row_offset)), fma(scores[1], factor, vec4(row_offset)));
+  if (call.softcap != 0) logits = Unit(soft_cap(logits[0]), soft_cap(logits[1]));
+  if (is_plain) return logits;
+  const int first = first_key + unit * kUnit;
+  Unit entries = Unit(0);
+  if (call.mask.data != 0)
+    entries = load_unit(call.mask.format, row.mask, first / kUnit, call.sequences.keys);
+  const uint faulty = faulty_keys >> unit * kUnit;
+  return Unit(add_bias(logits[0], entries[0], first, faulty),
+              add_bias(logits[1], entries[1], first + 4, faulty >> 4));
+}
+
+// The earlier sums also shrink by `shrink`.
+void softmax(int first_key, bool is_plain, float shrink) {
+  Unit logits[kOwnUnits];
+  float peak = weight.peak;
+  [[unroll]] for (int i = loop_start(); i < kOwnUnits; ++i) {
+    logits[i] = logits_of(own_unit(i), first_key, is_plain);
+    peak = max(peak, greatest_of(max(logits[i][0], logits[i][1])));
+  }
+  peak = shared_max(peak);
+  const float base = finite_peak(peak);
+  const float keep = peak == weight.peak ? 1 : exp_of(weight.peak - base);
+  float total = 0;
+  [[unroll]] for (int i = loop_start(); i < kOwnUnits; ++i) {
+    // The difference must be formed first, or large logits would lose their low bits.
+    precise Unit below = logits[i] - base;
+    const Unit weights =
+        Unit(exp2(below[0] * kLog2E + kHeadroom), exp2(below[1] * kLog2E + kHeadroom));
+    total += sum_of(weights[0] + weights[1]);
+    put_weights(own_row(), own_unit(i), weights);
+  }
+  weight = Weight(peak, fma(weight.total, keep, total));
+  if (place_in(kSharers) == 0) keeps[own_row()] = keep * shrink;
+}
+
+// ---- The whole ----
+
+float last_value_unit;
+
+void attend_stretch(int first_key, int tile, int tiles) {
+  request(keys(), call.k, key_head, first_key, tile);
+  [[dont_unroll]] while (tile < tiles) {
+    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) note_keys(fetched[i], fetched_unit(i));
+    barrier();
+    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+      if (is_in_tile(i)) put_keys(fetched[i], fetched_key(i), fetched_unit(i));
+    }
+    if (thread_index() == 0) faulty_keys = 0;
+    barrier();
+
+    request(values(), call.v, value_head, first_key, tile);
+    multiply_keys();
+    inspect_values();
+    barrier();
+
+    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+      if (is_in_tile(i)) put_values(fetched[i], fetched_key(i), fetched_unit(i));
+    }
+    const float shrink = value_unit() == last_value_unit ? 1 : last_value_unit / value_unit();
+    last_value_unit = value_unit();
+    if (has_own_row()) softmax(first_key + tile * kKeys, is_open(tile) && faulty_keys == 0, shrink);
+    barrier();
+
+    tile = seen_tile_from(tile + 1, tiles);
+    if (tile < tiles) request(keys(), call.k, key_head, first_key, tile);
+    multiply_values();
+  }
+}
+
+void write_results() {
+  const bool writes = own_row() < item.rows;
+  const float headroom = power_of_two(-kHeadroom);
+  weight.total = shared_sum(weight.total) * headroom;
+  Ending ending;
+  if (writes) ending = end_row(own_row(), weight, place_in(kSharers) == 0);
+  ending.factor *= headroom;
+  [[dont_unroll]] for (int first = 0; first < kSliceSize; first += kKeys) {
+    barrier();
+    publish_sums(first);
+    barrier();
+    [[dont_unroll]] for (int i = 0; writes && i < kSlices * kOwnUnits; ++i) {
+      const int slice = i / kOwnUnits;
+      const int unit = own_unit(i % kOwnUnits);
+      if (first + unit * kUnit >= kSliceSize) continue;
+      write_unit(ending, (slice * kSliceSize + first) / kUnit + unit,
+                 exchanged(slice, own_row(), unit), last_value_unit);
+    }
+  }
+}
+
+void main() {
+  if (is_refused(call.refusal, call.items.slots)) return;
+  const ivec2 span = begin_item();
+  key_head = head_of(call.k);
+  value_head = head_of(call.v);
+  row = rows[min(own_row(), kRows - 1)];
+  weight = Weight(kHidden, 0);
+  row_factor = call.scale * load_queries();
+  last_value_unit = value_unit();
+
+  row_offset = row.offset;
+  bool has_reference = false;
+  [[dont_unroll]] for (int first_key = span.x; first_key < span.y; first_key += kStretch) {
+    const int tiles = min(span.y - first_key, kStretch) / kKeys;
+    survey(first_key, tiles);
+    const int tile = seen_tile_from(0, tiles);
+    if (tile == tiles) continue;
+    if (!has_reference)
+      row_offset = row.offset + call.scale * choose_reference(first_key, tiles, has_reference);
+    attend_stretch(first_key, tile, tiles);
+  }
+  write_results();
+}

@@ -1,0 +1,204 @@
+// Products in cooperative matrices, from f16 to f32. A subgroup holds one slice of Q, and of the
+// sums, for kBlockRows rows.
+//
+// Two things keep f16 accurate. Tiles hold values times a power of two, which follows the greatest
+// so far. And K has a reference key taken off before it is rounded, since a large offset in a
+// channel would use up its 11 bits.
+
+spirv_execution_mode(capabilities = [4467], 4462, 16);  // RoundingModeRTE
+
+#define Rows coopmat<float16_t, gl_ScopeSubgroup, kBlockRows, kBlockDepth, gl_MatrixUseA>
+#define Columns coopmat<float16_t, gl_ScopeSubgroup, kBlockDepth, kBlockColumns, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, kBlockRows, kBlockColumns, gl_MatrixUseAccumulator>
+const int kByRows = gl_CooperativeMatrixLayoutRowMajor;
+const int kByColumns = gl_CooperativeMatrixLayoutColumnMajor;
+
+const int kHeadroom = 14;  // keeps a long tail of weights within f16's normal range
+const int kRowBlocks = kRows / kBlockRows;
+const int kQueryBlocks = kSliceSize / kBlockDepth;
+const int kSumBlocks = kSliceSize / kBlockColumns;
+// A spare element puts neighbouring rows in different banks.
+const int kTileStride = kPaddedUnits + 1;
+const int kExchangeStride = kKeys / 4 + 1;
+const int kWeightStride = kTileUnits + 1;
+
+shared uvec4 tile[kKeys * kTileStride];
+shared vec4 exchange[kSlices * kRows * kExchangeStride];
+shared uvec4 weights[kRows * kWeightStride];
+shared uvec4 reference[kPaddedUnits];  // in bf16, which has the range of any key
+shared uint key_peak, value_peak;      // the bits of a magnitude
+
+// 0, but hidden from a software driver. That spells each product out lane by lane, and
+// would take a minute to compile them unrolled.
+int loop_start() { return kIsSoftware != 0 ? min(call.pass, 0) : 0; }
+
+Rows queries[kQueryBlocks];
+Sums sums[kSumBlocks];
+
+int slice() { return int(gl_SubgroupID / kRowBlocks); }
+int first_row() { return int(gl_SubgroupID % kRowBlocks) * kBlockRows; }
+int first_dim() { return slice() * kSliceSize; }
+int exchange_at(int slice, int row, int column) { return (slice * kRows + row) * kExchangeStride + column / 4; }
+
+uint packed(vec2 two) { return packFloat2x16(f16vec2(two)); }
+uvec4 narrowed(Unit unit) {
+  return uvec4(packed(unit[0].xy), packed(unit[0].zw), packed(unit[1].xy), packed(unit[1].zw));
+}
+
+Unit exchanged(int slice, int row, int unit) {
+  const int at = exchange_at(slice, row, unit * kUnit);
+  return Unit(exchange[at], exchange[at + 1]);
+}
+
+void put_weights(int row, int unit, Unit given) { weights[row * kWeightStride + unit] = narrowed(given); }
+
+// ---- Scaling. Magnitudes stay below 2^14, so that a difference of two fits as well. ----
+
+int shift_for(uint peak) { return max(exponent_of(peak) - 13, -100); }
+float key_unit() { return power_of_two(shift_for(key_peak)); }
+float value_unit() { return power_of_two(shift_for(value_peak)); }
+
+// At least that of the unit's values, or 0 if some are not finite.
+uint bound_of(Side side, Raw raw, int unit) {
+  const Format format = side.format;
+  if (!is_finite(format, raw)) return 0;
+  if (is_float(format)) return floatBitsToUint(peak_of(unpack_floats(format.id, raw)));
+  const float level = format.level_count != 0       ? -call.levels[side.first_level]
+                      : format.encoding == kMagnitude ? 128
+                      : format.zero != 0              ? format.zero
+                                                      : 1 << format.low.bits + format.high.bits;
+  const vec2 header = abs(scale_and_minimum(raw));
+  return floatBitsToUint(header.x * level + header.y);
+}
+
+// A thread's own copies, with which it seldom has to touch the shared ones.
+uint noted_keys = 0, noted_values = 0;
+
+void note_keys(Raw raw, int unit) {
+  const uint peak = bound_of(keys(), raw, unit);
+  if (peak > noted_keys) noted_keys = max(peak, atomicMax(key_peak, peak));
+}
+void note_values(Raw raw, int unit) {
+  const uint peak = bound_of(values(), raw, unit);
+  if (peak > noted_values) noted_values = max(peak, atomicMax(value_peak, peak));
+}
+
+Unit reference_at(int unit) { return unpack_floats(kBf16, Raw(reference[unit], uvec4(0))); }
+
+void put_keys(Raw raw, int key, int unit) {
+  const float factor = power_of_two(-shift_for(key_peak));
+  tile[key * kTileStride + unit] = narrowed(unpack(keys(), raw, unit) * factor - reference_at(unit) * factor);
+}
+void put_values(Raw raw, int key, int unit) {
+  const float factor = power_of_two(-shift_for(value_peak));
+  tile[key * kTileStride + unit] = narrowed(unpack(values(), raw, unit) * factor);
+}
+
+// ---- Q, and the reference ----
+
+Unit own_query(int unit) {
+  return load_unit(call.q.format, row_of(call.q, index_of(own_row())), unit, kKeySize);
+}
+
+// A row is scaled by a power of two of its own, to a peak of about 2^5. That leaves 19 bits of
+// range below it, and its factor far from the limits of f32. Rows pass through the tile.
+float load_queries() {
+  if (thread_index() == 0) key_peak = value_peak = 0;
+  float peak = 0;
+  [[dont_unroll]] for (int unit = place_in(kSharers); unit < kKeyUnits; unit += kSharers)
+    peak = max(peak, peak_of(own_query(unit)));
+  const int shift = clamp(exponent_of(magnitude_bits(shared_max(peak))) - 5, -120, 120);
+  [[dont_unroll]] for (int first = 0; first < kRows; first += kKeys) {
+    if (own_row() >= first && own_row() < first + kKeys) {
+      [[dont_unroll]] for (int unit = place_in(kSharers); unit < kPaddedUnits; unit += kSharers)
+        tile[(own_row() - first) * kTileStride + unit] = narrowed(own_query(unit) * power_of_two(-shift));
+    }
+    barrier();
+    if (first_row() / kKeys * kKeys == first && slice() < kSlices) {
+      [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
+        const int at = (first_row() - first) * kTileStride + (first_dim() + i * kBlockDepth) / kUnit;
+        coopMatLoad(queries[i], tile, at, kTileStride, kByRows);
+      }
+    }
+    barrier();
+  }
+  [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] = Sums(0);
+  return power_of_two(shift);
+}
+
+// In each channel it is the median of the last two seen keys and 0, which one wild key cannot
+// spoil. If the stretch has only one, the next stretch chooses again.
+float choose_reference(int first_key, int tiles, out bool is_final) {
+  const int last = seen_key_before(tiles * kKeys);
+  const int other = seen_key_before(last);
+  is_final = other >= 0;
+  [[dont_unroll]] for (int unit = thread_index(); unit < kPaddedUnits; unit += kThreads) {
+    Unit chosen = Unit(0);
+    [[dont_unroll]] for (int i = 0; unit < kKeyUnits && i < (is_final ? 2 : 1); ++i) {
+      const Address key = locate(call.k, key_head, first_key + (i == 0 ? last : other));
+      Raw raw = fetch(keys(), key, unit, kWholeUnits != 0);
+      if (!is_finite(key_format(), raw)) raw = kNothing;
+      const Unit next = unpack(keys(), raw, unit);
+      [[unroll]] for (int j = 0; j < 2; ++j)
+        chosen[j] = i == 0 ? next[j] : clamp(chosen[j], min(next[j], 0), max(next[j], 0));
+    }
+    const uvec4 low = floatBitsToUint(vec4(chosen[0].xz, chosen[1].xz));
+    const uvec4 high = floatBitsToUint(vec4(chosen[0].yw, chosen[1].yw));
+    reference[unit] = low >> 16 | high & 0xFFFF0000u;
+    atomicMax(key_peak, floatBitsToUint(peak_of(chosen)));
+  }
+  barrier();
+  float product = 0;
+  [[dont_unroll]] for (int unit = place_in(kSharers); unit < kKeyUnits; unit += kSharers)
+    product = add_product(product, own_query(unit), reference_at(unit));
+  return shared_sum(product);
+}
+
+// ---- The products ----
+
+void multiply_keys() {
+  if (first_dim() >= kKeySize) return;
+  [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockColumns) {
+    Sums scores = Sums(0);
+    [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
+      Columns block;
+      const int at = key * kTileStride + (first_dim() + i * kBlockDepth) / kUnit;
+      coopMatLoad(block, tile, at, kTileStride, kByColumns);
+      scores = coopMatMulAdd(queries[i], block, scores);
+    }
+    coopMatStore(scores, exchange, exchange_at(slice(), first_row(), key), kExchangeStride, kByRows);
+  }
+}
+
+void multiply_values() {
+  if (first_dim() >= kValueSize) return;
+  // Peaks soon stop rising, and then this is skipped.
+  bool changed = false;
+  for (int i = int(gl_SubgroupInvocationID); i < kBlockRows; i += kSubgroup)
+    changed = changed || keeps[first_row() + i] != 1;
+  if (subgroupAny(changed)) {
+    // Which lane has which element is not known, but a stride of 0 repeats one column.
+    Sums factors;
+    coopMatLoad(factors, keeps, first_row(), 0, kByColumns);
+    [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] *= factors;
+  }
+  [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockDepth) {
+    Rows block_weights;
+    coopMatLoad(block_weights, weights, first_row() * kWeightStride + key / kUnit, kWeightStride, kByRows);
+    [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) {
+      Columns block;
+      const int at = key * kTileStride + (first_dim() + i * kBlockColumns) / kUnit;
+      coopMatLoad(block, tile, at, kTileStride, kByRows);
+      sums[i] = coopMatMulAdd(block_weights, block, sums[i]);
+    }
+  }
+}
+
+void publish_sums(int first) {
+  if (first_dim() >= kValueSize) return;
+  [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) {
+    const int dim = i * kBlockColumns;
+    if (dim / kKeys * kKeys == first)
+      coopMatStore(sums[i], exchange, exchange_at(slice(), first_row(), dim - first), kExchangeStride, kByRows);
+  }
+}

@@ -1,0 +1,67 @@
+// Which keys a group's rows see, worked out for a stretch of keys at a time.
+
+const int kStretch = 1024;
+const int kTileUnits = kKeys / kUnit;
+
+// For each unit of keys: a bit for those that some row sees, and this one if any has a bias.
+shared uint marks[kStretch / kUnit];
+const uint kMixed = 0x100;
+
+uint bits_of(bvec4 low, bvec4 high) {
+  const uvec4 bits = uvec4(low) * uvec4(1, 2, 4, 8) | uvec4(high) * uvec4(16, 32, 64, 128);
+  return bits.x | bits.y | bits.z | bits.w;
+}
+
+uint mark_unit(int first) {
+  const bool masked = call.mask.data != 0;
+  // The heads of a query mostly share a mask row.
+  const int step = masked && call.mask_heads > 1 ? 1 : call.items.group_size;
+  uint seen = 0;
+  uint plain = call.alibi_max_bias > 0 && !masked ? 0 : 0xFF;
+  [[dont_unroll]] for (int next = 0; next < item.rows - 1 + step; next += step) {
+    const int row = min(next, item.rows - 1);
+    const ivec2 window = clamp(ivec2(rows[row].begin, rows[row].end) - first, 0, kUnit);
+    uint visible = (1u << window.y) - 1 & ~0u << window.x;
+    if (masked && visible != 0) {
+      const Unit entries =
+          load_unit(call.mask.format, rows[row].mask, first / kUnit, call.sequences.keys);
+      visible &= ~bits_of(equal(entries[0], vec4(kHidden)), equal(entries[1], vec4(kHidden)));
+      plain &= bits_of(equal(entries[0], vec4(0)), equal(entries[1], vec4(0)));
+    }
+    seen |= visible;
+    plain &= visible;
+  }
+  return seen | (plain == 0xFF ? 0 : kMixed);
+}
+
+// Below, tiles and keys count from the stretch's first.
+void survey(int first_key, int tiles) {
+  barrier();
+  [[dont_unroll]] for (int unit = thread_index(); unit < tiles * kTileUnits; unit += kThreads)
+    marks[unit] = mark_unit(first_key + unit * kUnit);
+  barrier();
+}
+
+uint marks_of(int tile) {
+  uint all = 0;
+  [[unroll]] for (int i = 0; i < kTileUnits; ++i) all |= marks[tile * kTileUnits + i];
+  return all;
+}
+
+bool is_open(int tile) { return (marks_of(tile) & kMixed) == 0; }
+bool is_seen(int key) { return (marks[uint(key) / kUnit] >> uint(key) % kUnit & 1) != 0; }
+
+// `tiles` if there is none.
+int seen_tile_from(int tile, int tiles) {
+  while (tile < tiles && (marks_of(tile) & 0xFF) == 0) ++tile;
+  return tile;
+}
+
+// -1 if there is none.
+int seen_key_before(int key) {
+  for (int unit = (key + kUnit - 1) / kUnit - 1; unit >= 0; --unit) {
+    const uint seen = marks[unit] & (1u << min(key - unit * kUnit, kUnit)) - 1;
+    if (seen != 0) return unit * kUnit + findMSB(seen);
+  }
+  return -1;
+}

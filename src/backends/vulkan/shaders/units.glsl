@@ -1,0 +1,151 @@
+// Decoders for a unit: kUnit neighbouring values of a row. Fetching its bytes is apart from
+// unpacking them, so that other work can run in between. Once a cache's format is specialized, the
+// driver drops every branch here but one.
+
+#define Unit mat2x4
+
+// A unit as it was fetched. All zeros decodes to zeros in every format. Of a block, `first` has
+// eight bytes of low bits, then the scale and any minimum, then the high bits.
+struct Raw {
+  uvec4 first, second;
+};
+const Raw kNothing = Raw(uvec4(0), uvec4(0));
+
+// K or V.
+struct Side {
+  Format format;
+  int size;
+  int first_level;  // in `levels`
+};
+
+shared float levels[32];
+
+// ---- Fetching ----
+
+// Zeros beyond the row's `size`. If `is_whole`, the unit has no such part, and is aligned.
+Raw fetch_floats(int format, Address row, int unit, int size, bool is_whole) {
+  const int shorts = format == kF32 ? 2 : 1;
+  const Address from = row + Address(uint(2 * shorts * kUnit) * uint(unit));
+  Raw raw = kNothing;
+  if (is_whole || (kUnit * unit + kUnit <= size && is_aligned(from, 16))) {
+    raw.first = load_words(from);
+    if (format == kF32) raw.second = load_words(from + 16);
+    return raw;
+  }
+  // Registers cannot be indexed, so each piece is shifted in from below.
+  [[dont_unroll]] for (int piece = min(size - kUnit * unit, kUnit) * shorts; piece > 0;) {
+    const uint bits = load_short(from + Address(uint(2 * --piece)));
+    raw.second = raw.second << 16 | uvec4(raw.first.w, raw.second.xyz) >> 16;
+    raw.first = raw.first << 16 | uvec4(bits << 16, raw.first.xyz) >> 16;
+  }
+  return raw;
+}
+
+// Four or eight bytes at an even address, from just the aligned words that hold them.
+uvec2 fetch_bytes(Address at, int count) {
+  const uint skew = uint(at) & 2;
+  const Address base = at & ~Address(3);
+  const uint first = load_word(base);
+  const uint last = load_word(base + Address(count - 4 + 2 * skew));
+  const uint second = count == 8 ? load_word(base + 4) : last;
+  return skew == 0 ? uvec2(first, second) : uvec2(first, second) >> 16 | uvec2(second, last) << 16;
+}
+
+uint unit_in_block(Format format, int unit) { return uint(unit) % uint(format.block_values / kUnit); }
+
+Raw fetch(Side side, Address row, int unit, bool is_whole) {
+  const Format format = side.format;
+  if (is_float(format)) return fetch_floats(format.id, row, unit, side.size, is_whole);
+  const Address block = row + Address(uint(unit * kUnit) / format.block_values * format.block_bytes);
+  const uint within = unit_in_block(format, unit);
+  const bool is_split = format.low.split_halves != 0;
+  const Address low =
+      block + Address(format.low.offset + (is_split ? within % 2 * 8 : within * format.low.bits));
+  Raw raw = kNothing;
+  raw.first.xy = format.low.bits == 2 ? uvec2(load_short(low), 0)
+                                      : fetch_bytes(low, is_split ? 8 : format.low.bits);
+  raw.first.z = load_short(block);
+  if (format.minimum_offset != 0) raw.first.z |= load_short(block + format.minimum_offset) << 16;
+  if (format.high.bits != 0)
+    raw.first.w = load_short(block + Address(format.high.offset + (within & ~1u)));
+  return raw;
+}
+
+// ---- Unpacking ----
+
+vec2 scale_and_minimum(Raw raw) { return unpackHalf2x16(raw.first.z); }
+
+// One to a byte.
+uvec2 codes_of(Format format, Raw raw, int unit) {
+  const uint within = unit_in_block(format, unit);
+  uvec2 codes = raw.first.xy;
+  if (format.low.split_halves != 0) {
+    codes = codes >> within / 2 * 4 & 0x0F0F0F0Fu;
+  } else if (format.low.bits == 4) {
+    codes = uvec2(codes.x & 0xFFFFu, codes.x >> 16);
+    codes = (codes | codes << 8) & 0x00FF00FFu;
+    codes = (codes | codes << 4) & 0x0F0F0F0Fu;
+  } else if (format.low.bits == 2) {
+    codes = uvec2(codes.x & 0xFFu, codes.x >> 8) * 0x1001u;
+    codes = (codes | codes << 6) & 0x03030303u;
+  }
+  if (format.high.bits == 0) return codes;
+  // The product puts bit j of the four at bit 8j, with no carries.
+  const uvec2 high = uvec2(raw.first.w) >> within % 2 * 8 + uvec2(0, 4) & 0xFu;
+  return codes | (high * 0x00204081u & 0x01010101u) << format.low.bits;
+}
+
+vec4 levels_of(Side side, uint codes) {
+  if (side.format.encoding == kMagnitude) return vec4(ivec4(codes) << ivec4(24, 16, 8, 0) >> 24);
+  const ivec4 each = ivec4(codes) >> ivec4(0, 8, 16, 24) & 0xFF;
+  if (side.format.level_count == 0) return vec4(each - side.format.zero);
+  const ivec4 at = side.first_level + each;
+  return vec4(levels[at.x], levels[at.y], levels[at.z], levels[at.w]);
+}
+
+Unit unpack_floats(int format, Raw raw) {
+  const uvec4 words = raw.first;
+  if (format == kF32) return Unit(uintBitsToFloat(words), uintBitsToFloat(raw.second));
+  if (format == kF16) {
+    return Unit(unpackHalf2x16(words.x), unpackHalf2x16(words.y), unpackHalf2x16(words.z),
+                unpackHalf2x16(words.w));
+  }
+  const uvec4 up = uvec4(16, 0, 16, 0);
+  return Unit(uintBitsToFloat(words.xxyy << up & 0xFFFF0000u),
+              uintBitsToFloat(words.zzww << up & 0xFFFF0000u));
+}
+
+Unit unpack(Side side, Raw raw, int unit) {
+  if (is_float(side.format)) return unpack_floats(side.format.id, raw);
+  const uvec2 codes = codes_of(side.format, raw, unit);
+  const vec2 header = scale_and_minimum(raw);
+  const Unit scaled = Unit(levels_of(side, codes.x), levels_of(side, codes.y)) * header.x;
+  return side.format.minimum_offset != 0 ? scaled + header.y : scaled;
+}
+
+// For a float format that is known only at run time.
+Unit load_unit(int format, Address row, int unit, int size) {
+  return unpack_floats(format, fetch_floats(format, row, unit, size, false));
+}
+
+// One more in an exponent of all ones carries into the sign.
+bool is_finite(Format format, Raw raw) {
+  const uint exponents = format.id == kF32 ? 0x7F800000u : format.id == kBf16 ? 0x7F807F80u : 0x7C007C00u;
+  const uint ones = exponents & ~(exponents << 1);
+  uvec4 carried = (raw.first & exponents) + ones;
+  if (format.id == kF32) carried |= (raw.second & exponents) + ones;
+  const uint all = is_float(format) ? carried.x | carried.y | carried.z | carried.w : carried.z;
+  return (all & 0x80008000u) == 0;
+}
+
+float sum_of(vec4 four) { return (four.x + four.y) + (four.z + four.w); }
+float greatest_of(vec4 four) { return max(max(four.x, four.y), max(four.z, four.w)); }
+float peak_of(Unit values) { return greatest_of(max(abs(values[0]), abs(values[1]))); }
+
+// `sum` plus the dot product.
+float add_product(float sum, vec4 a, vec4 b) {
+  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+float add_product(float sum, Unit a, Unit b) {
+  return add_product(add_product(sum, a[0], b[0]), a[1], b[1]);
+}
