@@ -1,4 +1,4 @@
-"""Times the plug-in beside its peers and the machine's ceilings, and checks every answer."""
+"""Times kvattn beside its peers and the machine's ceilings, and checks every answer."""
 
 import argparse
 import contextlib
@@ -42,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--turbo", type=Path, help="the turbo fork's libggml.so")
     parser.add_argument("--torch", type=Path, help="a Python interpreter that has PyTorch")
     parser.add_argument("--without-ggml", action="store_true", help="skip its slow attention")
+    parser.add_argument("--vulkan", type=int, metavar="DEVICE", help="against ggml's Vulkan")
     names = ("matrix", "formats", "shapes", "sweep")
     parser.add_argument("--sections", nargs="+", choices=names, default=names)
     parser.add_argument("--presets", nargs="+", help="run just these, and no section")
@@ -54,6 +55,8 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1 or options.threads < 1:
         parser.error("--rounds and --threads must be at least 1")
+    if options.vulkan is not None and (options.ik or options.torch or options.turbo):
+        parser.error("with --vulkan, the only peer is --ggml")
     for path in (options.ggml, options.ik, options.turbo, options.torch):
         if path is not None and not path.is_file():
             parser.error(f"{path} is not a file")
@@ -92,7 +95,8 @@ def compare(options: argparse.Namespace) -> list[Result]:
 
                 plot(results, options.output)
             else:
-                text += f"\n## {name}\n\n{table(results)}\n\n{summary(results)}\n"
+                title = name if setup.vulkan is None else f"{name}, on {results[0].device}"
+                text += f"\n## {title}\n\n{table(results)}\n\n{summary(results)}\n"
                 (options.output / "results.md").write_text(text)
     print(text)
     return everything

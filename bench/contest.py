@@ -36,6 +36,7 @@ class Setup:
     turbo: Path | None = None
     torch: Path | None = None  # a Python that has it
     without_ggml: bool = False
+    vulkan: int | None = None  # the device, as kvattn numbers them
 
     def program(self, *arguments: object) -> list[str]:
         path = self.build / "bin" / "kvattn_contestant"
@@ -65,6 +66,7 @@ class Result:
     workspace_bytes: int | None
     error: float
     right: bool
+    device: str | None
 
 
 class Process:
@@ -96,11 +98,13 @@ class Contestant:
         self.spent = 0.0
         self.ceilings: dict[str, float] = {}
 
-    def take_turn(self, machine: Process) -> None:
+    def take_turn(self, machine: Process | None) -> None:
+        """On a GPU there is no machine to ask."""
         if self.name != OURS and self.spent > SECONDS_PER_CONTESTANT:
             return
         facts = self.process.introduction
-        for name, value in machine.ask("read" if facts["streaming"] else "multiply").items():
+        ceilings = machine.ask("read" if facts["streaming"] else "multiply") if machine else {}
+        for name, value in ceilings.items():
             self.ceilings[name] = max(value, self.ceilings.get(name, 0))
         seconds = self.process.ask("attend")["seconds"]
         self.seconds = min(self.seconds, seconds)
@@ -122,6 +126,7 @@ class Contestant:
             workspace_bytes=facts["workspace_bytes"],
             error=facts["error"],
             right=facts["error"] <= bound,
+            device=facts.get("device"),
         )
 
 
@@ -133,9 +138,14 @@ def enter(setup: Setup, row: Row, pair: str, stack: contextlib.ExitStack) -> lis
     keys = ("--keys", row.keys) if row.keys else ()
     shape = setup.program("--preset", row.preset, "--format", pair, *keys)
     plugin = setup.build / "lib" / "libggml-kvattn.so"
-    ours = Process([*shape, "--library", str(host), "--plugin", str(plugin)], stack)
+    ggml = [*shape, "--library", str(host)]
+    if setup.vulkan is None:
+        ours = Process([*ggml, "--plugin", str(plugin)], stack)
+    else:
+        ours = Process([*shape, "--vulkan", str(setup.vulkan)], stack)
+        ggml += ["--gpu", "Vulkan0"]
 
-    peers = {} if setup.without_ggml else {"ggml": [*shape, "--library", str(host)]}
+    peers = {} if setup.without_ggml else {"ggml": ggml}
     if setup.ik and row.with_ik and "turbo" not in pair:
         peers["ik"] = [*shape, "--library", str(setup.ik), "--precision", "0"]
     if setup.torch and pair in ("f32", "bf16"):
@@ -149,7 +159,15 @@ def enter(setup: Setup, row: Row, pair: str, stack: contextlib.ExitStack) -> lis
             contestants.append(Contestant(name, pair, Process(command, stack)))
         except ContestError as error:  # ggml aborts on what it does not support
             print(f"{name} cannot run {row.preset} in {pair}: {error}", file=sys.stderr)
+    if setup.vulkan is not None:
+        require_one_device(contestants)
     return contestants
+
+
+def require_one_device(contestants: Sequence[Contestant]) -> None:
+    devices = {each.name: each.process.introduction["device"] for each in contestants}
+    if len(set(devices.values())) > 1:
+        raise ContestError(f"the devices differ: {devices}; GGML_VK_VISIBLE_DEVICES picks ggml's")
 
 
 def run_row(setup: Setup, row: Row, machine: Process) -> list[Result]:
@@ -157,5 +175,5 @@ def run_row(setup: Setup, row: Row, machine: Process) -> list[Result]:
         contestants = [each for pair in row.formats for each in enter(setup, row, pair, stack)]
         for _ in range(setup.rounds):
             for contestant in contestants:
-                contestant.take_turn(machine)
+                contestant.take_turn(machine if setup.vulkan is None else None)
     return [contestant.result(row.preset) for contestant in contestants]

@@ -27,9 +27,7 @@ Result GgmlGraphs::call(const char* name, Arguments... arguments) const {
 }
 
 GgmlGraphs::GgmlGraphs(const Setup& setup, const harness::Workload& workload)
-    : setup_(setup),
-      library_(open_library(setup.library)),
-      backend_(create_backend(setup.plugin, setup.threads)) {
+    : setup_(setup), library_(open_library(setup.library)), backend_(create_backend()) {
   constexpr size_t kBytesPerGraph = 16384;
   arena_ = call("ggml_init",
                 ggml::ArenaOptions{(workload.calls().size() + 1) * kBytesPerGraph, nullptr, true});
@@ -46,7 +44,15 @@ GgmlGraphs::GgmlGraphs(const Setup& setup, const harness::Workload& workload)
     graphs_.push_back(graph_of(attention, mask));
 }
 
-void* GgmlGraphs::create_backend(const std::string& plugin, int threads) const {
+void* GgmlGraphs::create_backend() const {
+  const std::string& plugin = setup_.plugin;
+  const int threads = setup_.threads;
+  if (!setup_.gpu.empty()) {
+    call<void>("ggml_backend_load_all");
+    void* backend = call("ggml_backend_init_by_name", setup_.gpu.c_str(), nullptr);
+    if (backend == nullptr) throw std::runtime_error("ggml has no device " + setup_.gpu);
+    return backend;
+  }
   if (plugin.empty()) {
     void* backend = call("ggml_backend_cpu_init");
     call<void>("ggml_backend_cpu_set_n_threads", backend, threads);
@@ -71,9 +77,21 @@ int GgmlGraphs::type_of(kva_format format) const {
 }
 
 void GgmlGraphs::place(void* tensor, void* data) const {
-  void* buffer =
-      call("ggml_backend_cpu_buffer_from_ptr", data, call<size_t>("ggml_nbytes", tensor));
-  call<void>("ggml_backend_tensor_alloc", buffer, tensor, data);
+  const auto bytes = call<size_t>("ggml_nbytes", tensor);
+  if (setup_.gpu.empty()) {
+    return call<void>("ggml_backend_tensor_alloc",
+                      call("ggml_backend_cpu_buffer_from_ptr", data, bytes), tensor, data);
+  }
+  void* buffer = call("ggml_backend_alloc_buffer", backend_, bytes);
+  if (buffer == nullptr) throw std::runtime_error("ggml has no memory on " + setup_.gpu);
+  call<void>("ggml_backend_tensor_alloc", buffer, tensor,
+             call("ggml_backend_buffer_get_base", buffer));
+  call<void>("ggml_backend_tensor_set", tensor, data, size_t{0}, bytes);
+}
+
+void* GgmlGraphs::placed_view(void* view) const {
+  if (!setup_.gpu.empty()) call<void>("ggml_backend_view_init", view);
+  return view;
 }
 
 void* GgmlGraphs::token_major(const kva_tensor& tensor) const {
@@ -84,7 +102,7 @@ void* GgmlGraphs::token_major(const kva_tensor& tensor) const {
   place(stored, tensor.data.handle);
   void* used = call("ggml_view_3d", arena_, stored, tensor.size, tensor.heads, tensor.tokens,
                     tensor.head_stride, tensor.token_stride, size_t{0});
-  return call("ggml_permute", arena_, used, 0, 2, 1, 3);
+  return placed_view(call("ggml_permute", arena_, placed_view(used), 0, 2, 1, 3));
 }
 
 void* GgmlGraphs::graph_of(const kva_attention& attention, void* mask) const {
@@ -93,9 +111,23 @@ void* GgmlGraphs::graph_of(const kva_attention& attention, void* mask) const {
            token_major(attention.v), mask, attention.scale, 0.0F, 0.0F);
   call<void>("ggml_flash_attn_ext_set_prec", node, setup_.precision);
   place(node, attention.output.data.handle);
+  if (!setup_.gpu.empty() && !call<bool>("ggml_backend_supports_op", backend_, node))
+    throw std::runtime_error("ggml does not support this on " + setup_.gpu);
   void* graph = call("ggml_new_graph_custom", arena_, size_t{32}, false);
   call<void>("ggml_build_forward_expand", graph, node);
   return graph;
+}
+
+void GgmlGraphs::fetch(const kva_tensor& output) const {
+  if (setup_.gpu.empty()) return;
+  void* node = call("ggml_graph_node", graphs_.front(), -1);
+  call<void>("ggml_backend_tensor_get", node, output.data.handle, size_t{0},
+             call<size_t>("ggml_nbytes", node));
+}
+
+std::string GgmlGraphs::device_name() const {
+  return call<const char*>("ggml_backend_dev_description",
+                           call("ggml_backend_get_device", backend_));
 }
 
 size_t GgmlGraphs::workspace_bytes() const {

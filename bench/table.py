@@ -14,6 +14,8 @@ def peer_of(results: Sequence[Result], ours: Result, name: str) -> Result | None
 
 
 def share_of_ceiling(result: Result) -> str:
+    if not result.ceilings:
+        return ""
     name = "read" if result.streaming else "int16" if result.ceilings["int16"] else "f32"
     return f"{result.speed / result.ceilings[name]:.0%} of {result.ceilings[name] / 1e9:.0f}"
 

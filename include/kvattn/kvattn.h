@@ -179,15 +179,20 @@ enum {
 
 /* An engine's own Vulkan 1.3 device, which must outlive the context. It has enabled shaderInt64,
  * storageBuffer16BitAccess, uniformBufferStandardLayout, bufferDeviceAddress, subgroupSizeControl,
- * computeFullSubgroups and maintenance4. */
+ * computeFullSubgroups and maintenance4; and with vulkanMemoryModel, also its DeviceScope.
+ *
+ * A call that is given a command buffer records into it, outside any render pass. It replaces the
+ * bound compute pipeline and descriptor sets, and puts barriers against compute and transfer work
+ * on both sides. The recording may be submitted any number of times while the context lives, but
+ * only to `queue`: use a context for each queue. */
 typedef struct kva_vulkan_device {
   size_t struct_size;
   void (*get_instance_proc_addr)(void); /* vkGetInstanceProcAddr, cast; null: the system's */
   void* instance;                       /* VkInstance */
   void* physical_device;                /* VkPhysicalDevice */
   void* device;                         /* VkDevice */
-  /* A VkQueue that can compute. kvattn may submit to it in any call, unless the call has been
-   * prepared and is given a command buffer. */
+  /* A VkQueue that can compute. Nothing else may use it during a call on the context, unless that
+   * call is given a command buffer and, if it is attention, has been prepared. */
   void* queue;
   uint32_t queue_family;
   uint32_t features; /* KVA_VULKAN_* */
@@ -249,7 +254,8 @@ typedef struct kva_launch {
 
 /* CPU calls finish before they return; GPU calls only add to a queue. This waits for the work on
  * `queue`, and reports the first fault that the context's kernels have found in their data since
- * it was last called. A call with such a fault has written nothing. */
+ * it was last called. A call with such a fault has written nothing. On Vulkan, `queue` is null
+ * here and in kva_copy, and stands for all that has been submitted. */
 KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 
 /* ---- Memory and queues, for programs that do not use a GPU's runtime themselves ------------ */
@@ -257,7 +263,8 @@ KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 /* Memory of the context's kind. Release it before destroying the context. */
 KVA_API kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer);
 /* On Vulkan, gives host memory to the device without a copy. It must stay allocated until the
- * buffer is released. KVA_UNSUPPORTED if the device cannot take it. */
+ * buffer is released. `host` lies at the buffer's offset, which need not be 0, so add to that.
+ * KVA_UNSUPPORTED if the device cannot take it. */
 KVA_API kva_status kva_import(kva_context* context, void* host, int64_t bytes, kva_buffer* buffer);
 /* Zeroes `buffer`. */
 KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
@@ -352,7 +359,9 @@ KVA_API kva_status kva_plan_attention(kva_context* context, const kva_attention*
 
 /* Does ahead of time what a first kva_attend would do beside its work: growing the context's
  * workspace, and starting its threads or loading and checking its kernel. Reads no operand. After
- * this, a GPU call neither allocates nor waits, so it can be captured in a graph. */
+ * this, a GPU call neither allocates nor waits, so it can be captured in a graph. That holds for
+ * any number of keys. On Vulkan, the other extents must stay as they were, as must whether the
+ * rows of K and V start at multiples of 16 bytes, which a null handle counts as doing. */
 KVA_API kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
                                          const kva_launch* launch);
 

@@ -18,10 +18,15 @@ struct Arena;  // ggml_context
 struct Device;
 struct Registry;
 
+// Its leading field.
+struct Buffer {
+  void (*free)(Buffer*);  // may be null
+};
+
 // Its leading fields. Extents and strides come fastest first.
 struct Tensor {
   int type;
-  void* buffer;
+  Buffer* buffer;
   std::array<int64_t, 4> extents;
   std::array<size_t, 4> strides;
   int op;

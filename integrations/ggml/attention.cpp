@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <cstdlib>
 #include <span>
 
@@ -20,6 +21,22 @@ kva_precision precision_from_environment() {
   if (name.empty() || name == "default") return KVA_PRECISION_DEFAULT;
   throw std::runtime_error("KVATTN_PRECISION is '" + std::string(name) +
                            "'; choose from default, exact");
+}
+
+kva_context_options options_from_environment() {
+  auto options = kva::make<kva_context_options>();
+  if (const std::string name(variable("KVATTN_BACKEND")); !name.empty())
+    options.backend = kva::backend_named(name);
+  const std::string_view number = variable("KVATTN_DEVICE");
+  if (number.empty() || options.backend == KVA_BACKEND_CPU) return options;
+  const char* end = number.data() + number.size();
+  const std::from_chars_result read = std::from_chars(number.data(), end, options.device);
+  if (read.ec != std::errc() || read.ptr != end) {
+    throw std::runtime_error("KVATTN_DEVICE is '" + std::string(number) +
+                             "'; choose from the numbers that `kvattn info` lists");
+  }
+  options.allow_software = 1;
+  return options;
 }
 
 // For a tensor whose dimensions are (size, tokens, heads, batches).
@@ -66,12 +83,18 @@ std::string_view variable(const char* name) {
 std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void* user) noexcept {
   try {
     const Host* host = Host::get();
-    auto options = kva::make<kva_context_options>();
-    if (const std::string name(variable("KVATTN_BACKEND")); !name.empty())
-      options.backend = kva::backend_named(name);
+    if (host == nullptr) return nullptr;
+    kva_context_options options = options_from_environment();
+    VulkanRoute* vulkan = nullptr;
+    if (options.backend == KVA_BACKEND_VULKAN) {
+      vulkan = VulkanRoute::get(options);
+      options = kva::make<kva_context_options>();
+    }
     options.parallel_for = parallel_for;
     options.parallel_for_user = user;
-    return host == nullptr ? nullptr : std::make_unique<Attention>(*host, options, KVA_MEMORY_HOST);
+    auto attention = std::make_unique<Attention>(*host, options, KVA_MEMORY_HOST);
+    attention->vulkan_ = vulkan;
+    return attention;
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
     return nullptr;
@@ -92,23 +115,27 @@ Attention::Attention(const Host& host, const kva_context_options& options, kva_m
   }
 }
 
-kva_attention Attention::translate(const Tensor& node) const {
+kva_attention Attention::translate(const Tensor& node, VulkanRoute::Visit* visit) const {
   require_known_options(node);
+  const auto operand = [&](const Tensor* tensor) {
+    kva_tensor result = tensor_of(host_, tensor);
+    result.data.memory = memory_;
+    if (visit != nullptr && tensor != nullptr) result.data = visit->place(*tensor);
+    return result;
+  };
   auto attention = kva::make<kva_attention>();
-  attention.q = tensor_of(host_, node.sources[kQ]);
-  attention.k = tensor_of(host_, node.sources[kK]);
-  attention.v = tensor_of(host_, node.sources[kV]);
-  attention.mask = tensor_of(host_, node.sources[kMask]);
-  attention.output = tensor_of(host_, &node);
+  attention.q = operand(node.sources[kQ]);
+  attention.k = operand(node.sources[kK]);
+  attention.v = operand(node.sources[kV]);
+  attention.mask = operand(node.sources[kMask]);
+  attention.output = operand(&node);
   std::swap(attention.output.heads, attention.output.tokens);
   std::swap(attention.output.head_stride, attention.output.token_stride);
   if (node.sources[kSinks] != nullptr) {
-    const kva_tensor row = tensor_of(host_, node.sources[kSinks]);
-    attention.sinks = kva::tensor(row.data.handle, row.format, {.heads = row.size});
+    const kva_tensor row = operand(node.sources[kSinks]);
+    attention.sinks = kva::tensor(nullptr, row.format, {.heads = row.size});
+    attention.sinks.data = row.data;
   }
-  for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v, &attention.mask,
-                             &attention.output, &attention.sinks})
-    tensor->data.memory = memory_;
   attention.scale = std::bit_cast<float>(node.parameters[kScale]);
   attention.softcap = std::bit_cast<float>(node.parameters[kSoftcap]);
   // In ggml, distances come only from the mask.
@@ -129,7 +156,10 @@ bool Attention::accepts(const Tensor& node) const noexcept {
 }
 
 Status Attention::enqueue(const Tensor& node, void* queue) {
-  const kva_attention attention = translate(node);
+  return run(context_, translate(node), queue);
+}
+
+Status Attention::run(const kva::Context& context, const kva_attention& attention, void* queue) {
   auto launch = kva::make<kva_launch>();
   launch.queue = queue;
   launch.cancelled_user = this;
@@ -137,15 +167,32 @@ Status Attention::enqueue(const Tensor& node, void* queue) {
     const Attention& self = *static_cast<Attention*>(erased);
     return self.abort_callback_ != nullptr && self.abort_callback_(self.abort_argument_) ? 1 : 0;
   };
-  const kva_status status = kva_attend(context_.get(), &attention, &launch);
+  const kva_status status = kva_attend(context.get(), &attention, &launch);
   if (status != KVA_CANCELLED) kva::check(status);
-  if (logs_) say_once(context_.plan(attention).kernel);
+  if (logs_) say_once(context.plan(attention).kernel);
   report_progress(memory_ == KVA_MEMORY_HOST ? progress::kAttended : progress::kAttendedOnGpu);
   return status == KVA_CANCELLED ? Status::aborted : Status::success;
 }
 
+std::optional<Status> Attention::compute_on_vulkan(const Tensor& node) {
+  if (vulkan_ == nullptr) return {};
+  try {
+    VulkanRoute::Visit visit(*vulkan_);
+    const Status status = run(vulkan_->context(), translate(node, &visit), nullptr);
+    vulkan_->context().synchronize();
+    return status;
+  } catch (const kva::Error& error) {
+    const bool is_lost = error.status() == KVA_DEVICE_ERROR;
+    say_once((is_lost ? "attention moves to the CPU: " : "a node stays on the CPU: ") +
+             std::string(error.what()));
+    if (is_lost) vulkan_ = nullptr;
+    return {};
+  }
+}
+
 Status Attention::compute(const Tensor& node) noexcept {
   try {
+    if (const std::optional<Status> status = compute_on_vulkan(node)) return *status;
     const Status status = enqueue(node, nullptr);
     context_.synchronize();
     return status;

@@ -4,8 +4,10 @@
 #include <kvattn/kvattn.hpp>
 
 #include <memory>
+#include <optional>
 
 #include "host.h"
+#include "vulkan_route.h"
 
 namespace kvattn::ggml {
 
@@ -38,10 +40,16 @@ class Attention {
   }
 
  private:
-  [[nodiscard]] kva_attention translate(const Tensor& node) const;
+  // With a visit, the operands are in its device's memory.
+  [[nodiscard]] kva_attention translate(const Tensor& node,
+                                        VulkanRoute::Visit* visit = nullptr) const;
+  Status run(const kva::Context& context, const kva_attention& attention, void* queue);
+  // Nothing, after saying why, if the node is left for the CPU.
+  std::optional<Status> compute_on_vulkan(const Tensor& node);
 
   const Host& host_;
   kva::Context context_;
+  VulkanRoute* vulkan_ = nullptr;  // is tried ahead of the context
   kva_memory memory_;
   kva_precision precision_;
   bool logs_;

@@ -21,7 +21,8 @@ class Question {
     const int64_t keys = (kernel.is_decode ? kLeastSplitKeys : 2 * kernel.keys) + queries + 1;
     attention_.q = add(formats::f32, heads, queries, like.k.size);
     attention_.k = add(*like.k.format, 1, keys, like.k.size);
-    attention_.v = add(*like.v.format, 1, keys, like.v.size);
+    // So small that a device which flushes subnormal f16 values or scales gets it wrong.
+    attention_.v = add(*like.v.format, 1, keys, like.v.size, 0x1p-13F);
     attention_.output = add(formats::f32, heads, queries, like.v.size);
     attention_.scale = kva_usual_scale(like.k.size);
     attention_.window = KVA_WINDOW_CAUSAL;
@@ -57,11 +58,12 @@ class Question {
   }
 
  private:
-  kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size) {
+  kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size,
+                 float peak = 2) {
     const int64_t start = round_up(std::ssize(bytes_), 16);
     const int64_t row = format.row_bytes(size);
     std::vector<float> values(heads * tokens * size);
-    for (float& value : values) value = std::uniform_real_distribution<float>(-2, 2)(engine_);
+    for (float& value : values) value = std::uniform_real_distribution<float>(-peak, peak)(engine_);
     bytes_.resize(start + heads * tokens * row);
     encode_row(format, values.data(), std::ssize(values), &bytes_[start]);
     return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};

@@ -1,7 +1,12 @@
 // Vulkan-Hpp as this backend uses it: nothing is linked, and every call names its dispatcher.
 #pragma once
 
+// A name of our own, since a program may link another release of these headers.
+namespace kvattn_vk {}
+namespace vk = kvattn_vk;
+
 #define VK_NO_PROTOTYPES
+#define VULKAN_HPP_NAMESPACE kvattn_vk
 #define VULKAN_HPP_DISPATCH_LOADER_DYNAMIC 1
 #define VULKAN_HPP_ENABLE_DYNAMIC_LOADER_TOOL 0
 #define VULKAN_HPP_NO_CONSTRUCTORS

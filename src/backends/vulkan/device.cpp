@@ -87,8 +87,11 @@ LogicalDevice::LogicalDevice(const kva_vulkan_device& engine)
               (families[queue_family].queueFlags & vk::QueueFlagBits::eCompute),
           "vulkan has queue_family ", queue_family, ", which is not one that computes");
   if (dispatch.vkGetPhysicalDeviceProperties2 == nullptr ||
-      dispatch.vkGetBufferDeviceAddress == nullptr)
+      dispatch.vkGetDeviceBufferMemoryRequirements == nullptr)
     fail(KVA_UNSUPPORTED, "vulkan has an instance or a device that was not made for Vulkan 1.3");
+  require((engine.features & KVA_VULKAN_HOST_IMPORT) == 0 ||
+              dispatch.vkGetMemoryHostPointerPropertiesEXT != nullptr,
+          "vulkan has KVA_VULKAN_HOST_IMPORT, but its device lacks VK_EXT_external_memory_host");
   facts = describe(physical, dispatch);
   if (!facts.unavailable.empty())
     fail(KVA_UNSUPPORTED, facts.name, " is unavailable: ", facts.unavailable);

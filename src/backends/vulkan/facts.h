@@ -27,7 +27,8 @@ struct DeviceFacts {
 
   std::optional<MatrixShape> matrix;
   bool has_dot = false, has_fast_dot = false;
-  int64_t import_alignment = 0;  // 0 if it cannot import host memory
+  bool may_flush_halves = false;  // when it widens a subnormal one
+  int64_t import_alignment = 0;   // 0 if it cannot import host memory
 };
 
 }  // namespace kvattn::vulkan

@@ -67,8 +67,10 @@ kva_buffer Gpu::import(void* host, int64_t bytes) const {
     fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", facts().name, " imports at most ", most);
   try {
     std::byte* start = static_cast<std::byte*>(host) - lead;
-    return {memory(), keep(import_pages(connection_->device, start, round_up(lead + bytes, page))),
-            lead};
+    Allocation pages = import_pages(connection_->device, start, round_up(lead + bytes, page));
+    pages.begin = lead;
+    pages.end = lead + bytes;
+    return {memory(), keep(std::move(pages)), lead};
   } catch (const vk::SystemError& error) {
     fail(is_out_of_memory(error) ? KVA_OUT_OF_MEMORY : KVA_UNSUPPORTED, facts().name,
          " could not import ", bytes, " bytes: ", error.what());
@@ -93,8 +95,10 @@ void Gpu::require_within(const char* name, const kva_buffer& buffer, int64_t byt
   const std::lock_guard guard(allocations_lock_);
   const auto found = allocations_.find(buffer.handle);
   if (buffer.memory != memory() || found == allocations_.end()) return;
-  require(bytes <= found->second.bytes - buffer.offset, name, " has offset ", buffer.offset,
-          " and bytes is ", bytes, ", but its buffer has ", found->second.bytes);
+  const Allocation& whole = found->second;
+  require(buffer.offset >= whole.begin && bytes <= whole.end - buffer.offset, name, " has offset ",
+          buffer.offset, " and bytes is ", bytes, ", but its buffer runs from ", whole.begin,
+          " to ", whole.end);
 }
 
 void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const {

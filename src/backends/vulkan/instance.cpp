@@ -8,8 +8,10 @@
 namespace kvattn::vulkan {
 namespace {
 
-#ifdef __APPLE__
+#if defined(__APPLE__)
 constexpr const char* kLoader = "libvulkan.1.dylib";
+#elif defined(__ANDROID__)
+constexpr const char* kLoader = "libvulkan.so";
 #else
 constexpr const char* kLoader = "libvulkan.so.1";
 #endif
@@ -97,14 +99,15 @@ int rank_of(vk::PhysicalDeviceType type) {
   return static_cast<int>(std::ranges::find(kOrder, type) - kOrder.begin());
 }
 
-// Intel's run best with 16 lanes, and AMD's and NVIDIA's with 32.
+// A thread has more registers in a narrow subgroup, but Intel's newer matrix units want 16 lanes.
 void choose_subgroup(const Report& report, DeviceFacts& facts) {
   const auto sizes = report.properties<vk::PhysicalDeviceVulkan13Properties>();
   facts.sets_subgroup =
       static_cast<bool>(sizes.requiredSubgroupSizeStages & vk::ShaderStageFlagBits::eCompute);
   facts.subgroup = static_cast<int>(
-      facts.sets_subgroup ? std::clamp(16U, sizes.minSubgroupSize, sizes.maxSubgroupSize)
-                          : report.properties<vk::PhysicalDeviceVulkan11Properties>().subgroupSize);
+      facts.sets_subgroup
+          ? std::clamp(facts.matrix ? 16U : 8U, sizes.minSubgroupSize, sizes.maxSubgroupSize)
+          : report.properties<vk::PhysicalDeviceVulkan11Properties>().subgroupSize);
   if (facts.sets_subgroup) {
     facts.max_threads = static_cast<int>(std::min<int64_t>(
         facts.max_threads, int64_t{sizes.maxComputeWorkgroupSubgroups} * facts.subgroup));
@@ -194,14 +197,17 @@ DeviceFacts describe(vk::PhysicalDevice device, const Dispatch& dispatch) {
       std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]));
   facts.shared_bytes = static_cast<int>(limits.maxComputeSharedMemorySize);
   facts.max_groups = std::min(limits.maxComputeWorkGroupCount[0], 1U << 20);
+  facts.matrix = report.matrix_shape();
   choose_subgroup(report, facts);
 
   const auto newest = report.properties<vk::PhysicalDeviceVulkan13Properties>();
   facts.max_allocation = static_cast<int64_t>(std::min<uint64_t>(
       {report.properties<vk::PhysicalDeviceVulkan11Properties>().maxMemoryAllocationSize,
        newest.maxBufferSize, INT64_MAX / 2}));
-  facts.matrix = report.matrix_shape();
   facts.has_dot = true;
+  facts.may_flush_halves =
+      !facts.is_software &&
+      report.properties<vk::PhysicalDeviceVulkan12Properties>().shaderDenormPreserveFloat16 == 0;
   facts.has_fast_dot = newest.integerDotProduct4x8BitPackedSignedAccelerated != 0;
   if (report.has(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME)) {
     facts.import_alignment =

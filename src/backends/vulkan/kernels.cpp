@@ -1,5 +1,7 @@
 #include "backends/vulkan/kernels.h"
 
+#include <cstdio>
+
 #include "backends/vulkan/disk_cache.h"
 
 namespace kvattn::vulkan {
@@ -14,10 +16,12 @@ std::string_view bytes_of(const T* data, size_t count) {
 }
 
 // The most keys that a group takes in one dispatch. Older releases of lavapipe silently end a
-// thread's loops after 65,535 turns in all.
-int span_of(bool is_decode, const DeviceFacts& device) {
+// thread's loops after 65,535 turns in all. Without matrices, prefill adds one key after another,
+// and a longer chain would cost precision `exact` its bound.
+int span_of(Shader shader, const DeviceFacts& device) {
   if (device.is_software) return 2048;
-  return is_decode ? 8192 : 32768;
+  if (shader == Shader::decode) return 8192;
+  return shader == Shader::prefill_matrix ? 32768 : 4096;
 }
 
 gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
@@ -34,7 +38,7 @@ gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
           .rows = constants.rows,
           .keys = constants.keys,
           .size = std::max(constants.key_size, constants.value_size),
-          .span = span_of(is_decode, device),
+          .span = span_of(tiling.shader, device),
           .resident_groups = device.units * resident,
           .launch_operations =
               device.units * (is_fast ? gpu::kUnitMatrixOperations : gpu::kUnitPlainOperations)};
@@ -78,6 +82,18 @@ vk::UniquePipeline Kernels::build(Shader shader, const Constants* constants) con
   return std::move(built.value);
 }
 
+vk::UniquePipeline Kernels::try_build(const Tiling& tiling) const {
+  try {
+    return build(tiling.shader, &tiling.constants);
+  } catch (const vk::SystemError& error) {
+    if (is_out_of_memory(error) || error.code() == vk::Result::eErrorDeviceLost) throw;
+    std::fprintf(stderr,
+                 "kvattn: on %s, a kernel is disabled, since the driver cannot build it: %s\n",
+                 device_.facts.name.c_str(), error.what());
+    return {};
+  }
+}
+
 Kernels::Entry* Kernels::find(const Tiling& tiling) {
   const std::shared_lock guard(entries_lock_);
   const auto found = std::ranges::find(entries_, tiling, &Entry::tiling);
@@ -88,8 +104,7 @@ Kernels::Entry& Kernels::add(const Tiling& tiling) {
   // So that a prepared call has nothing left to build.
   pipeline(gpu::Utility::merge_splits);
   pipeline(gpu::Utility::check);
-  vk::UniquePipeline built =
-      translated("build a pipeline", [&] { return build(tiling.shader, &tiling.constants); });
+  vk::UniquePipeline built = translated("build a pipeline", [&] { return try_build(tiling); });
   gpu::AttentionKernel kernel = describe(tiling, device_.facts);
   std::string name = std::string(kernel.is_decode ? "decode-" : "prefill-") +
                      std::to_string(kernel.rows) + "x" + std::to_string(kernel.keys);
@@ -111,7 +126,7 @@ const gpu::AttentionKernel* Kernels::attention(const Tiling& tiling, const Check
     entry = find(tiling);
     if (entry == nullptr) entry = &add(tiling);
     if (entry->state == State::unchecked) {
-      entry->state = check(entry->kernel) ? State::sound : State::disabled;
+      entry->state = entry->pipeline && check(entry->kernel) ? State::sound : State::disabled;
       if (entry->state == State::disabled) ++failures_;
     }
   }
@@ -124,8 +139,8 @@ vk::Pipeline Kernels::pipeline(int kernel) const {
 }
 
 vk::Pipeline Kernels::pipeline(gpu::Utility utility) {
-  const std::lock_guard guard(utilities_lock_);
-  vk::UniquePipeline& kept = utilities_[static_cast<int>(utility)];
+  auto& [lock, kept] = utilities_[static_cast<int>(utility)];
+  const std::lock_guard guard(lock);
   if (!kept)
     kept = translated("build a pipeline",
                       [&] { return build(static_cast<Shader>(utility), nullptr); });

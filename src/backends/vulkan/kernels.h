@@ -18,7 +18,8 @@ class Kernels {
   Kernels(const LogicalDevice& device, vk::PipelineLayout layout)
       : device_(device), layout_(layout) {}
 
-  // Null if it failed the check, which runs once. Only that first call takes time, or allocates.
+  // Null if it cannot be built or failed the check, which runs once. Only that first call takes
+  // time, or allocates.
   const gpu::AttentionKernel* attention(const Tiling& tiling, const Check& check);
   [[nodiscard]] int failures() const { return failures_; }
 
@@ -38,6 +39,8 @@ class Kernels {
   [[nodiscard]] Entry* find(const Tiling& tiling);
   Entry& add(const Tiling& tiling);
   [[nodiscard]] vk::UniquePipeline build(Shader shader, const Constants* constants) const;
+  // Null, after saying why, if the driver's compiler gives up.
+  [[nodiscard]] vk::UniquePipeline try_build(const Tiling& tiling) const;
 
   const LogicalDevice& device_;
   vk::PipelineLayout layout_;
@@ -45,8 +48,7 @@ class Kernels {
   mutable std::shared_mutex entries_lock_;
   std::deque<Entry> entries_;
   std::atomic<int> failures_{0};
-  std::mutex utilities_lock_;
-  std::array<vk::UniquePipeline, 4> utilities_;
+  std::array<std::pair<std::mutex, vk::UniquePipeline>, 4> utilities_;
 };
 
 }  // namespace kvattn::vulkan

@@ -37,7 +37,7 @@ uint32_t choose_type(const LogicalDevice& device, const Request& request, uint32
 
 Allocation fulfil(const LogicalDevice& device, const Request& request) {
   const Dispatch& dispatch = device.dispatch;
-  Allocation made{.bytes = request.bytes};
+  Allocation made{.end = request.bytes};
   made.buffer = device.handle.createBufferUnique({.pNext = request.buffer_extension,
                                                   .size = static_cast<uint64_t>(request.bytes),
                                                   .usage = request.usage},

@@ -8,7 +8,7 @@ namespace kvattn::vulkan {
 struct Allocation {
   vk::UniqueDeviceMemory memory;
   vk::UniqueBuffer buffer;
-  int64_t bytes = 0;
+  int64_t begin = 0, end = 0;  // the bytes that were asked for; an import also has their neighbours
   std::byte* mapped = nullptr;  // only for staging
 };
 

@@ -55,9 +55,11 @@ Stream::Stream(const LogicalDevice& device)
   }
 }
 
+// An engine's command buffer needs no lock, so recording never waits for another thread's fence.
 template <class Work>
-void Stream::locked(Work work) {
-  const std::lock_guard guard(lock_);
+void Stream::locked(Work work, const void* queue) {
+  std::unique_lock guard(lock_, std::defer_lock);
+  if (queue == nullptr) guard.lock();
   if (is_broken_)
     fail(KVA_DEVICE_ERROR, device_.facts.name, " has lost work; it needs a new context");
   try {
@@ -94,28 +96,32 @@ void Stream::barrier(vk::CommandBuffer commands) const {
 
 void Stream::dispatch(vk::Pipeline pipeline, int groups, std::span<const std::byte> arguments,
                       bool is_long, void* queue) {
-  locked([&] {
-    if (queue == nullptr && is_long) {
-      if (has_long_dispatch_) submit();
-      has_long_dispatch_ = true;
-    }
-    const Dispatch& dispatch = device_.dispatch;
-    const vk::CommandBuffer commands = commands_for(queue);
-    commands.updateBuffer(*arguments_.buffer, 0, arguments.size(), arguments.data(), dispatch);
-    barrier(commands);
-    commands.bindPipeline(kCompute, pipeline, dispatch);
-    commands.bindDescriptorSets(kCompute, *layout_, 0, set_, {}, dispatch);
-    commands.dispatch(groups, 1, 1, dispatch);
-    barrier(commands);
-  });
+  locked(
+      [&] {
+        if (queue == nullptr && is_long) {
+          if (has_long_dispatch_) submit();
+          has_long_dispatch_ = true;
+        }
+        const Dispatch& dispatch = device_.dispatch;
+        const vk::CommandBuffer commands = commands_for(queue);
+        commands.updateBuffer(*arguments_.buffer, 0, arguments.size(), arguments.data(), dispatch);
+        barrier(commands);
+        commands.bindPipeline(kCompute, pipeline, dispatch);
+        commands.bindDescriptorSets(kCompute, *layout_, 0, set_, {}, dispatch);
+        commands.dispatch(groups, 1, 1, dispatch);
+        barrier(commands);
+      },
+      queue);
 }
 
 void Stream::clear(const kva_buffer& buffer, int64_t bytes, void* queue) {
-  locked([&] {
-    const vk::CommandBuffer commands = commands_for(queue);
-    commands.fillBuffer(buffer_of(buffer), buffer.offset, bytes, 0, device_.dispatch);
-    barrier(commands);
-  });
+  locked(
+      [&] {
+        const vk::CommandBuffer commands = commands_for(queue);
+        commands.fillBuffer(buffer_of(buffer), buffer.offset, bytes, 0, device_.dispatch);
+        barrier(commands);
+      },
+      queue);
 }
 
 void Stream::transfer(const kva_buffer& from, const kva_buffer& to, int64_t bytes) {
@@ -183,7 +189,10 @@ void Stream::flush() {
 }
 
 void Stream::finish() {
-  locked([&] { drain(); });
+  locked([&] {
+    if (device_.is_lent) barrier(commands_for(nullptr));  // its fence covers the engine's work too
+    drain();
+  });
 }
 
 void Stream::settle() noexcept {

@@ -44,7 +44,7 @@ class Stream {
   };
 
   template <class Work>
-  void locked(Work work);
+  void locked(Work work, const void* queue = nullptr);
   vk::CommandBuffer commands_for(void* queue);
   void barrier(vk::CommandBuffer commands) const;
   void transfer(const kva_buffer& from, const kva_buffer& to, int64_t bytes);

@@ -74,7 +74,9 @@ bool tile_prefill(Shader shader, int64_t rows, const DeviceFacts& device, Consta
     constants.block_depth = device.matrix->depth;
   } else {
     constants.slice_size = kPlainSliceSize;
-    constants.block_rows = std::min(constants.slices, 2);
+    // GPUs with narrow subgroups have too few registers for a second row.
+    const bool has_room = device.subgroup > 16 || device.is_software;
+    constants.block_rows = has_room ? std::min(constants.slices, 2) : 1;
   }
   for (const Tile tile : has_matrix ? std::span<const Tile>(kMatrixTiles) : kPlainTiles) {
     if (tile.rows > 32 && rows <= 32) continue;
@@ -102,6 +104,7 @@ std::optional<Tiling> choose_tiling(Shader shader, const Problem& problem,
       .value_size = static_cast<int>(problem.v.size),
       .whole_units = has_whole_units(problem.k) && has_whole_units(problem.v) ? 1 : 0,
       .is_software = device.is_software ? 1 : 0,
+      .flushes_halves = device.may_flush_halves ? 1 : 0,
       .key = for_shaders(*problem.k.format),
       .value = for_shaders(*problem.v.format)};
   if (shader == Shader::decode) {

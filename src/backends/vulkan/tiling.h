@@ -17,7 +17,7 @@ struct Constants {
   int32_t block_rows = 0, block_columns = 0, block_depth = 0;
   int32_t key_size, value_size;
   int32_t whole_units;  // if every unit of a float format can be read in loads of 16 bytes
-  int32_t is_software;
+  int32_t is_software, flushes_halves;
   ShaderFormat key, value;
 
   bool operator==(const Constants&) const = default;

@@ -24,8 +24,9 @@ layout(constant_id = 10) const int kKeySize = 128;
 layout(constant_id = 11) const int kValueSize = 128;
 layout(constant_id = 12) const int kWholeUnits = 0;
 layout(constant_id = 13) const int kIsSoftware = 0;
-CONSTANT_FORMAT(key_format, 14)
-CONSTANT_FORMAT(value_format, 27)
+// 14 is kFlushesHalves.
+CONSTANT_FORMAT(key_format, 15)
+CONSTANT_FORMAT(value_format, 28)
 layout(local_size_x_id = 0) in;
 
 const int kKeyUnits = (kKeySize + kUnit - 1) / kUnit;

@@ -34,6 +34,7 @@ float finite_peak(float peak) { return max(peak, -kLargest); }
 
 layout(buffer_reference, buffer_reference_align = 2) readonly buffer ShortIn { uint16_t value; };
 layout(buffer_reference, buffer_reference_align = 4) readonly buffer WordIn { uint value; };
+layout(buffer_reference, buffer_reference_align = 4) readonly buffer PairIn { uint value[2]; };
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer WordsIn { uvec4 value; };
 layout(buffer_reference, buffer_reference_align = 2) buffer ShortOut { uint16_t value; };
 layout(buffer_reference, buffer_reference_align = 4) buffer WordOut { uint value; };
@@ -42,6 +43,7 @@ layout(buffer_reference, buffer_reference_align = 16) buffer FloatsOut { vec4 va
 
 uint load_short(Address at) { return uint(ShortIn(at).value); }
 uint load_word(Address at) { return WordIn(at).value; }
+uvec2 load_pair(Address at) { return uvec2(PairIn(at).value[0], PairIn(at).value[1]); }  // at a word
 uvec4 load_words(Address at) { return WordsIn(at).value; }
 void store_short(Address at, uint value) { ShortOut(at).value = uint16_t(value); }
 bool is_aligned(Address at, uint bytes) { return (uint(at) & (bytes - 1)) == 0; }

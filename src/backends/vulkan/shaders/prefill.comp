@@ -17,7 +17,8 @@
 //   choose_reference                returns what the own row's products will lack
 //   multiply_keys, multiply_values
 //   publish_sums                    puts kKeys of each slice's sums where scores were
-//   exchanged, put_weights, keeps
+//   put_keep                        says what a row's earlier sums shrink by
+//   exchanged, put_weights
 #extension GL_GOOGLE_include_directive : require
 #ifdef MATRIX
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -37,7 +38,6 @@ bool has_own_row() { return kThreads == kRows * kSharers || own_row() < kRows; }
 int own_unit(int i) { return place_in(kSharers) * kOwnUnits + i; }
 
 Address key_head, value_head;
-shared float keeps[kRows];  // what each row's earlier sums shrink by
 
 #ifdef MATRIX
 #include "products_matrix.glsl"
@@ -133,7 +133,7 @@ void softmax(int first_key, bool is_plain, float shrink) {
     put_weights(own_row(), own_unit(i), weights);
   }
   weight = Weight(peak, fma(weight.total, keep, total));
-  if (place_in(kSharers) == 0) keeps[own_row()] = keep * shrink;
+  if (place_in(kSharers) == 0) put_keep(own_row(), keep * shrink);
 }
 
 // ---- The whole ----

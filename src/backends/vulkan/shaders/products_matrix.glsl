@@ -25,6 +25,7 @@ const int kWeightStride = kTileUnits + 1;
 shared uvec4 tile[kKeys * kTileStride];
 shared vec4 exchange[kSlices * kRows * kExchangeStride];
 shared uvec4 weights[kRows * kWeightStride];
+shared vec4 keeps[kRows / 4];  // as vectors, since a matrix is loaded from a multiple of 16 bytes
 shared uvec4 reference[kPaddedUnits];  // in bf16, which has the range of any key
 shared uint key_peak, value_peak;      // the bits of a magnitude
 
@@ -51,6 +52,7 @@ Unit exchanged(int slice, int row, int unit) {
 }
 
 void put_weights(int row, int unit, Unit given) { weights[row * kWeightStride + unit] = narrowed(given); }
+void put_keep(int row, float keep) { keeps[row / 4][row % 4] = keep; }
 
 // ---- Scaling. Magnitudes stay below 2^14, so that a difference of two fits as well. ----
 
@@ -174,12 +176,12 @@ void multiply_values() {
   if (first_dim() >= kValueSize) return;
   // Peaks soon stop rising, and then this is skipped.
   bool changed = false;
-  for (int i = int(gl_SubgroupInvocationID); i < kBlockRows; i += kSubgroup)
-    changed = changed || keeps[first_row() + i] != 1;
+  for (int i = int(gl_SubgroupInvocationID); i < kBlockRows / 4; i += kSubgroup)
+    changed = changed || keeps[first_row() / 4 + i] != vec4(1);
   if (subgroupAny(changed)) {
     // Which lane has which element is not known, but a stride of 0 repeats one column.
     Sums factors;
-    coopMatLoad(factors, keeps, first_row(), 0, kByColumns);
+    coopMatLoad(factors, keeps, first_row() / 4, 0, kByColumns);
     [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] *= factors;
   }
   [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockDepth) {

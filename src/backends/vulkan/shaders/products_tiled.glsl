@@ -13,6 +13,7 @@ const int kExchangeStride = kRows + 4;  // which puts a row's sharers in differe
 shared vec4 tile[kKeys * kPaddedUnits * 2];
 // [slice][four keys][row]. The weights take the place of the first slice.
 shared vec4 exchange[kSlices * kQuads * kExchangeStride];
+shared float keeps[kRows];
 
 vec4 sums[kBlockRows][kSliceUnits * 2];
 
@@ -30,6 +31,8 @@ void put_weights(int row, int unit, Unit weights) {
   exchange[exchange_at(0, 2 * unit, row)] = weights[0];
   exchange[exchange_at(0, 2 * unit + 1, row)] = weights[1];
 }
+
+void put_keep(int row, float keep) { keeps[row] = keep; }
 
 // f32 needs no scaling and no reference.
 void note_keys(Raw raw, int unit) {}

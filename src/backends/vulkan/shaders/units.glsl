@@ -4,8 +4,9 @@
 
 #define Unit mat2x4
 
-// A unit as it was fetched. All zeros decodes to zeros in every format. Of a block, `first` has
-// eight bytes of low bits, then the scale and any minimum, then the high bits.
+// A unit as it was loaded, since any arithmetic would wait for the load. All zeros decodes to zeros
+// in every format. Of a block, `first` has up to three words with the low bits, and how many bytes
+// come before those; `second` has the scale, any minimum and any high bits.
 struct Raw {
   uvec4 first, second;
 };
@@ -42,13 +43,11 @@ Raw fetch_floats(int format, Address row, int unit, int size, bool is_whole) {
 }
 
 // Four or eight bytes at an even address, from just the aligned words that hold them.
-uvec2 fetch_bytes(Address at, int count) {
+uvec4 fetch_bytes(Address at, int count) {
   const uint skew = uint(at) & 2;
   const Address base = at & ~Address(3);
-  const uint first = load_word(base);
   const uint last = load_word(base + Address(count - 4 + 2 * skew));
-  const uint second = count == 8 ? load_word(base + 4) : last;
-  return skew == 0 ? uvec2(first, second) : uvec2(first, second) >> 16 | uvec2(second, last) << 16;
+  return count == 8 ? uvec4(load_pair(base), last, skew) : uvec4(load_word(base), last, 0, skew);
 }
 
 uint unit_in_block(Format format, int unit) { return uint(unit) % uint(format.block_values / kUnit); }
@@ -62,23 +61,31 @@ Raw fetch(Side side, Address row, int unit, bool is_whole) {
   const Address low =
       block + Address(format.low.offset + (is_split ? within % 2 * 8 : within * format.low.bits));
   Raw raw = kNothing;
-  raw.first.xy = format.low.bits == 2 ? uvec2(load_short(low), 0)
-                                      : fetch_bytes(low, is_split ? 8 : format.low.bits);
-  raw.first.z = load_short(block);
-  if (format.minimum_offset != 0) raw.first.z |= load_short(block + format.minimum_offset) << 16;
+  raw.first = format.low.bits == 2 ? uvec4(load_short(low), 0, 0, 0)
+                                   : fetch_bytes(low, is_split ? 8 : format.low.bits);
+  raw.second.x = load_short(block);
+  if (format.minimum_offset != 0) raw.second.y = load_short(block + format.minimum_offset);
   if (format.high.bits != 0)
-    raw.first.w = load_short(block + Address(format.high.offset + (within & ~1u)));
+    raw.second.z = load_short(block + Address(format.high.offset + (within & ~1u)));
   return raw;
 }
 
 // ---- Unpacking ----
 
-vec2 scale_and_minimum(Raw raw) { return unpackHalf2x16(raw.first.z); }
+// Set for a device whose own conversion may make zero of a subnormal f16, such as a small scale.
+layout(constant_id = 14) const int kFlushesHalves = 0;
+
+vec2 widened(uint halves) {
+  if (kFlushesHalves == 0) return unpackHalf2x16(halves);
+  return vec2(from_f16(halves & 0xFFFFu), from_f16(halves >> 16));
+}
+
+vec2 scale_and_minimum(Raw raw) { return widened(raw.second.x | raw.second.y << 16); }
 
 // One to a byte.
 uvec2 codes_of(Format format, Raw raw, int unit) {
   const uint within = unit_in_block(format, unit);
-  uvec2 codes = raw.first.xy;
+  uvec2 codes = raw.first.w == 0 ? raw.first.xy : raw.first.xy >> 16 | raw.first.yz << 16;
   if (format.low.split_halves != 0) {
     codes = codes >> within / 2 * 4 & 0x0F0F0F0Fu;
   } else if (format.low.bits == 4) {
@@ -91,7 +98,7 @@ uvec2 codes_of(Format format, Raw raw, int unit) {
   }
   if (format.high.bits == 0) return codes;
   // The product puts bit j of the four at bit 8j, with no carries.
-  const uvec2 high = uvec2(raw.first.w) >> within % 2 * 8 + uvec2(0, 4) & 0xFu;
+  const uvec2 high = uvec2(raw.second.z) >> within % 2 * 8 + uvec2(0, 4) & 0xFu;
   return codes | (high * 0x00204081u & 0x01010101u) << format.low.bits;
 }
 
@@ -106,10 +113,8 @@ vec4 levels_of(Side side, uint codes) {
 Unit unpack_floats(int format, Raw raw) {
   const uvec4 words = raw.first;
   if (format == kF32) return Unit(uintBitsToFloat(words), uintBitsToFloat(raw.second));
-  if (format == kF16) {
-    return Unit(unpackHalf2x16(words.x), unpackHalf2x16(words.y), unpackHalf2x16(words.z),
-                unpackHalf2x16(words.w));
-  }
+  if (format == kF16)
+    return Unit(widened(words.x), widened(words.y), widened(words.z), widened(words.w));
   const uvec4 up = uvec4(16, 0, 16, 0);
   return Unit(uintBitsToFloat(words.xxyy << up & 0xFFFF0000u),
               uintBitsToFloat(words.zzww << up & 0xFFFF0000u));
@@ -132,10 +137,10 @@ Unit load_unit(int format, Address row, int unit, int size) {
 bool is_finite(Format format, Raw raw) {
   const uint exponents = format.id == kF32 ? 0x7F800000u : format.id == kBf16 ? 0x7F807F80u : 0x7C007C00u;
   const uint ones = exponents & ~(exponents << 1);
-  uvec4 carried = (raw.first & exponents) + ones;
+  const uvec4 floats = is_float(format) ? raw.first : raw.second.xyxy;
+  uvec4 carried = (floats & exponents) + ones;
   if (format.id == kF32) carried |= (raw.second & exponents) + ones;
-  const uint all = is_float(format) ? carried.x | carried.y | carried.z | carried.w : carried.z;
-  return (all & 0x80008000u) == 0;
+  return ((carried.x | carried.y | carried.z | carried.w) & 0x80008000u) == 0;
 }
 
 float sum_of(vec4 four) { return (four.x + four.y) + (four.z + four.w); }
