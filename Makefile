@@ -4,36 +4,42 @@
 #   make run         show attention over a 32,768-token cache in four formats
 #   make demo        run a real model in llama.cpp; takes LLAMA_CPP=directory and MODEL=file
 #   make gpu         also build the module for this machine's GPU; takes CUDA=sm_89 or HIP=gfx1100
-#   make gpu-check   check and time it, and write a report; takes LLAMA_CPP and MODEL too
+#   make vulkan      the same as `make`, with a glslc that knows cooperative matrices
+#   make gpu-check   check and time each GPU backend, and write a report; takes DEVICE=number,
+#                    LLAMA_CPP and MODEL too
 #   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
 #   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
-#                    emulator), test-modules (the GPU compilers) or test-hosts
-#   make test-full   the same, with every case under the GPU emulator
+#                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers) or test-hosts
+#   make test-full   the same, with every case under the GPU emulator and on lavapipe
 #   make lint        clang-format, clang-tidy, ruff and mypy
 #   make setup       install the Debian packages that `make` needs
 
 JOBS ?= $(shell nproc)
 PYTHON ?= python3
 VENV := build/venv
-BUILD_PACKAGES := g++ cmake libcli11-dev libfmt-dev nlohmann-json3-dev
+BUILD_PACKAGES := g++ cmake libcli11-dev libfmt-dev nlohmann-json3-dev glslc libvulkan-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev
 EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-context-dev
+VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
 CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
 SOURCES = $(shell find bench cli examples harness include integrations src tests \
                        -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
                        -o -name '*.cu' -o -name '*.hip')
-ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm)
+# Those that only the AArch64 build compiles.
+ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm) src/backends/vulkan/absent.cpp
 # Through the environment, so that the shell never reads a path as a command.
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
-export LLAMA_CPP MODEL CUDA HIP
+override DEVICE := $(value DEVICE)
+export LLAMA_CPP MODEL CUDA HIP DEVICE
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
-        configure-emulated gpu gpu-check emulated test-gpu test-modules test-full lint format clean
+        configure-emulated gpu vulkan gpu-check emulated test-gpu test-vulkan test-modules \
+        test-full lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -55,13 +61,20 @@ gpu:
 	  "-DKVATTN_CUDA_ARCHITECTURES=$$CUDA" "-DKVATTN_HIP_ARCHITECTURES=$$HIP"
 	@cmake --build build --parallel $(JOBS) --target products
 
-gpu-check: setup gpu
-	@$(PYTHON) -m scripts.gpu_check $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"}
+vulkan: setup $(VENV)/installed
+	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
+	  cmake --preset release --log-level=WARNING "-DKVATTN_VULKAN_SDK=$$sdk"
+	@cmake --build build --parallel $(JOBS) --target products
+
+# Vulkan is in every build, so a machine with no module to build still has something to check.
+gpu-check: setup $(if $(CUDA)$(HIP),gpu,all)
+	@$(PYTHON) -m scripts.gpu_check $${DEVICE:+"--device=$$DEVICE"} \
+	  $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"}
 
 emulated: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target emulated
 
-test: test-core test-emulated test-gpu test-modules test-hosts
+test: test-core test-emulated test-gpu test-vulkan test-modules test-hosts
 
 test-full:
 	KVATTN_EVERY_CASE=1 $(MAKE) test
@@ -76,7 +89,7 @@ configure-emulated:
 
 test-core: configure-tests
 	@cmake --build build --parallel $(JOBS)
-	ctest --preset test --parallel $(JOBS) --label-exclude 'emulated|gpu'
+	ctest --preset test --parallel $(JOBS) --label-exclude 'emulated|gpu|vulkan'
 
 # The instruction sets that an x86-64 machine may lack, and AArch64.
 test-emulated: configure-emulated
@@ -92,6 +105,17 @@ test-gpu: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target kvattn_gpu_tests
 	ctest --preset test --parallel $(JOBS) --label-regex gpu --no-tests=error
 
+# First on Debian's driver, with whichever glslc the build has so far; then with recent ones.
+test-vulkan: configure-tests $(VENV)/installed
+	@scripts/install-packages $(VULKAN_PACKAGES)
+	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_tests
+	ctest --preset test --tests-regex vulkan.system --no-tests=error
+	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
+	  driver=$$($(VENV)/bin/python -m scripts.vulkan_sdk lavapipe) && \
+	  cmake --preset test --log-level=WARNING "-DKVATTN_VULKAN_SDK=$$sdk" "-DKVATTN_LAVAPIPE=$$driver"
+	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_tests
+	ctest --preset test --parallel $(JOBS) --label-regex vulkan --exclude-regex system --no-tests=error
+
 test-modules: setup $(VENV)/installed
 	@scripts/install-packages $(HIP_PACKAGES)
 	@nvcc=$$($(VENV)/bin/python -m scripts.nvcc) && \
@@ -102,10 +126,12 @@ test-modules: setup $(VENV)/installed
 	$(VENV)/bin/python -m pytest tests/gpu
 
 test-hosts: setup all emulated $(VENV)/installed
+	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
 	$(VENV)/bin/python -m pytest --ignore tests/gpu
 
 lint: configure-emulated $(VENV)/installed
 	@scripts/install-packages clang-format clang-tidy libomp-dev
+	@cmake --build build --parallel $(JOBS) --target kvattn_shaders
 	@clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check

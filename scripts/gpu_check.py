@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from scripts import compiled_kernels
@@ -66,26 +67,32 @@ class Report:
             self.failures += not may_fail
 
 
-def gpu_backends(kvattn: Path) -> list[str]:
-    info = json.loads(subprocess.check_output([kvattn, "info", "--json"]))
-    names = {entry["backend"] for entry in info["backends"] if entry["available"]}
-    return sorted(names - {"cpu", "reference"})
+def gpus(kvattn: Path, number: int | None) -> dict[str, int]:
+    """Each backend's device of that number, or else its first that is not a software driver."""
+    chosen: dict[str, int] = {}
+    for entry in json.loads(subprocess.check_output([kvattn, "info", "--json"]))["devices"]:
+        is_wanted = not entry["software"] if number is None else entry["device"] == number
+        if is_wanted and entry["available"]:
+            chosen.setdefault(entry["backend"], entry["device"])
+    return chosen
 
 
-def time_model(report: Report, kvattn: Path, options: argparse.Namespace) -> None:
+def time_model(
+    report: Report, ours: Sequence[object], placement: Sequence[str], options: argparse.Namespace
+) -> None:
     bench = (options.llama_cpp / "llama-bench", "-m", options.model, "-fa", 1, "-r", 1, "-n", 0)
-    ours = (kvattn, "run", "--gpu", "--")
     for tokens in options.tokens:
         for launcher, formats in (((), {"f16", *options.formats}), (ours, options.formats)):
             for name in sorted(formats):
                 # The host alone may well run out of memory.
-                flags = ("-p", tokens, "-ctk", name, "-ctv", name)
+                flags = (*placement, "-p", tokens, "-ctk", name, "-ctv", name)
                 report.run(*launcher, *bench, *flags, watch_vram=True, may_fail=not launcher)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.gpu_check", description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--device", type=int, help="as `kvattn info` numbers them")
     parser.add_argument("--llama-cpp", type=Path, help="a directory with llama-bench, for a GPU")
     parser.add_argument("--model", type=Path, help="a GGUF file")
     parser.add_argument("--formats", nargs="+", help="default: q8_0, and turbo3 if the host has it")
@@ -113,16 +120,22 @@ def main() -> None:
     kvattn = (options.build / "bin" / "kvattn").absolute()
     report = Report(options.build / "gpu-report.md")
     report.run(kvattn, "info")
-    backends = gpu_backends(kvattn)
-    if not backends:
-        sys.exit("gpu-check: no GPU backend is available; the lines above say why")
-    report.add(compiled_kernels.table(options.build))
-    for backend in backends:
-        report.run(kvattn, "check", "--backend", backend)
+    devices = gpus(kvattn, options.device)
+    if not devices:
+        sys.exit("gpu-check: no such GPU is available; the lines above say why")
+    has_module = devices.keys() != {"vulkan"}
+    if has_module:
+        report.add(compiled_kernels.table(options.build))
+    for backend, device in devices.items():
+        where = ("--backend", backend, "--device", device)
+        report.run(kvattn, "check", *where)
         for flags in BENCHMARKS:
-            report.run(kvattn, "bench", "--backend", backend, *flags)
-    if options.model:
-        time_model(report, kvattn, options)
+            report.run(kvattn, "bench", *where, *flags)
+    if options.model and has_module:
+        time_model(report, (kvattn, "run", "--gpu", "--"), (), options)
+    if options.model and "vulkan" in devices:
+        variables = ("KVATTN_BACKEND=vulkan", f"KVATTN_DEVICE={devices['vulkan']}")
+        time_model(report, ("env", *variables, kvattn, "run", "--"), ("-dev", "none"), options)
     print(f"\n{report.failures} steps failed. The report is {report.path}.")
     sys.exit(1 if report.failures else 0)
 

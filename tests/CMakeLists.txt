@@ -48,3 +48,7 @@ if(KVATTN_TEST_EMULATED)
     add_subdirectory(emulator)
   endif()
 endif()
+
+if(TARGET kvattn_vulkan_headers)
+  add_subdirectory(vulkan)
+endif()

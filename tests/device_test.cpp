@@ -20,6 +20,13 @@ bool is_in_sample(std::string_view family, const Case& spec) {
   return family != "random" || spec.seed < 25;
 }
 
+// On Vulkan, these are the same pipelines under every variant.
+bool is_left_to_tiled(const kva_target_info& target, const Case& spec, bool decodes) {
+  const std::string_view variant = target.variant;
+  if (target.backend != KVA_BACKEND_VULKAN || variant == "tiled") return false;
+  return decodes || (variant == "dot" && kva::describe(spec.k_format).block_values != 32);
+}
+
 // Every target has the same f32 kernel, which is slow to emulate. So the two that have no other
 // take turns with it, and the rest run it now and then.
 std::vector<kva_precision> sampled_precisions(const kva_target_info& target, int turn) {
@@ -49,7 +56,10 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
   int turn = 0;
   for (const auto& [name, cases] : conformance_families()) {
     for (const Case& spec : cases) {
+      const bool decodes = spec.queries * spec.heads / spec.kv_heads <= 16;
       if (!every_case && !is_in_sample(name, spec)) continue;
+      if (is_left_to_tiled(GetParam(), spec, decodes)) continue;
+      if (name != std::string_view("format_pairs") && !takes_next_case()) continue;
       const std::span contexts(&context(), 1);
       for (const Verdict& verdict :
            every_case ? judge(spec, contexts)
@@ -57,7 +67,6 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
         EXPECT_LE(verdict.share_of_bound, 1)
             << name << ": " << verdict.kernel << ": " << describe(spec) << ": mean "
             << verdict.errors.mean << ", worst " << verdict.errors.worst;
-        const bool decodes = spec.queries * spec.heads / spec.kv_heads <= 16;
         EXPECT_THAT(verdict.kernel,
                     HasSubstr(GetParam().variant + std::string(decodes ? " decode" : " prefill")));
         EXPECT_THAT(verdict.kernel, ::testing::EndsWith(expected_arithmetic(

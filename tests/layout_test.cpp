@@ -14,11 +14,16 @@ namespace {
 
 KVATTN_TEST_SUITE(Layout, kCpu | kGpus);
 
+// A software driver's addresses are the process's own, so one imported byte leads to all the rest.
+bool follows_imports(const kva_target_info& target) {
+  return target.backend == KVA_BACKEND_VULKAN &&
+         kva::devices(target.backend).at(target.device).is_software != 0;
+}
+
 // For operands that must stay where they are.
-#define KVATTN_NEEDS_HOST_MEMORY()               \
-  if (context().info().reads_host_memory == 0)   \
-  GTEST_SKIP() << "the device cannot read host " \
-                  "memory"
+#define KVATTN_NEEDS_HOST_MEMORY()                                             \
+  if (context().info().reads_host_memory == 0 && !follows_imports(GetParam())) \
+  GTEST_SKIP() << "the device cannot read host memory"
 
 const int64_t kPage = sysconf(_SC_PAGESIZE);
 
@@ -65,7 +70,12 @@ std::array<kva_tensor*, 5> tensors_of(kva_attention& attention) {
 // The moved operands must give the bits that the originals gave.
 void expect_same_output(const kva::Context& context, const Operands& original,
                         const kva_attention& moved) {
-  for (const kva_attention& attention : {original.attention, moved}) {
+  for (kva_attention attention : {original.attention, moved}) {
+    std::list<kva::Buffer> imports;
+    for (kva_tensor* tensor : tensors_of(attention)) {
+      if (tensor->format != 0 && context.info().reads_host_memory == 0)
+        tensor->data = imports.emplace_back(context, row_of(*tensor, {}), 1).at();
+    }
     context.attend(attention);
     context.synchronize();
   }
@@ -105,6 +115,7 @@ TEST_P(Layout, NothingIsTouchedBeyondAnOperand) {
     for (const int64_t size :
          block == 1 ? std::vector<int64_t>{33, 48} : std::vector{block, 3 * block}) {
       for (const int queries : {1, 3, 19}) {
+        if (!takes_next_case()) continue;
         for (const bool at_end : {true, false}) {
           const Operands operands({.heads = 3,
                                    .queries = queries,

@@ -17,6 +17,12 @@ void OnEachTarget::TearDown() {
 
 kva_context_options OnEachTarget::options(int threads) { return options_for(GetParam(), threads); }
 
+bool OnEachTarget::takes_next_case() {
+  const char* stride = std::getenv("KVATTN_CASE_STRIDE");
+  if (GetParam().backend != KVA_BACKEND_VULKAN || stride == nullptr) return true;
+  return std::getenv("KVATTN_EVERY_CASE") != nullptr || cases_++ % std::stoi(stride) == 0;
+}
+
 void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const {
   const Answer expected = solve(reference(), attention);
   for (const kva_precision precision : {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT}) {

@@ -23,11 +23,15 @@ class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
   [[nodiscard]] static kva_context_options options(int threads);
   [[nodiscard]] const kva::Context& context() const { return *context_; }
 
+  // For cases that each need a Vulkan pipeline of their own. KVATTN_CASE_STRIDE thins them out.
+  [[nodiscard]] bool takes_next_case();
+
   // Compares both precisions with the reference.
   void expect_within_bound(kva_attention attention, Data data = Data::normal) const;
 
  private:
   std::optional<kva::Context> context_;
+  int cases_ = 0;
 };
 
 // From KVATTN_DEVICE.

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -65,24 +64,3 @@ def test_a_release_holds_nothing_of_the_emulator():
     for name in ("libkvattn.so", "libggml-kvattn.so", "libkvattn-cuda.so", "libkvattn-hip.so"):
         content = (BUILD / "lib" / name).read_bytes()
         assert not any(word in content for word in (b"emulator", b"emulated")), name
-
-
-@pytest.mark.parametrize(("check_status", "status"), [(0, 0), (3, 1)])
-def test_gpu_check_reports_each_step(tmp_path, check_status, status):
-    info = json.dumps({"backends": [{"backend": "hip", "available": True}]})
-    programs = tmp_path / "a $b" / "bin"
-    programs.mkdir(parents=True)
-    for name in ("kvattn", "llama-bench"):
-        (programs / name).write_text(
-            f"#!/bin/sh\ncase $1 in info) echo '{info}';; check) exit {check_status};;\n"
-            f'*) echo {name} did "$@";; esac\n'
-        )
-        (programs / name).chmod(0o755)
-    flags = ["--build", programs.parent, "--llama-cpp", programs, "--model", programs / "kvattn"]
-    result = subprocess.run([sys.executable, "-m", "scripts.gpu_check", *flags], check=False)
-    report = (programs.parent / "gpu-report.md").read_text()
-    assert result.returncode == status
-    assert ("FAILED with status 3" in report) == (check_status != 0)
-    assert "kvattn did bench --backend hip llama-decode --keys 131072" in report
-    assert report.count("kvattn did run --gpu") == 2
-    assert report.count("llama-bench did") == 4

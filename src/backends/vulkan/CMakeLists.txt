@@ -36,11 +36,15 @@ add_library(kvattn_vulkan OBJECT
   stream.cpp tiling.cpp)
 target_link_libraries(kvattn_vulkan PRIVATE kvattn_internal kvattn_vulkan_headers)
 
+add_custom_target(kvattn_shaders)
+add_dependencies(kvattn_vulkan kvattn_shaders)
+
 function(add_shader name source)
   add_custom_command(OUTPUT ${built}/${name}.inc
     COMMAND ${compile} ${ARGN} -mfmt=num ${shaders}/${source} -o ${built}/${name}.inc
     DEPENDS ${shaders}/${source} ${includes} COMMENT "Building the ${name} shader" VERBATIM)
-  target_sources(kvattn_vulkan PRIVATE ${built}/${name}.inc)
+  target_sources(kvattn_shaders PRIVATE ${built}/${name}.inc)
+  set_property(SOURCE shaders.cpp APPEND PROPERTY OBJECT_DEPENDS ${built}/${name}.inc)
 endfunction()
 
 add_shader(merge_splits merge.comp)

@@ -1,0 +1,48 @@
+# The Vulkan backend on lavapipe.
+
+set(KVATTN_LAVAPIPE "" CACHE PATH "A prefix with a recent lavapipe and validation layer, for tests")
+find_library(KVATTN_VULKAN_LOADER libvulkan.so.1)
+if(NOT KVATTN_VULKAN_LOADER)
+  return()
+endif()
+
+add_library(kvattn_vulkan_shim SHARED EXCLUDE_FROM_ALL shim.cpp)
+target_link_libraries(kvattn_vulkan_shim PUBLIC kvattn_vulkan_headers PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(kvattn_vulkan_shim PRIVATE KVATTN_REAL_LOADER="${KVATTN_VULKAN_LOADER}")
+set_target_properties(kvattn_vulkan_shim PROPERTIES OUTPUT_NAME vulkan SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/shim)
+
+add_executable(kvattn_vulkan_tests EXCLUDE_FROM_ALL engine_test.cpp host_test.cpp main.cpp)
+target_link_libraries(kvattn_vulkan_tests PRIVATE kvattn_test_cases kvattn_test_support kvattn
+                      kvattn_vulkan_shim)
+
+# Nearly all the time goes into building pipelines, so a run takes one case in `stride`.
+function(add_vulkan_test name prefix stride filter)
+  add_test(NAME vulkan.${name} COMMAND kvattn_vulkan_tests --gtest_brief=1 --gtest_filter=${filter})
+  set(variables ${ARGN} KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
+      KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
+      LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/shim:${prefix}/lib
+      VK_ICD_FILENAMES=${prefix}/share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
+      VK_LAYER_PATH=${prefix}/share/vulkan/explicit_layer.d)
+  set_tests_properties(vulkan.${name} PROPERTIES LABELS vulkan TIMEOUT 7200 ENVIRONMENT "${variables}")
+endfunction()
+
+set(table Gpu.IsWithinTheAccuracyTableOnItsOwnKernels/vulkan)
+add_vulkan_test(system /usr 23 ${table}_tiled:Encoders.Write*/vulkan_tiled)
+if(NOT KVATTN_LAVAPIPE)
+  return()
+endif()
+
+# The width, in bits, sets the subgroup's size. Cooperative matrices work only at 256.
+function(add_lavapipe_test name width stride filter)
+  add_vulkan_test(${name} ${KVATTN_LAVAPIPE} ${stride} ${filter} LP_NATIVE_VECTOR_WIDTH=${width} ${ARGN})
+endfunction()
+
+add_lavapipe_test(tiled 256 7 */vulkan_tiled)
+add_lavapipe_test(coopmat 256 7 Gpu.*coopmat:Masks.*coopmat:Numbers.*coopmat)
+add_lavapipe_test(coopmat_16x16x16 256 9 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16)
+add_lavapipe_test(dot 256 7 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*)
+add_lavapipe_test(subgroup_4 128 19 ${table}_tiled)
+add_lavapipe_test(subgroup_16 512 17 ${table}_tiled)
+add_lavapipe_test(host 256 1 Vulkan*-VulkanAsGpu.*)
+add_lavapipe_test(as_gpu 256 29 VulkanAsGpu.*:${table}_tiled KVATTN_SHIM_GPU=1 KVATTN_SHIM_MATRIX=16x16x16)

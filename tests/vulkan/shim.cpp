@@ -1,0 +1,206 @@
+#include "shim.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <span>
+#include <string_view>
+
+kvattn::testing::Shim kvattn_shim;
+
+namespace {
+
+const char* const kMatrix = std::getenv("KVATTN_SHIM_MATRIX");
+const bool kIsGpu = std::getenv("KVATTN_SHIM_GPU") != nullptr;
+const bool kHidesImport = std::getenv("KVATTN_SHIM_NO_IMPORT") != nullptr;
+
+PFN_vkGetInstanceProcAddr loader() {
+  static void* const entry = dlsym(dlopen(KVATTN_REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr");
+  return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
+}
+
+VkInstance any_instance;
+// The loader's functions find the driver from their first argument, so they suit every instance.
+#define REAL(name) reinterpret_cast<PFN_##name>(loader()(any_instance, #name))
+
+VkBool32 complain(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
+                  VkDebugUtilsMessageTypeFlagsEXT /*types*/,
+                  const VkDebugUtilsMessengerCallbackDataEXT* data, void* /*user*/) {
+  std::fprintf(stderr, "%s\n", data->pMessage);
+  ++kvattn_shim.complaints;
+  return VK_FALSE;
+}
+
+VkResult create_instance(const VkInstanceCreateInfo* given, const VkAllocationCallbacks* allocator,
+                         VkInstance* instance) {
+  const bool validates = kMatrix == nullptr && !kIsGpu && !kHidesImport;
+  const char* layer = "VK_LAYER_KHRONOS_validation";
+  const std::array extensions{VK_EXT_DEBUG_UTILS_EXTENSION_NAME,
+                              VK_EXT_VALIDATION_FEATURES_EXTENSION_NAME};
+  const auto synchronization = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT;
+  const VkValidationFeaturesEXT features{.sType = VK_STRUCTURE_TYPE_VALIDATION_FEATURES_EXT,
+                                         .enabledValidationFeatureCount = 1,
+                                         .pEnabledValidationFeatures = &synchronization};
+  VkInstanceCreateInfo info = *given;
+  if (validates) {
+    info.pNext = &features;
+    info.enabledLayerCount = 1;
+    info.ppEnabledLayerNames = &layer;
+    info.enabledExtensionCount = extensions.size();
+    info.ppEnabledExtensionNames = extensions.data();
+  }
+  const auto create = reinterpret_cast<PFN_vkCreateInstance>(loader()(nullptr, "vkCreateInstance"));
+  const VkResult result = create(&info, allocator, instance);
+  if (result != VK_SUCCESS) return result;
+  any_instance = *instance;
+  if (!validates) return result;
+  const VkDebugUtilsMessengerCreateInfoEXT listener{
+      .sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT,
+      .messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT |
+                         VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+      .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT |
+                     VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
+      .pfnUserCallback = complain};
+  VkDebugUtilsMessengerEXT messenger{};
+  return REAL(vkCreateDebugUtilsMessengerEXT)(*instance, &listener, nullptr, &messenger);
+}
+
+// ---- What the device says of itself ----
+
+void get_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
+  REAL(vkGetPhysicalDeviceProperties)(device, properties);
+  if (kIsGpu) properties->deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  if (kMatrix != nullptr) properties->limits.maxComputeSharedMemorySize = 48 << 10;
+}
+
+VkResult list_extensions(VkPhysicalDevice device, const char* layer, uint32_t* count,
+                         VkExtensionProperties* list) {
+  const VkResult result = REAL(vkEnumerateDeviceExtensionProperties)(device, layer, count, list);
+  if (!kHidesImport || list == nullptr) return result;
+  for (VkExtensionProperties& extension : std::span(list, *count)) {
+    if (std::strcmp(extension.extensionName, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME) == 0)
+      extension = list[0];
+  }
+  return result;
+}
+
+#ifdef VK_KHR_cooperative_matrix
+VkResult list_matrices(VkPhysicalDevice device, uint32_t* count,
+                       VkCooperativeMatrixPropertiesKHR* list) {
+  const VkResult result =
+      REAL(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)(device, count, list);
+  if (kMatrix == nullptr || list == nullptr) return result;
+  for (VkCooperativeMatrixPropertiesKHR& shape : std::span(list, *count))
+    std::sscanf(kMatrix, "%ux%ux%u", &shape.MSize, &shape.NSize, &shape.KSize);
+  return result;
+}
+#endif
+
+// ---- Counting and spoiling ----
+
+VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info,
+                  const VkAllocationCallbacks* allocator, VkDeviceMemory* memory) {
+  if (kvattn_shim.allocation_result != VK_SUCCESS) return kvattn_shim.allocation_result;
+  const VkResult result = REAL(vkAllocateMemory)(device, info, allocator, memory);
+  ++kvattn_shim.allocations;
+  if (result == VK_SUCCESS) ++kvattn_shim.live_allocations;
+  return result;
+}
+
+void free_memory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks* allocator) {
+  --kvattn_shim.live_allocations;
+  REAL(vkFreeMemory)(device, memory, allocator);
+}
+
+VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* work, VkFence fence) {
+  if (kvattn_shim.submission_result != VK_SUCCESS) return kvattn_shim.submission_result;
+  ++kvattn_shim.submissions;
+  return REAL(vkQueueSubmit)(queue, count, work, fence);
+}
+
+VkResult wait(VkDevice device, uint32_t count, const VkFence* fences, VkBool32 all,
+              uint64_t timeout) {
+  const VkResult result = REAL(vkWaitForFences)(device, count, fences, all, timeout);
+  return result == VK_SUCCESS ? kvattn_shim.wait_result : result;
+}
+
+VkResult create_cache(VkDevice device, const VkPipelineCacheCreateInfo* info,
+                      const VkAllocationCallbacks* allocator, VkPipelineCache* cache) {
+  if (info->initialDataSize != 0) ++kvattn_shim.filled_caches;
+  return REAL(vkCreatePipelineCache)(device, info, allocator, cache);
+}
+
+std::atomic<VkPipeline> spoiled_pipeline;
+thread_local bool is_spoiled_bound = false;
+
+VkResult create_pipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
+                          const VkComputePipelineCreateInfo* info,
+                          const VkAllocationCallbacks* allocator, VkPipeline* pipelines) {
+  const bool is_attention = info->stage.pSpecializationInfo != nullptr;
+  if (is_attention && kvattn_shim.pipelines_to_refuse > 0) {
+    --kvattn_shim.pipelines_to_refuse;
+    *pipelines = nullptr;
+    return VK_ERROR_UNKNOWN;
+  }
+  const VkResult result =
+      REAL(vkCreateComputePipelines)(device, cache, count, info, allocator, pipelines);
+  ++kvattn_shim.pipelines;
+  if (*pipelines == spoiled_pipeline) spoiled_pipeline = nullptr;  // the handle is used again
+  if (is_attention && kvattn_shim.pipelines_to_spoil > 0) {
+    --kvattn_shim.pipelines_to_spoil;
+    spoiled_pipeline = *pipelines;
+  }
+  return result;
+}
+
+void bind(VkCommandBuffer commands, VkPipelineBindPoint point, VkPipeline pipeline) {
+  is_spoiled_bound = pipeline == spoiled_pipeline;
+  REAL(vkCmdBindPipeline)(commands, point, pipeline);
+}
+
+void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+  ++kvattn_shim.dispatches;
+  if (!is_spoiled_bound) REAL(vkCmdDispatch)(commands, x, y, z);
+}
+
+// ---- Lookup ----
+
+PFN_vkVoidFunction or_stand_in(const char* name, PFN_vkVoidFunction real);
+
+PFN_vkVoidFunction device_function(VkDevice device, const char* name) {
+  return or_stand_in(name, REAL(vkGetDeviceProcAddr)(device, name));
+}
+
+#define STAND_IN(name, function) \
+  { #name, reinterpret_cast < PFN_vkVoidFunction>(PFN_##name{function}) }
+
+PFN_vkVoidFunction or_stand_in(const char* name, PFN_vkVoidFunction real) {
+  static const std::map<std::string_view, PFN_vkVoidFunction> stand_ins{
+      STAND_IN(vkGetDeviceProcAddr, device_function),
+      STAND_IN(vkCreateInstance, create_instance),
+      STAND_IN(vkGetPhysicalDeviceProperties, get_properties),
+      STAND_IN(vkEnumerateDeviceExtensionProperties, list_extensions),
+#ifdef VK_KHR_cooperative_matrix
+      STAND_IN(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, list_matrices),
+#endif
+      STAND_IN(vkAllocateMemory, allocate),
+      STAND_IN(vkFreeMemory, free_memory),
+      STAND_IN(vkQueueSubmit, submit),
+      STAND_IN(vkWaitForFences, wait),
+      STAND_IN(vkCreatePipelineCache, create_cache),
+      STAND_IN(vkCreateComputePipelines, create_pipelines),
+      STAND_IN(vkCmdBindPipeline, bind),
+      STAND_IN(vkCmdDispatch, dispatch)};
+  const auto found = stand_ins.find(name);
+  return real == nullptr || found == stand_ins.end() ? real : found->second;
+}
+
+}  // namespace
+
+PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char* name) {
+  return or_stand_in(name, loader()(instance, name));
+}

@@ -1,0 +1,31 @@
+// A libvulkan.so.1 that passes calls on to the real one, so that tests can count and spoil them.
+// It turns the validation layer on, unless one of these makes it misreport the device:
+//
+//   KVATTN_SHIM_MATRIX=16x16x16   the one shape of cooperative matrix, with 48 KiB of shared memory
+//   KVATTN_SHIM_GPU=1             a discrete GPU
+//   KVATTN_SHIM_NO_IMPORT=1       no VK_EXT_external_memory_host
+#pragma once
+
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan.h>
+
+#include <atomic>
+
+namespace kvattn::testing {
+
+struct Shim {
+  std::atomic<int> complaints;  // of the validation layer
+  std::atomic<int> allocations, live_allocations, submissions, dispatches;
+  std::atomic<int> pipelines, filled_caches;  // pipeline caches that were made from kept data
+
+  VkResult allocation_result = VK_SUCCESS, submission_result = VK_SUCCESS, wait_result = VK_SUCCESS;
+  int pipelines_to_refuse = 0;  // that many more attention pipelines will not build
+  int pipelines_to_spoil = 0;   // that many more attention pipelines will do nothing
+};
+
+}  // namespace kvattn::testing
+
+#pragma GCC visibility push(default)
+extern "C" kvattn::testing::Shim kvattn_shim;
+extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char* name);
+#pragma GCC visibility pop
