@@ -2,12 +2,15 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from scripts import vulkan_sdk
 
 BUILD = Path(os.environ.get("KVATTN_BUILD_DIR", "build")).absolute()
 KVATTN = BUILD / "bin" / "kvattn"
@@ -136,3 +139,25 @@ def test_run_works_from_a_path_with_spaces(tmp_path):
     program = shutil.copy(KVATTN, copy / "bin")
     result = kvattn("run", "--", "cat", "/proc/self/maps", program=program)
     assert str(copy / "lib" / "libggml-kvattn.so") in result.stdout
+
+
+def test_a_vulkan_software_driver_is_listed_but_used_only_when_named():
+    icd = vulkan_sdk.lavapipe() / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
+    driver = {"VK_ICD_FILENAMES": str(icd)}
+    info = report("info", **driver)
+    (device,) = [entry for entry in info["devices"] if entry["backend"] == "vulkan"]
+    assert (device["device"], device["software"], device["available"]) == (0, True, True)
+    assert not any(entry["available"] for entry in info["backends"] if entry["backend"] == "vulkan")
+
+    bench = ("bench", "-b", "vulkan", "--queries", "16", "--keys", "64", "--formats", "turbo3")
+    assert "is a software driver" in kvattn(*bench, **driver).stderr
+    assert "vulkan has 1" in kvattn("check", "-b", "vulkan", "--device", "1", **driver).stderr
+    (row,) = report(*bench, "--device", "0", **driver)["shapes"][0]["results"]
+    assert row["kernel"].startswith("vulkan tiled prefill")
+    assert 0 < row["error"] < 1e-10
+
+
+def test_info_says_when_there_is_no_vulkan_driver():
+    info = report("info", VK_ICD_FILENAMES="/dev/null")
+    reasons = {entry["reason"] for entry in info["backends"] if entry["backend"] == "vulkan"}
+    assert reasons == {"there is no Vulkan driver"}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bench.contest import Contestant, ContestError, Process
+from bench.contest import Contestant, ContestError, Process, require_one_device
 from bench.plots import plot
 from bench.table import summary, table
 
@@ -75,3 +75,10 @@ def test_plots_are_written(result, tmp_path):
         tmp_path,
     )
     assert [path.read_bytes()[1:4] for path in tmp_path.iterdir()] == [b"PNG"] * 2
+
+
+def test_contestants_on_different_gpus_are_refused(stand_in):
+    ours, peer = (Contestant(name, "f16", stand_in({"device": name}, [])) for name in "AB")
+    require_one_device([ours])
+    with pytest.raises(ContestError, match="the devices differ"):
+        require_one_device([ours, peer])

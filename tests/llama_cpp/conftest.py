@@ -1,14 +1,22 @@
 """Fixtures for running the plug-in inside each of conda-forge's llama.cpp builds."""
 
+import json
 import os
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from kernel_log import assert_plugin_ran
 
-from scripts import conda_forge, models, plugin
+from scripts import conda_forge, models, plugin, texts
 
 HANG_SECONDS = 900
+CHUNK_TOKENS = 512  # llama.cpp scores the second half of each chunk
+# In a quantized cache a last-bit difference flips roundings, so llama.cpp's own result moves with
+# its BLAS code path: by 0.4% over 511 scored tokens. More chunks average that out.
+CHUNKS_BY_K_FORMAT = {"f16": 2, "q8_0": 4}
 
 
 @pytest.fixture(scope="session")
@@ -70,3 +78,47 @@ def run_llama(llama_bin):
 @pytest.fixture(autouse=True)
 def default_precision(monkeypatch):
     monkeypatch.delenv("KVATTN_PRECISION", raising=False)
+
+
+@pytest.fixture(params=["wrapped", "device"])
+def way_in(request):
+    return request.param
+
+
+@pytest.fixture
+def compute(way_in, build, llama_bin, kvattn_run):
+    def compute(**options):
+        """Runs one_node.py, and returns its report and its log."""
+        options = {"library": str(llama_bin.parent / "lib" / "libggml.so"), "threads": 2} | options
+        if way_in == "device":
+            options["device"] = plugin.as_device(build).variables["GGML_BACKEND_PATH"]
+        launcher = kvattn_run if way_in == "wrapped" else plugin.STOCK
+        script = Path(__file__).with_name("one_node.py")
+        result = subprocess.run(
+            launcher.command(Path(sys.executable), script, json.dumps(options)),
+            env=launcher.environment(),
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout), result.stderr
+
+    return compute
+
+
+@pytest.fixture(scope="module")
+def perplexity_of(run_llama, smollm2, tmp_path_factory):
+    text = tmp_path_factory.mktemp("perplexity") / "text.txt"
+    text.write_text(texts.licence("GPL-3"))
+
+    def measure(launcher, k_format, v_format):
+        """Returns the log too."""
+        chunks = CHUNKS_BY_K_FORMAT[k_format]
+        task = ("-m", smollm2, "-f", text, "-c", CHUNK_TOKENS, "--chunks", chunks)
+        flags = ("-fa", "on", "-ctk", k_format, "-ctv", v_format)
+        log = run_llama(launcher, "llama-perplexity", *task, *flags).stderr
+        if launcher is not plugin.STOCK:
+            assert_plugin_ran(log, k_format, v_format)
+        return float(re.search(r"Final estimate: PPL = (\S+)", log)[1]), log
+
+    return measure

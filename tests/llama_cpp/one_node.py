@@ -1,7 +1,11 @@
 """A tiny ggml host: computes one attention node twice, and prints what happened as JSON.
 
 Its one argument is JSON: `library`, `threads`, and optionally `device` (the plug-in's path),
-`abort`, `k_type` and `parameter`. K is zero and V is 3, so every output is 3.
+`abort`, `k_type`, `parameter` and `size`. K is zero and V is 3, so every output is 3.
+
+With `shim` (the path of the Vulkan tests' loader) the tensors lie in a ggml buffer, and the report
+has the live Vulkan allocations after each run and after that buffer is freed. With `loses_device`
+too, submissions fail from the second run on.
 """
 
 import ctypes
@@ -10,11 +14,14 @@ import sys
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
-SIZE, KEYS, HEADS = 256, 4096, 8
+KEYS, HEADS = 4096, 8
 F32, CPU_DEVICE = 0, 0
 FIFTH_PARAMETER_OFFSET = 100
+LIVE_ALLOCATIONS, SUBMISSION_RESULT, DEVICE_LOST = 2, 8, -4
 
 options = json.loads(sys.argv[1])
+SIZE = options.get("size", 256)
+shim = "shim" in options and (c_int * 9).in_dll(ctypes.CDLL(options["shim"]), "kvattn_shim")
 ggml = ctypes.CDLL(options["library"])
 
 
@@ -29,10 +36,8 @@ def call(name, *arguments, result=c_void_p):
     return c_void_p(value) if result is c_void_p else value
 
 
-def tensor(arena, type_id, tokens, heads, value=0):
-    made = call("ggml_new_tensor_3d", arena, type_id, *map(c_int64, (SIZE, tokens, heads)))
-    ctypes.memset(call("ggml_get_data", made), 0, call("ggml_nbytes", made, result=c_size_t))
-    return call("ggml_set_f32", made, c_float(value)) if value else made
+def tensor(arena, type_id, tokens, heads):
+    return call("ggml_new_tensor_3d", arena, type_id, *map(c_int64, (SIZE, tokens, heads)))
 
 
 def setter(registry, name, *argument_types):
@@ -45,7 +50,12 @@ def thread_count():
 
 
 if "device" in options:
-    loaded = call("ggml_backend_load", c_char_p(options["device"].encode()))
+    if shim:  # libggml would bring in ggml's own Vulkan, which needs the real loader
+        entry = ctypes.CDLL(options["device"]).ggml_backend_init
+        entry.restype = c_void_p
+        loaded = c_void_p(entry())
+    else:
+        loaded = call("ggml_backend_load", c_char_p(options["device"].encode()))
     device = call("ggml_backend_reg_dev_get", loaded, c_size_t(0))
     backend = call("ggml_backend_dev_init", device, None)
 else:
@@ -60,26 +70,36 @@ setter(registry, b"ggml_backend_set_abort_callback", AbortCallback, c_void_p)(
     backend, should_abort, None
 )
 
-arena = call("ggml_init", InitParams(64 << 20, None, False))
+arena = call("ggml_init", InitParams(64 << 20, None, bool(shim)))
 q = tensor(arena, F32, 1, HEADS)
 k = tensor(arena, options.get("k_type", F32), KEYS, 1)
-v = tensor(arena, F32, KEYS, 1, 3)
+v = tensor(arena, F32, KEYS, 1)
 node = call("ggml_flash_attn_ext", arena, q, k, v, None, c_float(1), c_float(0), c_float(0))
-call("ggml_set_f32", node, c_float(-1))
+if shim:
+    buffer = call("ggml_backend_alloc_ctx_tensors", arena, backend)
+for zeroed in (q, k):
+    ctypes.memset(call("ggml_get_data", zeroed), 0, call("ggml_nbytes", zeroed, result=c_size_t))
+call("ggml_set_f32", v, c_float(3))
 c_int.from_address(node.value + FIFTH_PARAMETER_OFFSET).value = options.get("parameter", 0)
 graph = call("ggml_new_graph", arena)
 call("ggml_build_forward_expand", graph, node)
 
 threads_before = thread_count()
-statuses = [
-    call("ggml_backend_graph_compute", backend, graph, result=c_int)
-    for _ in range(2)
-    if call("ggml_backend_dev_supports_op", device, node, result=c_bool)
-]
+statuses, allocations = [], []
+for _ in range(2):
+    call("ggml_set_f32", node, c_float(-1))
+    if call("ggml_backend_dev_supports_op", device, node, result=c_bool):
+        statuses.append(call("ggml_backend_graph_compute", backend, graph, result=c_int))
+    if shim:
+        allocations.append(shim[LIVE_ALLOCATIONS])
+        shim[SUBMISSION_RESULT] = DEVICE_LOST if options.get("loses_device") else 0
 output = (c_float * (SIZE * HEADS)).from_address(call("ggml_get_data", node).value)
 report = {
     "statuses": statuses,
     "new_threads": thread_count() - threads_before,
     "output": sorted({round(value, 3) for value in output}),
 }
+if shim:
+    call("ggml_backend_buffer_free", buffer)
+    report["allocations"] = [*allocations, shim[LIVE_ALLOCATIONS]]
 print(json.dumps(report))

@@ -1,41 +1,11 @@
 """What the plug-in owes a host: its thread count, its abort callback, and declining cleanly."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from scripts import plugin
 
 SUCCESS, ABORTED = 0, 1
 Q4_K = 12
-
-
-@pytest.fixture(params=["wrapped", "device"])
-def way_in(request):
-    return request.param
-
-
-@pytest.fixture
-def compute(way_in, build, llama_bin, kvattn_run):
-    def compute(**options):
-        options = {"library": str(llama_bin.parent / "lib" / "libggml.so"), "threads": 2} | options
-        if way_in == "device":
-            options["device"] = plugin.as_device(build).variables["GGML_BACKEND_PATH"]
-        launcher = kvattn_run if way_in == "wrapped" else plugin.STOCK
-        script = Path(__file__).with_name("one_node.py")
-        result = subprocess.run(
-            launcher.command(Path(sys.executable), script, json.dumps(options)),
-            env=launcher.environment(),
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout), result.stderr
-
-    return compute
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -109,10 +109,13 @@ Address row_of(Operand operand, RowIndex at) {
 
 float load_scalar(Operand scalars, RowIndex at) { return load_float(kF32, row_of(scalars, at), 0); }
 
+// With subgroups of 16, lavapipe crashes on packUint2x32, and on a mask that compiles to it.
+uint64_t joined(uvec2 words) { return uint64_t(words.x) + (uint64_t(words.y) << 32); }
+
 int64_t load_index(Indices indices, int64_t at) {
   const Address entry = indices.data + Address(indices.width * at);
   const ivec2 words = ivec2(load_word(entry), load_word(entry + Address(indices.width - 4)));
-  return indices.width == 4 ? int64_t(words.x) : packInt2x32(words);
+  return indices.width == 4 ? int64_t(words.x) : int64_t(joined(uvec2(words)));
 }
 
 RowIndex row_at(RowRange rows, int index) {

@@ -68,7 +68,7 @@ void score(Address head, int key) {
     sharers_keys[j] = own_key;
     if (kSharers > 1) {
       const uint lane = gl_SubgroupInvocationID / kSharers * kSharers + j;
-      sharers_keys[j] = packUint2x32(subgroupShuffle(unpackUint2x32(own_key), lane));
+      sharers_keys[j] = joined(subgroupShuffle(unpackUint2x32(own_key), lane));
     }
     [[unroll]] for (int row = 0; row < kRows; ++row) scores[j][row] = 0;
   }

@@ -45,7 +45,7 @@ Raw fetch_floats(int format, Address row, int unit, int size, bool is_whole) {
 // Four or eight bytes at an even address, from just the aligned words that hold them.
 uvec4 fetch_bytes(Address at, int count) {
   const uint skew = uint(at) & 2;
-  const Address base = at & ~Address(3);
+  const Address base = at - skew;
   const uint last = load_word(base + Address(count - 4 + 2 * skew));
   return count == 8 ? uvec4(load_pair(base), last, skew) : uvec4(load_word(base), last, 0, skew);
 }
