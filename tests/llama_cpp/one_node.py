@@ -4,8 +4,8 @@ Its one argument is JSON: `library`, `threads`, and optionally `device` (the plu
 `abort`, `k_type`, `parameter` and `size`. K is zero and V is 3, so every output is 3.
 
 With `shim` (the path of the Vulkan tests' loader) the tensors lie in a ggml buffer, and the report
-has the live Vulkan allocations after each run and after that buffer is freed. With `loses_device`
-too, submissions fail from the second run on.
+has the live Vulkan allocations after each run and after that buffer is freed. `spare_bytes` enlarges
+the buffer, and `loses_device` makes submissions fail from the second run on.
 """
 
 import ctypes
@@ -76,6 +76,7 @@ k = tensor(arena, options.get("k_type", F32), KEYS, 1)
 v = tensor(arena, F32, KEYS, 1)
 node = call("ggml_flash_attn_ext", arena, q, k, v, None, c_float(1), c_float(0), c_float(0))
 if shim:
+    call("ggml_new_tensor_1d", arena, F32, c_int64(options.get("spare_bytes", 4) // 4))
     buffer = call("ggml_backend_alloc_ctx_tensors", arena, backend)
 for zeroed in (q, k):
     ctypes.memset(call("ggml_get_data", zeroed), 0, call("ggml_nbytes", zeroed, result=c_size_t))

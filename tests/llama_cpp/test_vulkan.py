@@ -42,13 +42,16 @@ def test_tensors_in_no_buffer_are_imported_for_the_call(compute):
 
 
 @pytest.mark.parametrize("way_in", ["device"])
-def test_a_buffer_is_imported_once_and_released_with_the_hosts(compute_in_buffer):
-    report, log = compute_in_buffer()
+@pytest.mark.parametrize(("spare_bytes", "imports"), [(4, 1), (1 << 31, 4)], ids=["whole", "large"])
+def test_a_buffer_is_imported_once_and_released_with_the_hosts(
+    compute_in_buffer, spare_bytes, imports
+):
+    report, log = compute_in_buffer(spare_bytes=spare_bytes)
     assert_computed(report)
     assert backends_in(log) == ["vulkan"]
     assert len(log.splitlines()) == 1, log
     first, second, freed = report["allocations"]
-    assert first == second == freed + 1
+    assert first == second == freed + imports
 
 
 @pytest.mark.parametrize("way_in", ["device"])

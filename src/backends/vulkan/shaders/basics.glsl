@@ -43,7 +43,7 @@ layout(buffer_reference, buffer_reference_align = 16) buffer FloatsOut { vec4 va
 
 uint load_short(Address at) { return uint(ShortIn(at).value); }
 uint load_word(Address at) { return WordIn(at).value; }
-uvec2 load_pair(Address at) { return uvec2(PairIn(at).value[0], PairIn(at).value[1]); }  // at a word
+uvec2 load_pair(Address word) { return uvec2(PairIn(word).value[0], PairIn(word).value[1]); }
 uvec4 load_words(Address at) { return WordsIn(at).value; }
 void store_short(Address at, uint value) { ShortOut(at).value = uint16_t(value); }
 bool is_aligned(Address at, uint bytes) { return (uint(at) & (bytes - 1)) == 0; }

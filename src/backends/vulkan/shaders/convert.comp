@@ -38,7 +38,9 @@ struct Quantized {
 };
 
 int thread_index() { return int(gl_LocalInvocationIndex); }
-int block_start(Format format) { return thread_index() / format.block_values * format.block_values; }
+int block_start(Format format) {
+  return thread_index() / format.block_values * format.block_values;
+}
 Address bytes_before(Format format, int index) {
   return Address(uint(index / format.block_values) * format.block_bytes);
 }
@@ -55,7 +57,8 @@ float decode(Address row, int index) {
   if (is_float(format)) return load_float(format.id, row, index);
   const Address block = row + bytes_before(format, index);
   const int i = index % format.block_values;
-  const int code = bits_at(format.low, block, i) | bits_at(format.high, block, i) << format.low.bits;
+  const int code =
+      bits_at(format.low, block, i) | bits_at(format.high, block, i) << format.low.bits;
   const int whole = format.encoding == kMagnitude ? code << 24 >> 24 : code - format.zero;
   const float level = format.level_count != 0 ? call.from_codec.levels[code] : float(whole);
   precise float product = level * from_f16(load_short(block));
@@ -108,7 +111,9 @@ Quantized on_even_grid(Format format, float value) {
   } else if (format.encoding == kMagnitude) {
     span = uintBitsToFloat(magnitude_bits(span));
   }
-  own.scale = over(span, format.encoding == kRange ? top : format.encoding == kPeak ? -format.zero : 127);
+  own.scale = over(span, format.encoding == kRange  ? top
+                         : format.encoding == kPeak ? -format.zero
+                                                    : 127);
   const float inverse = is_zero(own.scale) ? 0 : over(1, own.scale);
   const float steps = times(minus(value, own.minimum), inverse);
   if (!is_finite(inverse) || !is_finite(steps)) return own;
@@ -127,18 +132,21 @@ Quantized fit(Format format, float value) {
   const bool vanishes = abs(peak) < 1e-15;
   const float wanted = vanishes ? 0 : times(value, over(1, over(peak, call.to_codec.levels[0])));
   int above = 1;
-  for (int i = 1; i + 1 < format.level_count; ++i) above += call.to_codec.levels[i] <= wanted ? 1 : 0;
+  for (int i = 1; i + 1 < format.level_count; ++i)
+    above += call.to_codec.levels[i] <= wanted ? 1 : 0;
   precise float down = wanted - call.to_codec.levels[above - 1];
   precise float up = call.to_codec.levels[above] - wanted;
   const int code = down < up ? above - 1 : above;
   publish(call.to_codec.levels[code]);
   float numerator = 0, denominator = 0;
-  [[dont_unroll]] for (int i = block_start(format); i < block_start(format) + format.block_values; ++i) {
+  [[dont_unroll]] for (int i = block_start(format); i < block_start(format) + format.block_values;
+                       ++i) {
     const float weighted = times(times(values[i], values[i]), others[i]);
     numerator = plus(numerator, times(weighted, values[i]));
     denominator = plus(denominator, times(weighted, others[i]));
   }
-  return Quantized(code, !vanishes && rank_of(denominator) > 0 ? over(numerator, denominator) : 0, 0);
+  return Quantized(code, !vanishes && rank_of(denominator) > 0 ? over(numerator, denominator) : 0,
+                   0);
 }
 
 // Of the run that has this value in this thread.
@@ -182,7 +190,8 @@ uint plane_byte(Format format, Plane plane, int shift, int at) {
   uint byte = 0;
   for (int i = 0; i < 8 / plane.bits; ++i) {
     const int value = plane.split_halves != 0 ? index + 16 * i : index * 8 / plane.bits + i;
-    byte |= (codes[block_start(format) + value] >> shift & (1u << plane.bits) - 1) << i * plane.bits;
+    byte |= (codes[block_start(format) + value] >> shift & (1u << plane.bits) - 1)
+            << i * plane.bits;
   }
   return byte;
 }
@@ -223,6 +232,7 @@ void main() {
   if (call.fault == 0) {
     write_blocks(format, own, call.from.size - first, row + bytes_before(format, first));
   } else if (exists && is_at_fault(format, own, value)) {
-    report(call.fault, call.refusal, kValue, format.id, at, index, int64_t(floatBitsToUint(value)), 0);
+    report(call.fault, call.refusal, kValue, format.id, at, index, int64_t(floatBitsToUint(value)),
+           0);
   }
 }

@@ -146,7 +146,8 @@ uint add_values(Address head, int first_key) {
     [[unroll]] for (int j = 0; j < kTogether; ++j) {
       fetched[j] = kNothing;
       if (seers[first + j] != 0)
-        fetched[j] = fetch(values(), locate(call.v, head, first_key + first + j), unit, kWholeUnits != 0);
+        fetched[j] =
+            fetch(values(), locate(call.v, head, first_key + first + j), unit, kWholeUnits != 0);
     }
     [[unroll]] for (int j = 0; j < kTogether; ++j) {
       if (!is_finite(value_format(), fetched[j])) {
@@ -156,7 +157,8 @@ uint add_values(Address head, int first_key) {
       const Unit decoded = unpack(values(), fetched[j], unit);
       [[unroll]] for (int row = 0; row < kRows; ++row) {
         const vec4 weight = vec4(weights[row * kKeys + first + j]);
-        sums[row] = Unit(fma(weight, decoded[0], sums[row][0]), fma(weight, decoded[1], sums[row][1]));
+        sums[row] =
+            Unit(fma(weight, decoded[0], sums[row][0]), fma(weight, decoded[1], sums[row][1]));
       }
     }
   }
@@ -202,5 +204,6 @@ void main() {
     barrier();
     if (is_seen) spoiled |= add_values(value_head, first_key);
   }
-  [[dont_unroll]] for (int row = 0; row < item.rows; ++row) write_row(row, (spoiled >> row & 1) != 0);
+  [[dont_unroll]] for (int row = 0; row < item.rows; ++row)
+    write_row(row, (spoiled >> row & 1) != 0);
 }

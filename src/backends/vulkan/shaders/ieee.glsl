@@ -12,7 +12,8 @@ Number number_of(float value) {
   const int biased = int(magnitude >> 23);
   const uint digits = magnitude & 0x7FFFFFu | (biased != 0 ? 0x800000u : 0);
   const int shift = 23 - findMSB(digits);
-  return Number(floatBitsToUint(value) & 0x80000000u, digits << shift, max(biased, 1) - 150 - shift);
+  return Number(floatBitsToUint(value) & 0x80000000u, digits << shift,
+                max(biased, 1) - 150 - shift);
 }
 
 // digits * 2^exponent to the nearest f32. Digits that were lost must have left their last bit set.
@@ -32,7 +33,9 @@ float rounded(uint sign, uint64_t digits, int exponent) {
 }
 
 bool is_zero(float value) { return magnitude_bits(value) == 0; }
-bool is_below(float value, int exponent) { return !is_zero(value) && exponent_of(magnitude_bits(value)) < exponent; }
+bool is_below(float value, int exponent) {
+  return !is_zero(value) && exponent_of(magnitude_bits(value)) < exponent;
+}
 
 // Integers in the order of the values, with both zeros as one.
 int rank_of(float value) {
@@ -53,8 +56,9 @@ float plus(float a, float b) {
   if (greater == 0 || exponent_of(greater) >= -64) return sum;
   // Scaled up, both are normal. A sum that is subnormal is exact.
   const Number x = number_of(a), y = number_of(b);
-  precise float scaled = uintBitsToFloat(x.sign | (x.digits == 0 ? 0 : (x.exponent + 213 << 23) + x.digits)) +
-                         uintBitsToFloat(y.sign | (y.digits == 0 ? 0 : (y.exponent + 213 << 23) + y.digits));
+  precise float scaled =
+      uintBitsToFloat(x.sign | (x.digits == 0 ? 0 : (x.exponent + 213 << 23) + x.digits)) +
+      uintBitsToFloat(y.sign | (y.digits == 0 ? 0 : (y.exponent + 213 << 23) + y.digits));
   const Number whole = number_of(scaled);
   return rounded(whole.sign, whole.digits, whole.exponent - 64);
 }

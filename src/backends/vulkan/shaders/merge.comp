@@ -52,7 +52,8 @@ int count_parts() {
 }
 
 Address slot_of(int split) {
-  return slot_row(call.items, split * call.items.count + item_number(), row(), call.destination.result.size);
+  return slot_row(call.items, split * call.items.count + item_number(), row(),
+                  call.destination.result.size);
 }
 
 Weight weight_of(int split) { return weight_in(slot_of(split)); }

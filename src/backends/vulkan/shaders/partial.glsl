@@ -62,4 +62,6 @@ Address slot_row(Items items, int slot, int row, int size) {
 }
 
 Weight weight_in(Address slot) { return Weight(FloatOut(slot).value, FloatOut(slot + 4).value); }
-FloatOut mean_in(Address slot, int dim) { return FloatOut(slot + Address(4 * (kSlotHeader + dim))); }
+FloatOut mean_in(Address slot, int dim) {
+  return FloatOut(slot + Address(4 * (kSlotHeader + dim)));
+}

@@ -54,7 +54,9 @@ shared uint faulty_keys;
 
 int fetched_key(int i) { return int(uint(thread_index() + i * kThreads) / kPaddedUnits); }
 int fetched_unit(int i) { return int(uint(thread_index() + i * kThreads) % kPaddedUnits); }
-bool is_in_tile(int i) { return (i + 1) * kThreads <= kKeys * kPaddedUnits || fetched_key(i) < kKeys; }
+bool is_in_tile(int i) {
+  return (i + 1) * kThreads <= kKeys * kPaddedUnits || fetched_key(i) < kKeys;
+}
 
 // Keys that no row sees are never read.
 void request(Side side, Cache cache, Address head, int first_key, int tile) {
@@ -65,7 +67,8 @@ void request(Side side, Cache cache, Address head, int first_key, int tile) {
     bool is_wanted = is_in_tile(i) && fetched_unit(i) * kUnit < side.size;
     if (!open && is_wanted) is_wanted = is_seen(key);
     if (is_wanted)
-      fetched[i] = fetch(side, locate(cache, head, first_key + key), fetched_unit(i), kWholeUnits != 0);
+      fetched[i] =
+          fetch(side, locate(cache, head, first_key + key), fetched_unit(i), kWholeUnits != 0);
   }
 }
 
@@ -100,7 +103,8 @@ Unit logits_of(int unit, int first_key, bool is_plain) {
   [[unroll]] for (int slice = 1; slice * kSliceSize < kKeySize; ++slice)
     scores += exchanged(slice, own_row(), unit);
   const vec4 factor = vec4(row_factor * key_unit());
-  Unit logits = Unit(fma(scores[0], factor, vec4(row_offset)), fma(scores[1], factor, vec4(row_offset)));
+  Unit logits =
+      Unit(fma(scores[0], factor, vec4(row_offset)), fma(scores[1], factor, vec4(row_offset)));
   if (call.softcap != 0) logits = Unit(soft_cap(logits[0]), soft_cap(logits[1]));
   if (is_plain) return logits;
   const int first = first_key + unit * kUnit;

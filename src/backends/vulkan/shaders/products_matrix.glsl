@@ -39,7 +39,9 @@ Sums sums[kSumBlocks];
 int slice() { return int(gl_SubgroupID / kRowBlocks); }
 int first_row() { return int(gl_SubgroupID % kRowBlocks) * kBlockRows; }
 int first_dim() { return slice() * kSliceSize; }
-int exchange_at(int slice, int row, int column) { return (slice * kRows + row) * kExchangeStride + column / 4; }
+int exchange_at(int slice, int row, int column) {
+  return (slice * kRows + row) * kExchangeStride + column / 4;
+}
 
 uint packed(vec2 two) { return packFloat2x16(f16vec2(two)); }
 uvec4 narrowed(Unit unit) {
@@ -51,7 +53,9 @@ Unit exchanged(int slice, int row, int unit) {
   return Unit(exchange[at], exchange[at + 1]);
 }
 
-void put_weights(int row, int unit, Unit given) { weights[row * kWeightStride + unit] = narrowed(given); }
+void put_weights(int row, int unit, Unit given) {
+  weights[row * kWeightStride + unit] = narrowed(given);
+}
 void put_keep(int row, float keep) { keeps[row / 4][row % 4] = keep; }
 
 // ---- Scaling. Magnitudes stay below 2^14, so that a difference of two fits as well. ----
@@ -89,7 +93,8 @@ Unit reference_at(int unit) { return unpack_floats(kBf16, Raw(reference[unit], u
 
 void put_keys(Raw raw, int key, int unit) {
   const float factor = power_of_two(-shift_for(key_peak));
-  tile[key * kTileStride + unit] = narrowed(unpack(keys(), raw, unit) * factor - reference_at(unit) * factor);
+  tile[key * kTileStride + unit] =
+      narrowed(unpack(keys(), raw, unit) * factor - reference_at(unit) * factor);
 }
 void put_values(Raw raw, int key, int unit) {
   const float factor = power_of_two(-shift_for(value_peak));
@@ -113,12 +118,14 @@ float load_queries() {
   [[dont_unroll]] for (int first = 0; first < kRows; first += kKeys) {
     if (own_row() >= first && own_row() < first + kKeys) {
       [[dont_unroll]] for (int unit = place_in(kSharers); unit < kPaddedUnits; unit += kSharers)
-        tile[(own_row() - first) * kTileStride + unit] = narrowed(own_query(unit) * power_of_two(-shift));
+        tile[(own_row() - first) * kTileStride + unit] =
+            narrowed(own_query(unit) * power_of_two(-shift));
     }
     barrier();
     if (first_row() / kKeys * kKeys == first && slice() < kSlices) {
       [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
-        const int at = (first_row() - first) * kTileStride + (first_dim() + i * kBlockDepth) / kUnit;
+        const int at =
+            (first_row() - first) * kTileStride + (first_dim() + i * kBlockDepth) / kUnit;
         coopMatLoad(queries[i], tile, at, kTileStride, kByRows);
       }
     }
@@ -168,7 +175,8 @@ void multiply_keys() {
       coopMatLoad(block, tile, at, kTileStride, kByColumns);
       scores = coopMatMulAdd(queries[i], block, scores);
     }
-    coopMatStore(scores, exchange, exchange_at(slice(), first_row(), key), kExchangeStride, kByRows);
+    coopMatStore(scores, exchange, exchange_at(slice(), first_row(), key), kExchangeStride,
+                 kByRows);
   }
 }
 
@@ -186,7 +194,8 @@ void multiply_values() {
   }
   [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockDepth) {
     Rows block_weights;
-    coopMatLoad(block_weights, weights, first_row() * kWeightStride + key / kUnit, kWeightStride, kByRows);
+    coopMatLoad(block_weights, weights, first_row() * kWeightStride + key / kUnit, kWeightStride,
+                kByRows);
     [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) {
       Columns block;
       const int at = key * kTileStride + (first_dim() + i * kBlockColumns) / kUnit;
@@ -201,6 +210,7 @@ void publish_sums(int first) {
   [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) {
     const int dim = i * kBlockColumns;
     if (dim / kKeys * kKeys == first)
-      coopMatStore(sums[i], exchange, exchange_at(slice(), first_row(), dim - first), kExchangeStride, kByRows);
+      coopMatStore(sums[i], exchange, exchange_at(slice(), first_row(), dim - first),
+                   kExchangeStride, kByRows);
   }
 }

@@ -20,11 +20,16 @@ vec4 sums[kBlockRows][kSliceUnits * 2];
 int loop_start() { return 0; }
 int slice() { return team_of(kRowLanes); }
 int held_row(int i) { return i * kRowLanes + place_in(kRowLanes); }
-bool has_slice_of(int size) { return kThreads * kSliceSize < (size + kSliceSize) * kRowLanes || slice() * kSliceSize < size; }
-int exchange_at(int slice, int quad, int row) { return (slice * kQuads + quad) * kExchangeStride + row; }
+bool has_slice_of(int size) {
+  return kThreads * kSliceSize < (size + kSliceSize) * kRowLanes || slice() * kSliceSize < size;
+}
+int exchange_at(int slice, int quad, int row) {
+  return (slice * kQuads + quad) * kExchangeStride + row;
+}
 
 Unit exchanged(int slice, int row, int unit) {
-  return Unit(exchange[exchange_at(slice, 2 * unit, row)], exchange[exchange_at(slice, 2 * unit + 1, row)]);
+  return Unit(exchange[exchange_at(slice, 2 * unit, row)],
+              exchange[exchange_at(slice, 2 * unit + 1, row)]);
 }
 
 void put_weights(int row, int unit, Unit weights) {
@@ -49,10 +54,13 @@ void put(Unit decoded, int key, int unit) {
   tile[(key * kPaddedUnits + unit) * 2 + 1] = decoded[1];
 }
 void put_values(Raw raw, int key, int unit) { put(unpack(values(), raw, unit), key, unit); }
-vec4 in_tile(int key, int quad) { return tile[(key * kPaddedUnits + slice() * kSliceUnits) * 2 + quad]; }
+vec4 in_tile(int key, int quad) {
+  return tile[(key * kPaddedUnits + slice() * kSliceUnits) * 2 + quad];
+}
 
 Unit query_unit(int i, int unit) {
-  return load_unit(call.q.format, row_of(call.q, index_of(held_row(i))), slice() * kSliceUnits + unit, kKeySize);
+  return load_unit(call.q.format, row_of(call.q, index_of(held_row(i))),
+                   slice() * kSliceUnits + unit, kKeySize);
 }
 
 #ifdef DOT
@@ -107,7 +115,8 @@ void multiply_values() {
   }
   [[dont_unroll]] for (int keys = 0; keys < kQuads; ++keys) {
     vec4 weights[kBlockRows];
-    [[unroll]] for (int i = 0; i < kBlockRows; ++i) weights[i] = exchange[exchange_at(0, keys, held_row(i))];
+    [[unroll]] for (int i = 0; i < kBlockRows; ++i)
+      weights[i] = exchange[exchange_at(0, keys, held_row(i))];
     [[unroll]] for (int quad = 0; quad < 2 * kSliceUnits; ++quad) {
       [[unroll]] for (int j = 0; j < 4; ++j) {
         const vec4 value = in_tile(4 * keys + j, quad);

@@ -1,7 +1,8 @@
 // Q.K in packed integer dot products, for a K whose blocks of 32 have whole levels.
 
 // OpSDot on four signed bytes. Older compilers lack GL_EXT_integer_dot_product.
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019],
+                  id = 4450)
 int dot_bytes(uint a, uint b, spirv_literal int packed_format);
 
 shared uvec2 key_levels[kKeys * kPaddedUnits];  // signed bytes
@@ -41,7 +42,8 @@ void put_keys(Raw raw, int key, int unit) {
   const Format format = key_format();
   uvec2 codes = codes_of(format, raw, unit);
   if (format.level_count != 0) {
-    codes = uvec2(packed(ivec4(levels_of(keys(), codes.x))), packed(ivec4(levels_of(keys(), codes.y))));
+    codes =
+        uvec2(packed(ivec4(levels_of(keys(), codes.x))), packed(ivec4(levels_of(keys(), codes.y))));
   } else if (format.zero != 0) {
     codes = (codes | 0x80808080u) - format.zero * 0x01010101u ^ 0x80808080u;
   }

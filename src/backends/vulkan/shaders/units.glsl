@@ -50,12 +50,15 @@ uvec4 fetch_bytes(Address at, int count) {
   return count == 8 ? uvec4(load_pair(base), last, skew) : uvec4(load_word(base), last, 0, skew);
 }
 
-uint unit_in_block(Format format, int unit) { return uint(unit) % uint(format.block_values / kUnit); }
+uint unit_in_block(Format format, int unit) {
+  return uint(unit) % uint(format.block_values / kUnit);
+}
 
 Raw fetch(Side side, Address row, int unit, bool is_whole) {
   const Format format = side.format;
   if (is_float(format)) return fetch_floats(format.id, row, unit, side.size, is_whole);
-  const Address block = row + Address(uint(unit * kUnit) / format.block_values * format.block_bytes);
+  const Address block =
+      row + Address(uint(unit * kUnit) / format.block_values * format.block_bytes);
   const uint within = unit_in_block(format, unit);
   const bool is_split = format.low.split_halves != 0;
   const Address low =
@@ -135,7 +138,9 @@ Unit load_unit(int format, Address row, int unit, int size) {
 
 // One more in an exponent of all ones carries into the sign.
 bool is_finite(Format format, Raw raw) {
-  const uint exponents = format.id == kF32 ? 0x7F800000u : format.id == kBf16 ? 0x7F807F80u : 0x7C007C00u;
+  const uint exponents = format.id == kF32    ? 0x7F800000u
+                         : format.id == kBf16 ? 0x7F807F80u
+                                              : 0x7C007C00u;
   const uint ones = exponents & ~(exponents << 1);
   const uvec4 floats = is_float(format) ? raw.first : raw.second.xyxy;
   uvec4 carried = (floats & exponents) + ones;
