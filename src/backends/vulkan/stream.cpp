@@ -11,9 +11,7 @@ constexpr int64_t kStagingBytes = 4 << 20;
 constexpr auto kCompute = vk::PipelineBindPoint::eCompute;
 constexpr auto kUniform = vk::DescriptorType::eUniformBuffer;
 
-vk::Buffer buffer_of(const kva_buffer& buffer) {
-  return vk::Buffer(static_cast<VkBuffer>(buffer.handle));
-}
+vk::Buffer buffer_of(const kva_buffer& buffer) { return {static_cast<VkBuffer>(buffer.handle)}; }
 
 std::byte* pointer_to(const kva_buffer& buffer) {
   return static_cast<std::byte*>(buffer.handle) + buffer.offset;
