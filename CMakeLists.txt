@@ -8,7 +8,10 @@ option(KVATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVATTN_TEST_EMULATED "Also test under qemu, SIMDe and the GPU emulator" OFF)
 set(KVATTN_CUDA_ARCHITECTURES "" CACHE STRING "Build the CUDA module for these: native, or sm_80;sm_90")
 set(KVATTN_HIP_ARCHITECTURES "" CACHE STRING "Build the HIP module for these: native, or gfx1100;gfx90a")
-option(KVATTN_VULKAN "Build the Vulkan backend, if its tools are found" ON)
+# On a Mac, Vulkan is a layer over Metal, and a second copy of OpenMP in a process ends it.
+string(COMPARE NOTEQUAL "${CMAKE_SYSTEM_NAME}" Darwin unless_macos)
+option(KVATTN_OPENMP "Use OpenMP's threads, if it is found, and not a pool of our own" ${unless_macos})
+option(KVATTN_VULKAN "Build the Vulkan backend, if its tools are found" ${unless_macos})
 set(KVATTN_VULKAN_SDK "" CACHE PATH "Holds bin/glslc and include/vulkan, if not the system's")
 option(KVATTN_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -32,6 +35,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     $<$<BOOL:${KVATTN_WERROR}>:-Werror>)
 
+include(cmake/platform.cmake)
 add_subdirectory(src)
 include(cmake/modules.cmake)
 if(KVATTN_BUILD_PLUGIN)

@@ -1,7 +1,6 @@
 // Starts a program with the plug-in preloaded, and stays only to pass on signals and the exit
 // status, and to explain a plug-in that was never used.
 #include <fmt/format.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +13,7 @@
 #include <fstream>
 
 #include "cli/commands.h"
+#include "cli/system.h"
 #include "integrations/ggml/progress.h"
 
 namespace kvattn::cli {
@@ -22,7 +22,6 @@ namespace {
 namespace fs = std::filesystem;
 namespace progress = ggml::progress;
 
-constexpr const char* kPluginName = "libggml-kvattn.so";
 constexpr std::array kForwardedSignals{SIGHUP,  SIGINT,  SIGQUIT, SIGTERM,
                                        SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH};
 
@@ -48,8 +47,7 @@ class TemporaryDirectory {
 };
 
 std::string preload_list(const fs::path& scratch) {
-  fs::path plugin =
-      fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / kPluginName;
+  fs::path plugin = own_executable().parent_path().parent_path() / "lib" / kPreloading.library;
   if (!fs::exists(plugin))
     throw std::runtime_error(fmt::format("the plug-in is missing: {}", plugin.string()));
   // The loader cuts its list at these characters or expands them, and has no way to quote them.
@@ -59,10 +57,10 @@ std::string preload_list(const fs::path& scratch) {
   if (!is_plain(plugin)) {
     if (!is_plain(scratch))
       throw std::runtime_error("set TMPDIR to a path without spaces, colons or dollar signs");
-    fs::create_symlink(plugin, scratch / kPluginName);
-    plugin = scratch / kPluginName;
+    fs::create_symlink(plugin, scratch / kPreloading.library);
+    plugin = scratch / kPreloading.library;
   }
-  const char* others = std::getenv("LD_PRELOAD");
+  const char* others = std::getenv(kPreloading.variable);
   return others == nullptr || *others == '\0' ? plugin.string()
                                               : fmt::format("{}:{}", others, plugin.string());
 }
@@ -86,25 +84,24 @@ int supervise(const std::vector<std::string>& command, const fs::path& progress_
   sigemptyset(&awaited);
   for (const int number : kForwardedSignals) sigaddset(&awaited, number);
   sigaddset(&awaited, SIGCHLD);
-  std::signal(SIGCHLD, SIG_DFL);
+  std::signal(SIGCHLD, [](int) {});  // with no handler, macOS drops it even while it is blocked
   sigprocmask(SIG_BLOCK, &awaited, &original);
 
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) fail_with_errno("cannot start " + command[0]);
   if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);  // the one signal that cannot be passed on
+    end_with_parent(parent);  // SIGKILL is the one signal that cannot be passed on
     if (getppid() != parent) _exit(1);
     sigprocmask(SIG_SETMASK, &original, nullptr);
     become(command, progress_file);
   }
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t info{};
-    if (sigwaitinfo(&awaited, &info) < 0 || info.si_signo == SIGCHLD) continue;
+    const Signal received = wait_for_signal(awaited);
+    if (received.number < 1 || received.number == SIGCHLD) continue;
     // A terminal sends its keys to the program too, and llama.cpp quits at once on a second Ctrl-C.
-    const bool already_has_it = info.si_code == SI_KERNEL && info.si_signo != SIGHUP;
-    if (!already_has_it) kill(child, info.si_signo);
+    if (!received.from_terminal) kill(child, received.number);
   }
   return status;
 }
@@ -130,16 +127,15 @@ std::string why_unused(std::istream& report, const std::string& program, bool gp
            ", or the model's layers are all on a GPU (see -ngl, and kvattn run --gpu)";
   }
   if (find(progress::kWrapped) != lines.end()) return program + " ended before it ran a model";
-  return program +
-         " never created a ggml backend. It may have ended before loading a model, be linked "
-         "statically, or not be a llama.cpp program";
+  return program + " never created a ggml backend. It may have ended before loading a model, " +
+         kPreloading.obstacles + ", or not be a llama.cpp program";
 }
 
 int run_and_explain(const std::vector<std::string>& command, bool gpu) {
   const TemporaryDirectory scratch;
   const fs::path progress_file = scratch.path / "progress";
   if (!std::ofstream(progress_file)) fail_with_errno("cannot create " + progress_file.string());
-  setenv("LD_PRELOAD", preload_list(scratch.path).c_str(), 1);
+  setenv(kPreloading.variable, preload_list(scratch.path).c_str(), 1);
   setenv(progress::kFileVariable, progress_file.c_str(), 1);
   if (gpu) setenv(progress::kGpuVariable, "1", 1);
   const int status = supervise(command, progress_file);

@@ -5,10 +5,9 @@ if(CMAKE_CROSSCOMPILING)
 else()
   find_package(fmt REQUIRED)
 endif()
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp
                                   on_device.cpp workload.cpp)
 target_include_directories(kvattn_harness PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kvattn_harness PUBLIC kvattn_headers fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(kvattn_harness PUBLIC kvattn_headers fmt::fmt PRIVATE kvattn_threading)
 set_source_files_properties(ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

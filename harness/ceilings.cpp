@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cstring>
+#include <latch>
 #include <span>
+#include <thread>
 
 namespace kvattn::harness {
 namespace {
@@ -93,11 +95,37 @@ Loops loops_for([[maybe_unused]] std::string_view variant) {
           [](std::span<const uint64_t> words) { read_all<Floats128>(words); }};
 }
 
-double operations_per_second(void (*loop)(), int products_per_instruction, int threads) {
-  const double seconds = seconds_of([&] {
+// The time for work(0) to work(threads - 1), side by side.
+template <class Work>
+double seconds_on_threads(int threads, Work work) {
+#ifdef _OPENMP
+  return seconds_of([&] {
 #pragma omp parallel for num_threads(threads)
-    for (int thread = 0; thread < threads; ++thread) loop();
+    for (int thread = 0; thread < threads; ++thread) work(thread);
   });
+#else
+  // Their creation stays out of the time, and none of their work does.
+  std::latch ready(threads - 1);
+  std::latch go(1);
+  std::vector<std::thread> others;
+  for (int thread = 1; thread < threads; ++thread) {
+    others.emplace_back([&, thread] {
+      ready.count_down();
+      go.wait();
+      work(thread);
+    });
+  }
+  ready.wait();
+  return seconds_of([&] {
+    go.count_down();
+    work(0);
+    for (std::thread& other : others) other.join();
+  });
+#endif
+}
+
+double operations_per_second(void (*loop)(), int products_per_instruction, int threads) {
+  const double seconds = seconds_on_threads(threads, [&](int /*thread*/) { loop(); });
   return 2.0 * products_per_instruction * kChains * kSteps * threads / seconds;
 }
 
@@ -117,11 +145,8 @@ double int16_ceiling(std::string_view variant, int threads) {
 double ReadCeiling::measure(std::string_view variant, int threads) const {
   const Loops loops = loops_for(variant);
   const size_t share = words_.size() / threads;
-  const double seconds = seconds_of([&] {
-#pragma omp parallel for num_threads(threads)
-    for (int thread = 0; thread < threads; ++thread) {
-      loops.read_all(std::span(words_).subspan(thread * share, share));
-    }
+  const double seconds = seconds_on_threads(threads, [&](int thread) {
+    loops.read_all(std::span(words_).subspan(thread * share, share));
   });
   return static_cast<double>(share * threads * sizeof(uint64_t)) / seconds;
 }

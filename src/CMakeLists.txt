@@ -1,4 +1,15 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+if(KVATTN_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+add_library(kvattn_threading INTERFACE)
+if(KVATTN_OPENMP AND OpenMP_CXX_FOUND)
+  set(threads openmp)
+  target_link_libraries(kvattn_threading INTERFACE OpenMP::OpenMP_CXX)
+else()
+  set(threads pool)
+  find_package(Threads REQUIRED)
+  target_link_libraries(kvattn_threading INTERFACE Threads::Threads)
+endif()
 
 add_library(kvattn_headers INTERFACE)
 target_include_directories(kvattn_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
@@ -8,7 +19,7 @@ add_library(kvattn_internal INTERFACE)
 target_include_directories(kvattn_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(kvattn_internal INTERFACE -ffp-contract=off -fno-math-errno)
 target_compile_definitions(kvattn_internal INTERFACE KVATTN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kvattn_internal INTERFACE kvattn_headers OpenMP::OpenMP_CXX)
+target_link_libraries(kvattn_internal INTERFACE kvattn_headers kvattn_threading)
 
 add_library(kvattn_common OBJECT
   api/context.cpp
@@ -48,9 +59,12 @@ target_link_libraries(kvattn_common PRIVATE kvattn_internal)
 # Apart, so that tests can replace them.
 add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
 add_library(kvattn_modules OBJECT backends/simt/modules.cpp)
+add_library(kvattn_threads OBJECT backends/cpu/threads_${threads}.cpp)
+target_link_libraries(kvattn_threads PRIVATE kvattn_internal)
 target_link_libraries(kvattn_processor PRIVATE kvattn_internal)
 target_link_libraries(kvattn_modules PRIVATE kvattn_internal)
-set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_processor>)
+set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_processor>
+            $<TARGET_OBJECTS:kvattn_threads>)
 
 # Least demanding first: of an inline function that several objects hold, the linker keeps the
 # first copy.
@@ -62,8 +76,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags ${avx512bw_flags} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(instruction_sets neon dotprod i8mm)
-  set(dotprod_flags -march=armv8.2-a+dotprod)
-  set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
+  if(APPLE)
+    # The baseline is the M1, which has dotprod. zig does not understand -march.
+    set(i8mm_flags "SHELL:-Xclang -target-feature -Xclang +i8mm")
+  else()
+    set(dotprod_flags -march=armv8.2-a+dotprod)
+    set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 foreach(isa ${instruction_sets})
   add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
@@ -80,12 +99,15 @@ list(APPEND objects $<TARGET_OBJECTS:kvattn_modules>)
 
 add_library(kvattn SHARED ${objects})
 set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_link_options(kvattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+kvattn_export_only(kvattn PRIVATE kva_*)
+if(threads STREQUAL pool)
+  kvattn_never_unload(kvattn PRIVATE)  # the pool's threads outlive every context
+endif()
 
 add_library(kvattn_static STATIC ${objects})
 set_target_properties(kvattn_static PROPERTIES OUTPUT_NAME kvattn)
 
 foreach(library kvattn kvattn_static)
-  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE kvattn_threading ${CMAKE_DL_LIBS})
   add_library(kvattn::${library} ALIAS ${library})
 endforeach()

@@ -33,7 +33,9 @@ target_link_libraries(kvattn_test_cases PRIVATE kvattn_test_support)
 add_executable(kvattn_tests $<TARGET_OBJECTS:kvattn_test_cases>)
 
 # Apart from the rest, because it replaces malloc.
-add_executable(kvattn_allocation_tests allocation_test.cpp)
+add_library(kvattn_allocation_cases OBJECT allocation_test.cpp allocations_${KVATTN_SYSTEM}.cpp)
+target_link_libraries(kvattn_allocation_cases PRIVATE kvattn_test_support)
+add_executable(kvattn_allocation_tests $<TARGET_OBJECTS:kvattn_allocation_cases>)
 
 foreach(program kvattn_tests kvattn_allocation_tests)
   target_link_libraries(${program} PRIVATE kvattn_test_support kvattn)
@@ -41,6 +43,19 @@ foreach(program kvattn_tests kvattn_allocation_tests)
     gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
   endif()
 endforeach()
+
+# The same objects, with the thread pool in place of OpenMP.
+if(NOT APPLE AND NOT CMAKE_CROSSCOMPILING)
+  set(objects ${KVATTN_OBJECTS_BUT_MODULES} $<TARGET_OBJECTS:kvattn_modules>)
+  list(REMOVE_ITEM objects $<TARGET_OBJECTS:kvattn_threads>)
+  add_executable(kvattn_pool_tests pool_test.cpp ${PROJECT_SOURCE_DIR}/src/backends/cpu/threads_pool.cpp
+                                   ${objects})
+  target_link_libraries(kvattn_pool_tests PRIVATE kvattn_test_cases kvattn_allocation_cases
+                        kvattn_test_support kvattn_internal ${CMAKE_DL_LIBS})
+  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1
+           --gtest_filter=Pool.*:Threads.*/portable:Allocation.*/portable:ManyCores.TheyGive*/portable)
+  set_tests_properties(pool PROPERTIES TIMEOUT 900)
+endif()
 
 if(KVATTN_TEST_EMULATED)
   add_subdirectory(emulation)

@@ -6,6 +6,7 @@ import platform
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from scripts import vulkan_sdk
 
 BUILD = Path(os.environ.get("KVATTN_BUILD_DIR", "build")).absolute()
 KVATTN = BUILD / "bin" / "kvattn"
+
+needs_vulkan = pytest.mark.skipif(sys.platform == "darwin", reason="macOS builds without Vulkan")
 
 
 def kvattn(*arguments, program=KVATTN, stdin="", **variables):
@@ -125,6 +128,7 @@ def test_run_passes_signals_on(number):
     with subprocess.Popen(
         [KVATTN, "run", "--", "sh", "-c", script],
         stdout=subprocess.PIPE,
+        start_new_session=True,  # away from the terminal that the tests may run in
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as process:
         process.stdout.readline()
@@ -132,15 +136,32 @@ def test_run_passes_signals_on(number):
         assert process.wait() == 42
 
 
+def test_the_program_does_not_outlive_a_killed_run(tmp_path):
+    with subprocess.Popen(
+        [KVATTN, "run", "--", "sh", "-c", "echo ready; exec sleep 60"],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as process:
+        process.stdout.readline()
+        process.kill()
+        process.communicate(timeout=30)  # the pipe stays open while the program lives
+
+
 def test_run_works_from_a_path_with_spaces(tmp_path):
     copy = tmp_path / "my build"
     shutil.copytree(BUILD / "lib", copy / "lib", ignore=shutil.ignore_patterns("*.a"))
     (copy / "bin").mkdir()
     program = shutil.copy(KVATTN, copy / "bin")
-    result = kvattn("run", "--", "cat", "/proc/self/maps", program=program)
-    assert str(copy / "lib" / "libggml-kvattn.so") in result.stdout
+    if sys.platform == "darwin":
+        result = kvattn("run", "--", program, "info", program=program, DYLD_PRINT_LIBRARIES="1")
+        assert result.returncode == 0
+        assert "libkvattn-interpose.dylib" in result.stderr
+    else:
+        result = kvattn("run", "--", "cat", "/proc/self/maps", program=program)
+        assert str(copy / "lib" / "libggml-kvattn.so") in result.stdout
 
 
+@needs_vulkan
 def test_a_vulkan_software_driver_is_listed_but_used_only_when_named():
     icd = vulkan_sdk.lavapipe() / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
     driver = {"VK_ICD_FILENAMES": str(icd)}
@@ -157,6 +178,7 @@ def test_a_vulkan_software_driver_is_listed_but_used_only_when_named():
     assert 0 < row["error"] < 1e-10
 
 
+@needs_vulkan
 def test_info_says_when_there_is_no_vulkan_driver():
     info = report("info", VK_ICD_FILENAMES="/dev/null")
     reasons = {entry["reason"] for entry in info["backends"] if entry["backend"] == "vulkan"}

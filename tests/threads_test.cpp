@@ -37,8 +37,9 @@ TEST_P(Threads, TheCallerMaySupplyThem) {
   using Task = void (*)(void*, int32_t);
   const kva_parallel_for side_by_side = [](void* tasks, int32_t count, Task task, void* argument) {
     *static_cast<int*>(tasks) += count;
-    std::vector<std::jthread> threads(count);
-    for (int32_t i = 0; i < count; ++i) threads[i] = std::jthread(task, argument, i);
+    std::vector<std::thread> threads(count);
+    for (int32_t i = 0; i < count; ++i) threads[i] = std::thread(task, argument, i);
+    for (std::thread& thread : threads) thread.join();
   };
   const kva_parallel_for backwards = [](void* tasks, int32_t count, Task task, void* argument) {
     *static_cast<int*>(tasks) += count;
@@ -59,7 +60,7 @@ TEST_P(Threads, TheCallerMaySupplyThem) {
 }
 
 TEST_P(Threads, CallersMayShareAContext) {
-  std::vector<std::jthread> callers;
+  std::vector<std::thread> callers;
   for (const Case& spec : on_every_path(kCase)) {
     callers.emplace_back([this, spec] {
       const Operands operands(spec);
@@ -67,6 +68,7 @@ TEST_P(Threads, CallersMayShareAContext) {
                             solve(kva::Context(options(1)), operands.attention)));
     });
   }
+  for (std::thread& caller : callers) caller.join();
 }
 
 TEST_P(Threads, AForkedChildStillGetsItsAnswer) {

@@ -1,12 +1,22 @@
 # Apart from the library, so that tests can link it with an emulator.
-add_library(kvattn_plugin OBJECT attention.cpp device.cpp gpu_takeover.cpp host.cpp report.cpp
-  takeover.cpp types.cpp vulkan_route.cpp wrap.cpp)
+add_library(kvattn_plugin OBJECT attention.cpp device.cpp gpu_takeover.cpp host.cpp libraries.cpp
+  report.cpp takeover.cpp types.cpp vulkan_route.cpp wrap.cpp)
 target_link_libraries(kvattn_plugin PUBLIC kvattn_headers ${CMAKE_DL_LIBS})
-target_link_options(kvattn_plugin INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+kvattn_export_only(kvattn_plugin INTERFACE ggml_backend_init ggml_backend_dev_init)
 # The host's buffers may call into the plug-in after the host has unloaded it.
-target_link_options(kvattn_plugin INTERFACE LINKER:-z,nodelete)
+kvattn_never_unload(kvattn_plugin INTERFACE)
 
 add_library(ggml-kvattn MODULE)
 target_link_libraries(ggml-kvattn PRIVATE kvattn_plugin kvattn_static)
-# Preloading must not bring in a C++ runtime that is older than the one the host needs.
-target_link_options(ggml-kvattn PRIVATE -static-libstdc++)
+
+if(APPLE)
+  add_library(kvattn-interpose SHARED interpose.c)
+  target_link_options(kvattn-interpose PRIVATE LINKER:-undefined,dynamic_lookup)
+  if(NOT KVATTN_MACOS_SDK)  # zig builds for one at a time
+    set_target_properties(kvattn-interpose PROPERTIES OSX_ARCHITECTURES "arm64;arm64e;x86_64")
+  endif()
+  add_dependencies(ggml-kvattn kvattn-interpose)
+else()
+  # Preloading must not bring in a C++ runtime that is older than the one the host needs.
+  target_link_options(ggml-kvattn PRIVATE -static-libstdc++)
+endif()

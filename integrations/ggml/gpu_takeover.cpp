@@ -1,13 +1,12 @@
 #include "gpu_takeover.h"
 
-#include <link.h>
-
 #include <charconv>
 #include <map>
 #include <mutex>
 #include <set>
 #include <utility>
 
+#include "libraries.h"
 #include "report.h"
 
 namespace kvattn::ggml {
@@ -65,14 +64,7 @@ void require_room_for_host(const Tensor& node) {
 
 // An event of one HIP runtime means nothing to another. CUDA's belong to the driver.
 void require_one_hip_runtime() {
-  std::vector<std::string> paths;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t /*size*/, void* found) {
-        if (std::string_view(library->dlpi_name).find("/libamdhip64") != std::string_view::npos)
-          static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
-        return 0;
-      },
-      &paths);
+  const std::vector<std::string> paths = loaded_libraries("libamdhip64");
   if (paths.size() > 1) {
     throw std::runtime_error("both " + paths[0] + " and " + paths[1] +
                              " are loaded; build kvattn with the host's ROCm (set ROCM_PATH)");

@@ -1,7 +1,6 @@
 #include "host.h"
 
 #include <dlfcn.h>
-#include <link.h>
 
 #include <algorithm>
 #include <bit>
@@ -10,6 +9,7 @@
 #include <optional>
 #include <string_view>
 
+#include "libraries.h"
 #include "report.h"
 
 namespace kvattn::ggml {
@@ -17,16 +17,8 @@ namespace {
 
 // By path, since a host may have loaded it under any version's name and out of the global scope.
 void* open_loaded_ggml() {
-  const char* path = nullptr;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t /*size*/, void* found) {
-        const std::string_view name = library->dlpi_name;
-        if (!name.substr(name.rfind('/') + 1).starts_with("libggml-base")) return 0;
-        *static_cast<const char**>(found) = library->dlpi_name;
-        return 1;
-      },
-      &path);
-  return path == nullptr ? nullptr : dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+  const std::vector<std::string> paths = loaded_libraries("libggml-base");
+  return paths.empty() ? nullptr : dlopen(paths[0].c_str(), RTLD_LAZY | RTLD_NOLOAD);
 }
 
 void expect(bool holds, const char* what) {

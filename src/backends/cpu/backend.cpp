@@ -8,6 +8,7 @@
 #include "backends/cpu/encoder.h"
 #include "backends/cpu/engine.h"
 #include "backends/cpu/processor.h"
+#include "backends/cpu/threads.h"
 #include "core/error.h"
 
 namespace kvattn::cpu {

@@ -4,6 +4,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
@@ -39,6 +41,25 @@ std::string processor_name() {
   name.erase(name.find_last_not_of(' ') + 1);
   name.erase(0, name.find_first_not_of(' '));
   return name.empty() ? "x86-64" : name;
+}
+
+#elif defined(__APPLE__)
+
+unsigned processor_features() {
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t bytes = sizeof value;
+    return sysctlbyname(name, &value, &bytes, nullptr, 0) == 0 && value != 0;
+  };
+  return (has("hw.optional.arm.FEAT_DotProd") ? kDotProd : 0U) |
+         (has("hw.optional.arm.FEAT_I8MM") ? kI8mm : 0U);
+}
+
+std::string processor_name() {
+  std::array<char, 128> name{};
+  size_t bytes = name.size() - 1;
+  const bool known = sysctlbyname("machdep.cpu.brand_string", name.data(), &bytes, nullptr, 0) == 0;
+  return known ? name.data() : "Apple silicon";
 }
 
 #else

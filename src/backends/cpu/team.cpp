@@ -1,23 +1,9 @@
 #include "backends/cpu/team.h"
 
-#include <omp.h>
-#include <pthread.h>
-
+#include "backends/cpu/threads.h"
 #include "core/float_mode.h"
 
 namespace kvattn::cpu {
-namespace {
-
-// A forked child inherits GNU OpenMP's list of threads but not the threads, and would wait for
-// them.
-bool can_use_openmp() {
-  static bool forked = false;
-  [[maybe_unused]] static const int watching =
-      pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  return !forked;
-}
-
-}  // namespace
 
 void Team::enter(int worker) {
   const FloatMode mode(Subnormals::flush);
@@ -25,7 +11,7 @@ void Team::enter(int worker) {
 }
 
 void Team::start() {
-  if (workers_ == 1 || (parallel_for_.function == nullptr && !can_use_openmp())) {
+  if (workers_ == 1) {
     enter(0);
   } else if (parallel_for_.function != nullptr) {
     // Numbered by arrival, so that worker 0 is at work even if the tasks run one after another.
@@ -35,11 +21,9 @@ void Team::start() {
     };
     parallel_for_.function(parallel_for_.user, workers_, task, this);
   } else {
-#pragma omp parallel num_threads(workers_)
-    enter(omp_get_thread_num());
+    const auto task = [](void* erased, int worker) { static_cast<Team*>(erased)->enter(worker); };
+    run_on_threads(workers_, task, this);
   }
 }
-
-int default_threads() { return omp_get_max_threads(); }
 
 }  // namespace kvattn::cpu

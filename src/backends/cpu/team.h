@@ -8,7 +8,7 @@
 
 namespace kvattn::cpu {
 
-// OpenMP, unless the caller gave a function.
+// The library's own threads, unless the caller gave a function.
 struct ParallelFor {
   kva_parallel_for function = nullptr;
   void* user = nullptr;
@@ -33,7 +33,7 @@ class Team {
 
   int64_t claim() { return next_item_.fetch_add(1, std::memory_order_relaxed); }
 
-  // Only worker 0 asks the caller; under OpenMP that is the caller's own thread.
+  // Only worker 0 asks the caller; without a parallel-for, that is the caller's own thread.
   bool cancelled(int worker) {
     if (worker == 0 && !cancelled_ && cancellation_.requested()) cancelled_ = true;
     return cancelled_.load(std::memory_order_relaxed);
@@ -52,7 +52,5 @@ class Team {
   std::atomic<int> arrivals_{0};
   std::atomic<int64_t> next_item_{0};
 };
-
-int default_threads();
 
 }  // namespace kvattn::cpu

@@ -13,6 +13,7 @@ Driver* load_driver(const char* vendor, std::string& why) {
   std::error_code ignored;
   dladdr(reinterpret_cast<void*>(&load_driver), &self);
   fs::path binary = fs::canonical(self.dli_fname != nullptr ? self.dli_fname : "", ignored);
+  // glibc names a program as it was typed; dyld always gives a path.
   if (binary.empty()) binary = fs::canonical("/proc/self/exe", ignored);
   const fs::path path = binary.parent_path() / (std::string("libkvattn-") + vendor + ".so");
   if (binary.empty() || !fs::exists(path, ignored)) {

@@ -117,7 +117,7 @@ struct ShortDots {
   KVATTN_INLINE static I32 total(Sum sum) { return vpaddq_s32(sum[0], sum[1]); }
 };
 
-#ifdef __ARM_FEATURE_DOTPROD
+#if defined(__ARM_FEATURE_DOTPROD) && !defined(KVATTN_PLAIN_NEON)
 
 inline constexpr bool kHasByteDots = true;
 inline constexpr int kByteBias = 128;  // dotprod cannot mix signed bytes with unsigned ones

@@ -1,0 +1,68 @@
+// The threads of a build without OpenMP.
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <latch>
+#include <thread>
+
+#include "backends/cpu/threads.h"
+
+namespace kvattn::cpu {
+namespace {
+
+template <class Work>
+void run(int workers, Work work) {
+  run_on_threads(
+      workers, [](void* erased, int worker) { (*static_cast<Work*>(erased))(worker); }, &work);
+}
+
+// Returns only if that many threads are at work at once.
+void meet(int workers) {
+  std::latch all(workers);
+  run(workers, [&](int /*worker*/) { all.arrive_and_wait(); });
+}
+
+TEST(Pool, WorkersHaveTheirOwnNumbersAndTheCallerIsTheFirst) {
+  const std::thread::id caller = std::this_thread::get_id();
+  for (int round = 0; round < 20000; ++round) {
+    const int workers = 2 + round % 5;
+    std::array<int, 6> calls{};
+    run(workers, [&](int worker) {
+      EXPECT_LT(worker, workers);
+      EXPECT_EQ(worker == 0, std::this_thread::get_id() == caller);
+      ++calls.at(worker);
+    });
+    ASSERT_EQ(calls[0], 1);
+    for (const int count : calls) ASSERT_LE(count, 1);
+  }
+}
+
+TEST(Pool, WakesThreadsThatSpinOrSleep) {
+  for (int round = 0; round < 300; ++round) {
+    meet(2 + round % 4);
+    std::this_thread::sleep_for(std::chrono::microseconds(round));
+  }
+}
+
+TEST(Pool, NestedAndConcurrentCallsGetThreadsOfTheirOwn) {
+  std::latch all(9);
+  run(3, [&](int /*worker*/) { run(3, [&](int /*worker*/) { all.arrive_and_wait(); }); });
+}
+
+TEST(Pool, AForkedChildStartsNewThreads) {
+  meet(3);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    meet(3);
+    _exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+}  // namespace kvattn::cpu
