@@ -62,7 +62,8 @@ class Server:
             with suppress(subprocess.TimeoutExpired):
                 self.stop(signal.SIGTERM)
         finally:
-            with suppress(ProcessLookupError):
+            # macOS refuses to signal a group in which only zombies are left.
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self.log = self._read_log()
