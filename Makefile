@@ -6,22 +6,27 @@
 #   make gpu         also build the module for this machine's GPU; takes CUDA=sm_89 or HIP=gfx1100
 #   make vulkan      the same as `make`, with a glslc that knows cooperative matrices
 #   make gpu-check   check and time each GPU backend, and write a report; takes DEVICE=number,
-#                    LLAMA_CPP and MODEL too
+#                    LLAMA_CPP and MODEL too; with GPU_OPTIONAL=1, having no GPU is no failure
 #   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
 #   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
-#                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers) or test-hosts
+#                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos (a
+#                    cross build) or test-hosts
 #   make test-full   the same, with every case under the GPU emulator and on lavapipe
-#   make lint        clang-format, clang-tidy, ruff and mypy
-#   make setup       install the Debian packages that `make` needs
+#   make lint        clang-format, clang-tidy, ruff, mypy and actionlint
+#   make setup       install the Debian or Homebrew packages that `make` needs
 
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 PYTHON ?= python3
 VENV := build/venv
 BUILD_PACKAGES := g++ cmake libcli11-dev libfmt-dev nlohmann-json3-dev glslc libvulkan-dev
+ifeq ($(shell uname -s),Darwin)
+BUILD_PACKAGES += python3  # Apple's is too old for the scripts
+endif
 TEST_PACKAGES := libgtest-dev libgmock-dev
 EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-context-dev
 VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
+NO_GPU_STATUS := 77
 CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
 SOURCES = $(shell find bench cli examples harness include integrations src tests \
@@ -29,21 +34,23 @@ SOURCES = $(shell find bench cli examples harness include integrations src tests
                        -o -name '*.cu' -o -name '*.hip')
 # Those that only the AArch64 build compiles.
 ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm) src/backends/vulkan/absent.cpp
+# These need Apple's headers, which are too new for Debian's clang-tidy.
+MACOS_SOURCES = $(filter %_macos.cpp,$(SOURCES)) integrations/ggml/interpose.c
 # Through the environment, so that the shell never reads a path as a command.
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
 override DEVICE := $(value DEVICE)
-export LLAMA_CPP MODEL CUDA HIP DEVICE
+export LLAMA_CPP MODEL CUDA HIP DEVICE GPU_OPTIONAL
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
         configure-emulated gpu vulkan gpu-check emulated test-gpu test-vulkan test-modules \
-        test-full lint format clean
+        test-macos test-full lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
-	  { echo "On Debian, 'make setup' installs what is needed: $(BUILD_PACKAGES)" >&2; exit 1; }
+	  { echo "On Debian and macOS, 'make setup' installs what is needed: $(BUILD_PACKAGES)" >&2; exit 1; }
 	@cmake --build build --parallel $(JOBS) --target products
 
 setup:
@@ -69,12 +76,13 @@ vulkan: setup $(VENV)/installed
 # Vulkan is in every build, so a machine with no module to build still has something to check.
 gpu-check: setup $(if $(CUDA)$(HIP),gpu,all)
 	@$(PYTHON) -m scripts.gpu_check $${DEVICE:+"--device=$$DEVICE"} \
-	  $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"}
+	  $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"} || \
+	  { status=$$?; [ $$status = $(NO_GPU_STATUS) ] && [ -n "$$GPU_OPTIONAL" ] || exit $$status; }
 
 emulated: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target emulated
 
-test: test-core test-emulated test-gpu test-vulkan test-modules test-hosts
+test: test-core test-emulated test-gpu test-vulkan test-modules test-macos test-hosts
 
 test-full:
 	KVATTN_EVERY_CASE=1 $(MAKE) test
@@ -125,9 +133,16 @@ test-modules: setup $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target products
 	$(VENV)/bin/python -m pytest tests/gpu
 
+test-macos: setup $(VENV)/installed
+	@scripts/install-packages googletest
+	@sdk=$$($(VENV)/bin/python -m scripts.macos_sdk) && \
+	  cmake --preset macos --log-level=WARNING "-DKVATTN_MACOS_SDK=$$sdk" $(CMAKE_OPTIONS)
+	@cmake --build build/macos --parallel $(JOBS) --target products
+	$(VENV)/bin/python -m pytest tests/macos
+
 test-hosts: setup all emulated $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
-	$(VENV)/bin/python -m pytest --ignore tests/gpu
+	$(VENV)/bin/python -m pytest --ignore tests/gpu --ignore tests/macos
 
 lint: configure-emulated $(VENV)/installed
 	@scripts/install-packages clang-format clang-tidy libomp-dev
@@ -136,7 +151,8 @@ lint: configure-emulated $(VENV)/installed
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	@printf '%s\n' $(filter-out $(ARM_SOURCES),$(filter %.c %.cpp,$(SOURCES))) | \
+	$(VENV)/bin/python -m scripts.actionlint
+	@printf '%s\n' $(filter-out $(ARM_SOURCES) $(MACOS_SOURCES),$(filter %.c %.cpp,$(SOURCES))) | \
 	  xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
 	@cmake --preset aarch64 --log-level=WARNING
 	@printf '%s\n' $(ARM_SOURCES) | \

@@ -4,8 +4,8 @@ Its one argument is JSON: `library`, `threads`, and optionally `device` (the plu
 `abort`, `k_type`, `parameter` and `size`. K is zero and V is 3, so every output is 3.
 
 With `shim` (the path of the Vulkan tests' loader) the tensors lie in a ggml buffer, and the report
-has the live Vulkan allocations after each run and after that buffer is freed. `spare_bytes` enlarges
-the buffer, and `loses_device` makes submissions fail from the second run on.
+has the live Vulkan allocations after each run and after that buffer is freed. `spare_bytes`
+enlarges the buffer, and `loses_device` makes submissions fail from the second run on.
 """
 
 import ctypes
