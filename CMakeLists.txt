@@ -13,6 +13,7 @@ string(COMPARE NOTEQUAL "${CMAKE_SYSTEM_NAME}" Darwin unless_macos)
 option(KVATTN_OPENMP "Use OpenMP's threads, if it is found, and not a pool of our own" ${unless_macos})
 option(KVATTN_VULKAN "Build the Vulkan backend, if its tools are found" ${unless_macos})
 set(KVATTN_VULKAN_SDK "" CACHE PATH "Holds bin/glslc and include/vulkan, if not the system's")
+option(KVATTN_METAL "Build the Metal backend, on macOS" ON)
 option(KVATTN_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

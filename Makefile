@@ -31,7 +31,7 @@ CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
 SOURCES = $(shell find bench cli examples harness include integrations src tests \
                        -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
-                       -o -name '*.cu' -o -name '*.hip')
+                       -o -name '*.mm' -o -name '*.metal' -o -name '*.cu' -o -name '*.hip')
 # Those that only the AArch64 build compiles.
 ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm) src/backends/vulkan/absent.cpp
 # These need Apple's headers, which are too new for Debian's clang-tidy.

@@ -53,7 +53,8 @@ int parse_and_run(int argc, char** argv) {
       app.add_subcommand("check", "Compare every available backend with the reference");
   CLI::App* run_command =
       app.add_subcommand("run", "Run a llama.cpp program on kvattn's attention");
-  run_command->add_flag("--gpu")->description("Also take attention on CUDA and ROCm devices");
+  run_command->add_flag("--gpu")->description(
+      "Also take attention on CUDA, ROCm and Metal devices");
   run_command->footer("Example: kvattn run -- llama-server -m model.gguf -ctk q8_0 -ctv q4_0");
 
   BenchOptions options;
@@ -61,10 +62,10 @@ int parse_and_run(int argc, char** argv) {
   for (CLI::App* command : {bench_command, check_command}) {
     command->add_option("-t,--threads", options.threads, "Threads (default: all)")
         ->check(CLI::Range(1, 1024));
-    CLI::Option* backend =
-        command->add_option("-b,--backend", options.backend,
-                            command == bench_command ? "cpu (the default), cuda, hip or vulkan"
-                                                     : "Only cpu, cuda, hip or vulkan");
+    CLI::Option* backend = command->add_option("-b,--backend", options.backend,
+                                               command == bench_command
+                                                   ? "cpu (the default), cuda, hip, vulkan or metal"
+                                                   : "Only cpu, cuda, hip, vulkan or metal");
     command->add_option("--device", options.device, "One of the backend's, as `info` lists them")
         ->needs(backend);
   }

@@ -119,7 +119,7 @@ std::string why_unused(std::istream& report, const std::string& program, bool gp
     return "it " + *declined;
   if (find(progress::kAttended) != lines.end())
     return "attention ran on the CPU alone. Either " + program +
-           " has no CUDA or ROCm device, or no layer is on it (see -ngl)";
+           " has no CUDA, ROCm or Metal device, or no layer is on it (see -ngl)";
   if (find(progress::kSawGraph) != lines.end()) {
     std::string off = "flash attention is off (pass -fa on, or -fa 1 to llama-bench)";
     if (gpu) return off;

@@ -15,10 +15,14 @@ from scripts import compiled_kernels
 
 BENCHMARKS = (
     ("llama-prefill", "llama-decode", "llama-verify", "qwen-prefill", "qwen-decode"),
+    ("phi3-prefill", "phi3-decode"),
+    ("encoder", "--formats", "f16,f32"),
     ("mla-prefill", "mla-decode", "--formats", "f16,q8_0"),
     ("llama-prefill", "--queries", "4096", "--keys", "32768"),
     ("llama-decode", "--keys", "131072"),
 )
+TARGET_SHAPES = ("llama-prefill", "phi3-prefill", "qwen-prefill")
+METAL_PREFILL_TARGET = 0.97  # of our speed on f16
 SAMPLE_SECONDS = 0.5
 
 
@@ -77,6 +81,25 @@ def gpus(kvattn: Path, number: int | None) -> dict[str, int]:
     return chosen
 
 
+def compare_with_f16(report: Report, bench: Sequence[object], target: float) -> None:
+    """A miss is a result to report, and not a failure."""
+    lines = [f"Quantized prefill over f16, with a target of {target}:"]
+    for shape in TARGET_SHAPES:
+        words = [*map(str, bench), shape, "--json"]
+        result = subprocess.run(words, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            lines.append(f"{shape}: FAILED: {result.stderr}")
+            report.failures += 1
+            continue
+        results = json.loads(result.stdout)["shapes"][0]["results"]
+        times = {entry["format"]: entry["milliseconds"] for entry in results}
+        f16_time = times.pop("f16")
+        for name, milliseconds in times.items():
+            ratio = f16_time / milliseconds
+            lines.append(f"{shape} {name}: {ratio:.3f}, {'met' if ratio >= target else 'MISSED'}")
+    report.add("\n".join(lines))
+
+
 def time_model(
     report: Report, ours: Sequence[object], placement: Sequence[str], options: argparse.Namespace
 ) -> None:
@@ -123,15 +146,16 @@ def main() -> None:
     devices = gpus(kvattn, options.device)
     if not devices:
         sys.exit("gpu-check: no such GPU is available; the lines above say why")
-    has_module = devices.keys() != {"vulkan"}
-    if has_module:
+    if devices.keys() - {"vulkan", "metal"}:
         report.add(compiled_kernels.table(options.build))
     for backend, device in devices.items():
         where = ("--backend", backend, "--device", device)
         report.run(kvattn, "check", *where)
         for flags in BENCHMARKS:
             report.run(kvattn, "bench", *where, *flags)
-    if options.model and has_module:
+        if backend == "metal":
+            compare_with_f16(report, (kvattn, "bench", *where), METAL_PREFILL_TARGET)
+    if options.model and devices.keys() != {"vulkan"}:
         time_model(report, (kvattn, "run", "--gpu", "--"), (), options)
     if options.model and "vulkan" in devices:
         variables = ("KVATTN_BACKEND=vulkan", f"KVATTN_DEVICE={devices['vulkan']}")

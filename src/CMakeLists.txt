@@ -43,6 +43,11 @@ add_library(kvattn_common OBJECT
   backends/gpu/known_answer.cpp
   backends/gpu/operands.cpp
   backends/gpu/rows.cpp
+  backends/metal/backend.cpp
+  backends/metal/gpu.cpp
+  backends/metal/kernels.cpp
+  backends/metal/stream.cpp
+  backends/metal/tiling.cpp
   backends/simt/backend.cpp
   backends/simt/device.cpp
   core/convert.cpp
@@ -94,6 +99,8 @@ endforeach()
 add_subdirectory(backends/vulkan)
 list(APPEND objects $<TARGET_OBJECTS:kvattn_vulkan>)
 
+add_subdirectory(backends/metal)
+
 set(KVATTN_OBJECTS_BUT_MODULES ${objects} PARENT_SCOPE)
 list(APPEND objects $<TARGET_OBJECTS:kvattn_modules>)
 
@@ -108,6 +115,7 @@ add_library(kvattn_static STATIC ${objects})
 set_target_properties(kvattn_static PROPERTIES OUTPUT_NAME kvattn)
 
 foreach(library kvattn kvattn_static)
-  target_link_libraries(${library} PUBLIC kvattn_headers PRIVATE kvattn_threading ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PUBLIC kvattn_headers
+    PRIVATE kvattn_threading kvattn_frameworks ${CMAKE_DL_LIBS})
   add_library(kvattn::${library} ALIAS ${library})
 endforeach()

@@ -44,7 +44,13 @@ std::string expected_arithmetic(const kva_target_info& target, const Case& spec,
   const std::string_view variant = target.variant;
   const bool is_plain = variant == "tiled" || precision == KVA_PRECISION_EXACT ||
                         (target.backend == KVA_BACKEND_VULKAN && decodes);
-  const char* values = is_plain || variant == "dot" ? "f32" : "f16";
+  const auto is_wide = [](kva_format format) {
+    return format == KVA_FORMAT_F32 || format == KVA_FORMAT_BF16;
+  };
+  const bool in_floats =
+      is_plain || variant == "dot" ||
+      (target.backend == KVA_BACKEND_METAL && (is_wide(spec.k_format) || is_wide(spec.v_format)));
+  const char* values = in_floats ? "f32" : "f16";
   const kva_format_info k = kva::describe(spec.k_format);
   const char* keys = !is_plain && variant == "dot" && k.block_values == 32 ? "int8" : values;
   return std::string(k.name) + ":" + keys + " V=" + kva::describe(spec.v_format).name + ":" +
@@ -159,8 +165,9 @@ TEST_P(Gpu, RefusesWhatItsKernelsCannotTake) {
   if (context().info().reads_host_memory != 0) return;
   const Operands operands(kSmall);
   expect_refusal([&] { context().attend(operands.attention); },
-                 GetParam().backend == KVA_BACKEND_VULKAN ? "takes KVA_MEMORY_VULKAN"
-                                                          : "takes KVA_MEMORY_DEVICE",
+                 GetParam().backend == KVA_BACKEND_VULKAN  ? "takes KVA_MEMORY_VULKAN"
+                 : GetParam().backend == KVA_BACKEND_METAL ? "takes KVA_MEMORY_METAL"
+                                                           : "takes KVA_MEMORY_DEVICE",
                  KVA_UNSUPPORTED);
 }
 

@@ -15,7 +15,9 @@ namespace {
 KVATTN_TEST_SUITE(Layout, kCpu | kGpus);
 
 // A software driver's addresses are the process's own, so one imported byte leads to all the rest.
+// The emulator imports any range, even of pages that are not open.
 bool follows_imports(const kva_target_info& target) {
+  if (target.backend_name == std::string_view("metal-emulated")) return true;
   return target.backend == KVA_BACKEND_VULKAN &&
          kva::devices(target.backend).at(target.device).is_software != 0;
 }
@@ -73,8 +75,13 @@ void expect_same_output(const kva::Context& context, const Operands& original,
   for (kva_attention attention : {original.attention, moved}) {
     std::list<kva::Buffer> imports;
     for (kva_tensor* tensor : tensors_of(attention)) {
-      if (tensor->format != 0 && context.info().reads_host_memory == 0)
-        tensor->data = imports.emplace_back(context, row_of(*tensor, {}), 1).at();
+      if (tensor->format == 0 || context.info().reads_host_memory != 0) continue;
+      const int64_t whole =
+          offset_of(*tensor, {tensor->batches - 1, tensor->heads - 1, tensor->tokens - 1}) +
+          kva::row_bytes(tensor->format, tensor->size);
+      const bool checks_bounds = context.info().backend == KVA_BACKEND_METAL;
+      tensor->data =
+          imports.emplace_back(context, row_of(*tensor, {}), checks_bounds ? whole : 1).at();
     }
     context.attend(attention);
     context.synchronize();

@@ -56,6 +56,7 @@ std::string name_of(const kva_target_info& target) {
   const char* vendor = target.backend == KVA_BACKEND_CUDA     ? "cuda_"
                        : target.backend == KVA_BACKEND_HIP    ? "hip_"
                        : target.backend == KVA_BACKEND_VULKAN ? "vulkan_"
+                       : target.backend == KVA_BACKEND_METAL  ? "metal_"
                                                               : "";
   return std::string(vendor) + target.variant;
 }

@@ -92,7 +92,8 @@ typedef int32_t kva_memory;
 enum {
   KVA_MEMORY_HOST = 0,   /* the handle is an address in this process */
   KVA_MEMORY_DEVICE = 1, /* the handle is a CUDA or HIP pointer, on the context's device */
-  KVA_MEMORY_VULKAN = 2  /* the handle is a VkBuffer with a device address, on that device */
+  KVA_MEMORY_VULKAN = 2, /* the handle is a VkBuffer with a device address, on that device */
+  KVA_MEMORY_METAL = 3   /* the handle is an id<MTLBuffer> whose hazards Metal tracks */
 };
 
 typedef struct kva_buffer {
@@ -140,7 +141,8 @@ enum {
   KVA_BACKEND_REFERENCE = 1, /* float64, one thread: for checking answers */
   KVA_BACKEND_CUDA = 2,
   KVA_BACKEND_HIP = 3,
-  KVA_BACKEND_VULKAN = 4
+  KVA_BACKEND_VULKAN = 4,
+  KVA_BACKEND_METAL = 5
 };
 
 /* A way to run: a backend and one of its variants. */
@@ -242,8 +244,8 @@ KVA_API kva_status kva_context_set_threads(kva_context* context, int32_t threads
 /* Where and how one call runs. Every function that takes one also takes null. */
 typedef struct kva_launch {
   size_t struct_size;
-  /* A cudaStream_t or hipStream_t; or, with kva_vulkan_device, a VkCommandBuffer to record into.
-   * Null is the default queue. */
+  /* A cudaStream_t or hipStream_t; an id<MTLCommandBuffer> with no encoder open, to encode into;
+   * or, with kva_vulkan_device, a VkCommandBuffer to record into. Null is the default queue. */
   void* queue;
   kva_buffer workspace; /* zeroed: the context's own, which grows on demand */
   int64_t workspace_bytes;
@@ -254,16 +256,17 @@ typedef struct kva_launch {
 
 /* CPU calls finish before they return; GPU calls only add to a queue. This waits for the work on
  * `queue`, and reports the first fault that the context's kernels have found in their data since
- * it was last called. A call with such a fault has written nothing. On Vulkan, `queue` is null
- * here and in kva_copy, and stands for all that has been submitted. */
+ * it was last called. A call with such a fault has written nothing. On Vulkan and Metal, `queue`
+ * is null here and in kva_copy. It stands for all that has been submitted to the Vulkan queue; wait
+ * for Metal command buffers of your own first. */
 KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 
 /* ---- Memory and queues, for programs that do not use a GPU's runtime themselves ------------ */
 
 /* Memory of the context's kind. Release it before destroying the context. */
 KVA_API kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer);
-/* On Vulkan, gives host memory to the device without a copy. It must stay allocated until the
- * buffer is released. `host` lies at the buffer's offset, which need not be 0, so add to that.
+/* On Vulkan and Metal, gives host memory to the device without a copy. It must stay allocated until
+ * the buffer is released. `host` lies at the buffer's offset, which need not be 0, so add to that.
  * KVA_UNSUPPORTED if the device cannot take it. */
 KVA_API kva_status kva_import(kva_context* context, void* host, int64_t bytes, kva_buffer* buffer);
 /* Zeroes `buffer`. */
@@ -273,7 +276,7 @@ KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
 KVA_API kva_status kva_copy(kva_context* context, const kva_buffer* from, const kva_buffer* to,
                             int64_t bytes, void* queue);
 
-/* On the CPU and on Vulkan, gives null. */
+/* On the CPU, Vulkan and Metal, gives null. */
 KVA_API kva_status kva_queue_create(kva_context* context, void** queue);
 KVA_API kva_status kva_queue_destroy(kva_context* context, void* queue);
 /* Order a queue against another one's work, through a cudaEvent_t or hipEvent_t. The first holds
@@ -360,8 +363,9 @@ KVA_API kva_status kva_plan_attention(kva_context* context, const kva_attention*
 /* Does ahead of time what a first kva_attend would do beside its work: growing the context's
  * workspace, and starting its threads or loading and checking its kernel. Reads no operand. After
  * this, a GPU call neither allocates nor waits, so it can be captured in a graph. That holds for
- * any number of keys. On Vulkan, the other extents must stay as they were, as must whether the
- * rows of K and V start at multiples of 16 bytes, which a null handle counts as doing. */
+ * any number of keys. On Vulkan and Metal, the other extents must stay as they were. So must, on
+ * Metal, the mask's format and whether there is a cap or ALiBi; and on Vulkan, whether the rows of
+ * K and V start at multiples of 16 bytes, which a null handle counts as doing. */
 KVA_API kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
                                          const kva_launch* launch);
 

@@ -12,6 +12,7 @@ inline constexpr int kApiVersion = 2;
 
 enum class Status : int { no_memory = -2, failed = -1, success = 0, aborted = 1 };
 enum class DeviceType : int { cpu = 0, gpu = 1, integrated_gpu = 2, accelerator = 3 };
+enum class BufferUsage : int { any = 0, weights = 1, compute = 2 };
 
 struct Graph;
 struct Arena;  // ggml_context
@@ -131,7 +132,7 @@ struct Device {
   Backend* (*create_backend)(Device*, const char* options);
   BufferType* (*buffer_type)(Device*);
   void* pinned_buffer_type;
-  void* buffer_from_pointer;
+  Buffer* (*buffer_from_pointer)(Device*, void* memory, size_t bytes, size_t max_tensor_bytes);
   bool (*supports_node)(Device*, const Tensor*);
   bool (*supports_buffer_type)(Device*, BufferType*);
   void* wants_offload;

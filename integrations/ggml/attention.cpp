@@ -85,15 +85,15 @@ std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void
     const Host* host = Host::get();
     if (host == nullptr) return nullptr;
     kva_context_options options = options_from_environment();
-    VulkanRoute* vulkan = nullptr;
-    if (options.backend == KVA_BACKEND_VULKAN) {
-      vulkan = VulkanRoute::get(options);
+    ImportRoute* route = nullptr;
+    if (options.backend == KVA_BACKEND_VULKAN || options.backend == KVA_BACKEND_METAL) {
+      route = ImportRoute::for_cpu_buffers(options);
       options = kva::make<kva_context_options>();
     }
     options.parallel_for = parallel_for;
     options.parallel_for_user = user;
     auto attention = std::make_unique<Attention>(*host, options, KVA_MEMORY_HOST);
-    attention->vulkan_ = vulkan;
+    attention->route_ = route;
     return attention;
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
@@ -115,11 +115,12 @@ Attention::Attention(const Host& host, const kva_context_options& options, kva_m
   }
 }
 
-kva_attention Attention::translate(const Tensor& node, VulkanRoute::Visit* visit) const {
+kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit) const {
   require_known_options(node);
   const auto operand = [&](const Tensor* tensor) {
     kva_tensor result = tensor_of(host_, tensor);
-    result.data.memory = memory_;
+    // Before it is imported, an address is no Metal buffer. A plan needs none.
+    result.data = {memory_, memory_ == KVA_MEMORY_METAL ? nullptr : result.data.handle};
     if (visit != nullptr && tensor != nullptr) result.data = visit->place(*tensor);
     return result;
   };
@@ -174,25 +175,29 @@ Status Attention::run(const kva::Context& context, const kva_attention& attentio
   return status == KVA_CANCELLED ? Status::aborted : Status::success;
 }
 
-std::optional<Status> Attention::compute_on_vulkan(const Tensor& node) {
-  if (vulkan_ == nullptr) return {};
+Status Attention::compute_imported(const Tensor& node, ImportRoute& route) {
+  ImportRoute::Visit visit(route);
+  const Status status = run(route.context(), translate(node, &visit), nullptr);
+  route.context().synchronize();
+  return status;
+}
+
+std::optional<Status> Attention::compute_on_route(const Tensor& node) {
+  if (route_ == nullptr) return {};
   try {
-    VulkanRoute::Visit visit(*vulkan_);
-    const Status status = run(vulkan_->context(), translate(node, &visit), nullptr);
-    vulkan_->context().synchronize();
-    return status;
+    return compute_imported(node, *route_);
   } catch (const kva::Error& error) {
     const bool is_lost = error.status() == KVA_DEVICE_ERROR;
     say_once((is_lost ? "attention moves to the CPU: " : "a node stays on the CPU: ") +
              std::string(error.what()));
-    if (is_lost) vulkan_ = nullptr;
+    if (is_lost) route_ = nullptr;
     return {};
   }
 }
 
 Status Attention::compute(const Tensor& node) noexcept {
   try {
-    if (const std::optional<Status> status = compute_on_vulkan(node)) return *status;
+    if (const std::optional<Status> status = compute_on_route(node)) return *status;
     const Status status = enqueue(node, nullptr);
     context_.synchronize();
     return status;

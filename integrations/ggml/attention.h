@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "host.h"
-#include "vulkan_route.h"
+#include "import_route.h"
 
 namespace kvattn::ggml {
 
@@ -30,8 +30,9 @@ class Attention {
   [[nodiscard]] bool accepts(const Tensor& node) const noexcept;
   // If it fails, it says why and has written nothing.
   [[nodiscard]] Status compute(const Tensor& node) noexcept;
-  // Throws if it fails.
+  // These throw if they fail. The second has finished when it returns.
   Status enqueue(const Tensor& node, void* queue);
+  Status compute_imported(const Tensor& node, ImportRoute& route);
 
   void set_threads(int threads) const noexcept;
   void set_abort_callback(AbortCallback callback, void* argument) noexcept {
@@ -42,14 +43,14 @@ class Attention {
  private:
   // With a visit, the operands are in its device's memory.
   [[nodiscard]] kva_attention translate(const Tensor& node,
-                                        VulkanRoute::Visit* visit = nullptr) const;
+                                        ImportRoute::Visit* visit = nullptr) const;
   Status run(const kva::Context& context, const kva_attention& attention, void* queue);
   // Nothing, after saying why, if the node is left for the CPU.
-  std::optional<Status> compute_on_vulkan(const Tensor& node);
+  std::optional<Status> compute_on_route(const Tensor& node);
 
   const Host& host_;
   kva::Context context_;
-  VulkanRoute* vulkan_ = nullptr;  // is tried ahead of the context
+  ImportRoute* route_ = nullptr;  // is tried ahead of the context
   kva_memory memory_;
   kva_precision precision_;
   bool logs_;

@@ -1,12 +1,10 @@
 #include "gpu_takeover.h"
 
-#include <charconv>
 #include <map>
 #include <mutex>
 #include <set>
 #include <utility>
 
-#include "libraries.h"
 #include "report.h"
 
 namespace kvattn::ggml {
@@ -62,40 +60,21 @@ void require_room_for_host(const Tensor& node) {
     throw std::runtime_error("a node that was planned for kvattn can no longer run; drop --gpu");
 }
 
-// An event of one HIP runtime means nothing to another. CUDA's belong to the driver.
-void require_one_hip_runtime() {
-  const std::vector<std::string> paths = loaded_libraries("libamdhip64");
-  if (paths.size() > 1) {
-    throw std::runtime_error("both " + paths[0] + " and " + paths[1] +
-                             " are loaded; build kvattn with the host's ROCm (set ROCM_PATH)");
-  }
-}
-
 // Loads a kernel and takes the workspace, while a failure can still leave the device to the host.
 void warm_up(const kva::Context& context) {
   kva_tensor row = kva::tensor(nullptr, KVA_FORMAT_F16, {.size = 64});
-  row.data.memory = KVA_MEMORY_DEVICE;
+  row.data.memory = context.info().memory;
   context.prepare(kva::attention(row, row, row, row));
 }
 
-// The host names its devices after their ordinals: CUDA0, ROCm1.
-kva_context_options options_for(const Host& host, Device* device) {
-  Registry* registry = host.registry_of(device);
-  const std::string vendor = registry->name(registry);
-  const std::string_view name = device->name(device);
-  auto options = kva::make<kva_context_options>();
-  options.backend = vendor == "CUDA" ? KVA_BACKEND_CUDA : KVA_BACKEND_HIP;
-  if ((vendor != "CUDA" && vendor != "ROCm") || !name.starts_with(vendor) ||
-      std::from_chars(name.begin() + vendor.size(), name.end(), options.device).ptr != name.end()) {
-    throw std::runtime_error(std::string(name) + " is neither a CUDA nor a ROCm device");
-  }
-  if (variable("GGML_CUDA_GRAPH_OPT") == "1")
-    throw std::runtime_error("GGML_CUDA_GRAPH_OPT=1 spreads the host's work over several streams");
-  if (!variable("GGML_CUDA_DEVICES").empty())
-    throw std::runtime_error("GGML_CUDA_DEVICES renumbers the devices");
+std::unique_ptr<Handoff> handoff_for(const Host& host, Device* device) {
   if (device->buffer_type(device)->device != device)
     throw std::runtime_error("its ggml has an unknown layout of buffer types");
-  return options;
+  Registry* registry = host.registry_of(device);
+  const std::string vendor = registry->name(registry);
+  if (vendor == "CUDA" || vendor == "ROCm") return cuda_handoff(host, device, vendor);
+  if (vendor == "MTL" || vendor == "Metal") return metal_handoff(host, device);
+  throw std::runtime_error(std::string(device->name(device)) + " is no CUDA, ROCm or Metal device");
 }
 
 }  // namespace
@@ -110,23 +89,8 @@ bool leave_to_host(Device* device) {
 }
 
 GpuTakeover::GpuTakeover(const Host& host, Device* device)
-    : host_(host),
-      device_(device),
-      options_(options_for(host, device)),
-      attention_(std::make_unique<Attention>(host, options_, KVA_MEMORY_DEVICE)),
-      queue_(attention_->context()),
-      ready_(new_event()),
-      done_(new_event()) {
-  if (options_.backend == KVA_BACKEND_HIP) require_one_hip_runtime();
-  warm_up(attention_->context());
-}
-
-GpuTakeover::OwnedEvent GpuTakeover::new_event() const {
-  Event* (*const create)(Device*) = HostFunction("ggml_backend_event_new");
-  void (*const destroy)(Event*) = HostFunction("ggml_backend_event_free");
-  OwnedEvent event(create(device_), destroy);
-  if (!event || event->device != device_) throw std::runtime_error("it has no events");
-  return event;
+    : host_(host), device_(device), handoff_(handoff_for(host, device)) {
+  warm_up(handoff_->context());
 }
 
 void GpuTakeover::claim_device() {
@@ -135,18 +99,10 @@ void GpuTakeover::claim_device() {
   if (declined_devices.contains(device_))
     throw std::runtime_error("an earlier backend of this device was left to the host");
   BufferType* type = device_->buffer_type(device_);
-  claims.emplace(device_, Claim{std::make_unique<Attention>(host_, options_, KVA_MEMORY_DEVICE),
-                                device_->supports_node, type->bytes_for});
+  claims.emplace(device_,
+                 Claim{handoff_->new_attention(), device_->supports_node, type->bytes_for});
   device_->supports_node = supports_node;
   if (type->bytes_for != nullptr) type->bytes_for = bytes_for;
-}
-
-void GpuTakeover::attend(Backend* backend, const Tensor& node) const {
-  record_(ready_.get(), backend);
-  queue_.wait(ready_->native);
-  attention_->enqueue(node, queue_.get());
-  queue_.signal(done_->native);
-  wait_(backend, done_.get());
 }
 
 Status GpuTakeover::compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept {
@@ -167,7 +123,7 @@ Status GpuTakeover::compute(ComputeGraph host_compute, Backend* backend, Graph* 
         continue;
       }
       if (const Status status = compute_piece(first, i); status != Status::success) return status;
-      attend(backend, node);
+      handoff_->attend(backend, node);
       first = i + 1;
     }
     return first == 0 ? host_compute(backend, graph) : compute_piece(first, count);

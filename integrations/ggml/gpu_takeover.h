@@ -1,12 +1,8 @@
-// Runs the attention nodes of a host's CUDA or ROCm backend, in the host's own buffers.
-//
-// The graph is cut at each such node, and the pieces between go to the host. Its stream is private,
-// so the two queues are ordered through its events:
-//
-//   host's   piece, signal `ready`                   wait for `done`, next piece
-//   ours            wait for `ready`, attend, signal `done`
+// Runs the attention nodes of a host's GPU backend, in the host's own buffers. The graph is cut at
+// each such node, and the pieces between go to the host.
 #pragma once
 
+#include "handoff.h"
 #include "takeover.h"
 
 namespace kvattn::ggml {
@@ -28,21 +24,10 @@ class GpuTakeover final : public Interceptor {
   Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
 
  private:
-  using OwnedEvent = std::unique_ptr<Event, void (*)(Event*)>;
-
-  [[nodiscard]] OwnedEvent new_event() const;
-  void attend(Backend* backend, const Tensor& node) const;
-
   const Host& host_;
   Device* device_;
-  kva_context_options options_;
-  std::unique_ptr<Attention> attention_;
-  kva::Queue queue_;
-  OwnedEvent ready_, done_;
-
+  std::unique_ptr<Handoff> handoff_;
   GraphView (*view_graph_)(Graph*, int first, int end) = HostFunction("ggml_graph_view");
-  void (*record_)(Event*, Backend*) = HostFunction("ggml_backend_event_record");
-  void (*wait_)(Backend*, Event*) = HostFunction("ggml_backend_event_wait");
 };
 
 }  // namespace kvattn::ggml

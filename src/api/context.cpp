@@ -3,6 +3,7 @@
 
 #include "api/boundary.h"
 #include "backends/cpu/backend.h"
+#include "backends/metal/backend.h"
 #include "backends/simt/backend.h"
 #include "backends/vulkan/backend.h"
 #include "reference/reference.h"
@@ -18,9 +19,9 @@ bool is_simt(kva_backend backend) {
 }
 
 void require_known(kva_backend backend) {
-  if (backend >= KVA_BACKEND_CPU && backend <= KVA_BACKEND_VULKAN) return;
+  if (backend >= KVA_BACKEND_CPU && backend <= KVA_BACKEND_METAL) return;
   fail(KVA_UNSUPPORTED, "backend is ", backend,
-       "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA, _HIP and _VULKAN");
+       "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA, _HIP, _VULKAN and _METAL");
 }
 
 std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
@@ -29,6 +30,7 @@ std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
   require(options.vulkan == nullptr, "vulkan is given, but backend is ", options.backend,
           ", not KVA_BACKEND_VULKAN");
   if (is_simt(options.backend)) return simt::create(options);
+  if (options.backend == KVA_BACKEND_METAL) return metal::create(options);
   require(options.device == 0, "device is ", options.device,
           ", but this backend has only device 0");
   return options.backend == KVA_BACKEND_CPU ? cpu::create(options) : reference::create(options);
@@ -39,17 +41,20 @@ Target target_at(int index) {
   index -= cpu::target_count();
   if (index < simt::target_count()) return simt::target(index);
   index -= simt::target_count();
-  return index < vulkan::target_count() ? vulkan::target(index) : reference::kTarget;
+  if (index < vulkan::target_count()) return vulkan::target(index);
+  return index == vulkan::target_count() ? metal::target() : reference::kTarget;
 }
 
 int count_devices(kva_backend backend) {
   require_known(backend);
   if (backend == KVA_BACKEND_VULKAN) return vulkan::device_count();
+  if (backend == KVA_BACKEND_METAL) return metal::device_count();
   return is_simt(backend) ? simt::device_count(backend) : 1;
 }
 
 DeviceListing list_device(kva_backend backend, int index) {
   if (backend == KVA_BACKEND_VULKAN) return vulkan::list_device(index);
+  if (backend == KVA_BACKEND_METAL) return metal::list_device();
   if (is_simt(backend)) return simt::list_device(backend, index);
   static const std::string processor = cpu::create({.variant = "portable"})->device_name();
   return {processor.c_str()};
@@ -64,7 +69,8 @@ void set_threads(kva_context& context, int threads) {
 }  // namespace
 
 int32_t kva_target_count() {
-  return cpu::target_count() + simt::target_count() + vulkan::target_count() + 1;
+  constexpr int kMetalAndReference = 2;
+  return cpu::target_count() + simt::target_count() + vulkan::target_count() + kMetalAndReference;
 }
 
 kva_status kva_device_count(kva_backend backend, int32_t* count) {

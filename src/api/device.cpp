@@ -63,10 +63,12 @@ kva_status kva_copy(kva_context* context, const kva_buffer* from, const kva_buff
             " has a null handle, but bytes is ", bytes);
     const auto [low, high] =
         std::minmax({reinterpret_cast<uintptr_t>(source), reinterpret_cast<uintptr_t>(target)});
-    // A Vulkan device has an address space of its own.
-    const bool comparable = from->memory == to->memory || device.memory() != KVA_MEMORY_VULKAN;
+    // A Vulkan or Metal device has an address space of its own.
+    const bool comparable = from->memory == to->memory || device.memory() == KVA_MEMORY_DEVICE;
     require(!comparable || high - low >= static_cast<uint64_t>(bytes),
             "to overlaps from; it needs memory of its own");
+    require_within("from", *from, {0, bytes}, either);
+    require_within("to", *to, {0, bytes}, either);
     device.copy(*from, *to, bytes, queue);
   });
 }

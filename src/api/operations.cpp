@@ -56,7 +56,8 @@ class WorkspaceLock {
 class Workspace {
  public:
   Workspace(kva_context& context, const kva_launch& launch, const Call& call)
-      : data_(address_of("workspace", launch.workspace, call.backend.handles())) {
+      : data_(address_of("workspace", launch.workspace, call.backend.handles())),
+        handle_(launch.workspace.handle) {
     const int64_t needed = call.plan.workspace_bytes;
     if (data_ == nullptr) {
       require(launch.workspace_bytes == 0, "workspace_bytes is ", launch.workspace_bytes,
@@ -68,12 +69,14 @@ class Workspace {
       fail(KVA_WORKSPACE_TOO_SMALL, "workspace_bytes is ", launch.workspace_bytes,
            ", but this call needs ", needed, "; kva_plan_attention gives the size");
     }
+    require_within("workspace", launch.workspace, {0, needed}, call.backend.handles());
     const View used = view_of_bytes("workspace", data_, needed);
     require_apart_from_inputs(used, call.problem);
     require_apart(used, {&call.problem.output, &call.problem.log_sum_exp});
   }
 
   [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] void* handle() const { return handle_; }
 
  private:
   void borrow(kva_context& context, int64_t needed) {
@@ -85,10 +88,12 @@ class Workspace {
       context.workspace = context.backend->device().allocate(bytes);
       context.workspace_bytes = bytes;
     }
-    data_ = context.backend->device().address(context.workspace.get());
+    handle_ = context.workspace.get();
+    data_ = context.backend->device().address(handle_);
   }
 
   std::byte* data_;
+  void* handle_;
   std::optional<WorkspaceLock> lock_;
 };
 
@@ -125,7 +130,8 @@ kva_status kva_attend(kva_context* context, const kva_attention* attention,
     const Call call(context, attention, Purpose::run);
     const kva_launch how = read_launch(context, launch);
     const Workspace workspace(*context, how, call);
-    const Execution execution{workspace.data(), how.queue, {how.cancelled, how.cancelled_user}};
+    const Execution execution{
+        workspace.data(), how.queue, {how.cancelled, how.cancelled_user}, workspace.handle()};
     if (call.backend.run(call.problem, call.plan, execution) == Outcome::cancelled) {
       fail(KVA_CANCELLED, "the launch's callback cancelled attention");
     }

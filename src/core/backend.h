@@ -56,6 +56,7 @@ struct Execution {
   std::byte* workspace;  // has the plan's size, any alignment and any contents
   void* queue;
   Cancellation cancellation;
+  void* workspace_handle = nullptr;
 };
 
 enum class Outcome { finished, cancelled };

@@ -23,7 +23,7 @@ void* Device::try_allocate(int64_t bytes) const {
 }
 
 kva_buffer Device::import(void* /*host*/, int64_t /*bytes*/) const {
-  fail(KVA_UNSUPPORTED, "only a Vulkan context imports memory");
+  fail(KVA_UNSUPPORTED, "only a Vulkan or Metal context imports memory");
 }
 
 void Device::release(void* handle) const noexcept { operator delete(handle, kAlignment); }

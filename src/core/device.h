@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "core/integers.h"
+
 namespace kvattn {
 
 class Device {
@@ -34,6 +36,8 @@ class Device {
   [[nodiscard]] virtual std::byte* address(void* handle) const {
     return static_cast<std::byte*>(handle);
   }
+  // The offsets that lie in a handle's buffer, as far as they are known.
+  [[nodiscard]] virtual Range extent(void* /*handle*/) const { return {INT64_MIN, INT64_MAX}; }
   // After the queue's earlier work. It has finished when it returns.
   virtual void copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const;
 

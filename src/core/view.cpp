@@ -2,7 +2,6 @@
 
 #include "core/device.h"
 #include "core/error.h"
-#include "core/integers.h"
 
 namespace kvattn {
 namespace {
@@ -35,6 +34,14 @@ Range solid_part(const View& view) {
     (axis.stride < 0 ? solid.begin : solid.end) += (axis.extent - 1) * axis.stride;
   }
   return solid;
+}
+
+// From the lowest byte to the highest, relative to the first row.
+Range span_of(const View& view) {
+  Range span{0, view.row_bytes()};
+  for (const Axis& axis : axes_of(view))
+    (axis.stride < 0 ? span.begin : span.end) += (axis.extent - 1) * axis.stride;
+  return span;
 }
 
 // Whether the first row of `other` starts within `view`, at a byte that surely belongs to it.
@@ -82,7 +89,8 @@ std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handle
   if (buffer.memory != handles.memory &&
       !(buffer.memory == KVA_MEMORY_HOST && (handles.host_too || absent))) {
     fail(KVA_UNSUPPORTED, name, " has memory kind ", buffer.memory, ", but this context takes ",
-         std::array{"KVA_MEMORY_HOST", "KVA_MEMORY_DEVICE", "KVA_MEMORY_VULKAN"}[handles.memory]);
+         std::array{"KVA_MEMORY_HOST", "KVA_MEMORY_DEVICE", "KVA_MEMORY_VULKAN",
+                    "KVA_MEMORY_METAL"}[handles.memory]);
   }
   require(buffer.offset >= 0 && buffer.offset <= kMaxMagnitude, name, " has offset ", buffer.offset,
           "; it must be from 0 to 2^59");
@@ -92,6 +100,14 @@ std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handle
          buffer.offset;
 }
 
+void require_within(const char* name, const kva_buffer& buffer, Range bytes, Handles handles) {
+  if (buffer.memory == KVA_MEMORY_HOST || buffer.handle == nullptr || bytes.empty()) return;
+  const Range used = bytes.within({INT64_MIN, INT64_MAX - buffer.offset}).shifted(buffer.offset);
+  const Range whole = handles.device->extent(buffer.handle);
+  require(used.within(whole) == used, name, " runs from byte ", used.begin, " to ", used.end,
+          " of its buffer, which runs from ", whole.begin, " to ", whole.end);
+}
+
 View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
   const View view{{tensor.batches, tensor.heads, tensor.tokens, tensor.size},
                   name,
@@ -99,7 +115,8 @@ View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
                   address_of(name, tensor.data, handles),
                   tensor.batch_stride,
                   tensor.head_stride,
-                  tensor.token_stride};
+                  tensor.token_stride,
+                  tensor.data.handle};
   require(view.batches >= 0 && view.heads >= 0 && view.tokens >= 0, name, " has shape ",
           view.shape(), "; extents cannot be negative");
   int64_t elements = std::max({checked_row_bytes(name, *view.format, view.size), int64_t{1}});
@@ -109,6 +126,7 @@ View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
   }
   require(view.data != nullptr || !handles.required || view.rows() * view.size == 0, name,
           " has shape ", view.shape(), ", but its handle is null");
+  if (has_bytes(view)) require_within(name, tensor.data, span_of(view), handles);
   return view;
 }
 
@@ -124,8 +142,8 @@ IndexView optional_view_of(const char* name, const kva_indices& indices, Handles
           " has unknown type ", indices.type, "; use KVA_INDEX_I32 or KVA_INDEX_I64");
   require(indices.count >= 0, name, " has count ", indices.count, ", which is negative");
   const IndexView view{name, address_of(name, indices.data, handles),
-                       indices.type == KVA_INDEX_I32 ? 4 : 8, indices.count};
-  checked_product(name, view.count, view.width);
+                       indices.type == KVA_INDEX_I32 ? 4 : 8, indices.count, indices.data.handle};
+  require_within(name, indices.data, {0, checked_product(name, view.count, view.width)}, handles);
   require(view.data != nullptr || !handles.required || view.count == 0, name, " has count ",
           view.count, ", but its handle is null");
   return view;

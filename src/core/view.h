@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <ostream>
 
+#include "core/integers.h"
 #include "formats/format.h"
 #include "formats/scalars.h"
 
@@ -37,6 +38,7 @@ struct View : Shape {
   const Format* format = nullptr;  // null if the operand is absent
   std::byte* data = nullptr;
   int64_t batch_stride = 0, head_stride = 0, token_stride = 0;
+  void* handle = nullptr;  // of its buffer
 
   explicit operator bool() const { return format != nullptr; }
   [[nodiscard]] const Shape& shape() const { return *this; }
@@ -62,6 +64,7 @@ struct IndexView {
   const std::byte* data = nullptr;
   int width = 0;  // in bytes; 0 if the operand is absent
   int64_t count = 0;
+  void* handle = nullptr;
 
   explicit operator bool() const { return width != 0; }
   int64_t operator[](int64_t i) const {
@@ -74,6 +77,8 @@ const Format& format_of(const char* name, kva_format id);
 int64_t checked_row_bytes(const char* name, const Format& format, int64_t values);
 int64_t checked_product(const char* name, int64_t a, int64_t b);
 std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handles);
+// `bytes` count from the buffer's offset. Passes if the size of the buffer is not known.
+void require_within(const char* name, const kva_buffer& buffer, Range bytes, Handles handles);
 View view_of(const char* name, const kva_tensor& tensor, Handles handles);
 View optional_view_of(const char* name, const kva_tensor& tensor, Handles handles);
 IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles);

@@ -2,8 +2,18 @@
 
 find_package(Boost REQUIRED COMPONENTS context)
 
+# Metal's source has attributes and a pragma that mean nothing here. Its fused multiply-adds and
+# f16 would be slow without instructions of their own.
+set(metal_options -Wno-attributes -Wno-unknown-pragmas)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND metal_options -mavx2 -mfma -mf16c)
+endif()
+set_source_files_properties(metal/kernels.cpp PROPERTIES COMPILE_OPTIONS "${metal_options}"
+  INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/metal;${KVATTN_METAL_BUILT}")
+
 function(add_emulator name type)
-  add_library(${name} ${type} EXCLUDE_FROM_ALL amd.cpp group.cpp nvidia.cpp runtime.cpp)
+  add_library(${name} ${type} EXCLUDE_FROM_ALL amd.cpp group.cpp metal/driver.cpp metal/kernels.cpp
+              nvidia.cpp runtime.cpp)
   target_link_libraries(${name} PUBLIC kvattn_internal PRIVATE Boost::context)
   target_compile_options(${name} PRIVATE -O2 -fno-strict-aliasing)
 endfunction()
@@ -36,7 +46,8 @@ target_compile_options(kvattn_sanitized_emulator PRIVATE -fsanitize=address -g1)
 target_link_options(kvattn_sanitized_emulator INTERFACE -fsanitize=address)
 set_target_properties(kvattn_sanitized_emulator PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-add_executable(kvattn_gpu_tests EXCLUDE_FROM_ALL emulator_test.cpp modules.cpp ${KVATTN_OBJECTS_BUT_MODULES})
+add_executable(kvattn_gpu_tests EXCLUDE_FROM_ALL emulator_test.cpp metal/host_test.cpp modules.cpp
+               ${KVATTN_OBJECTS_BUT_MODULES})
 target_link_libraries(kvattn_gpu_tests PRIVATE kvattn_test_cases kvattn_test_support kvattn_sanitized_emulator)
 
 function(add_gpu_test name filter)
@@ -51,7 +62,11 @@ foreach(target cuda_mma hip_wmma11 hip_wmma12 hip_mfma cuda_tiled hip_tiled)
   list(APPEND orders ${order})
   add_gpu_test(${target} "*/${target}-${slow_tests}" KVATTN_EMULATOR_ORDER=${order})
 endforeach()
+foreach(order ${orders})
+  add_gpu_test(metal_${order} "*/metal_simdgroup-${slow_tests}" KVATTN_EMULATOR_ORDER=${order})
+endforeach()
 add_gpu_test(emulator "Emulator.*")
+add_gpu_test(metal_host "Metal.*")
 foreach(units 48 132 304)
   add_gpu_test(units_${units} Emulator.WorkspaceIsFlat* KVATTN_EMULATOR_UNITS=${units})
 endforeach()

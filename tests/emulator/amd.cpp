@@ -15,7 +15,9 @@ T load_unaligned(const void* from) {
 Word v_perm_b32(Word high, Word low, Word selectors) {
   return permute_bytes(low, high, selectors, 8);
 }
-Word v_permlanex16_b32(Word value) { return with_wave(Shuffle{value, 16}).result; }
+Word v_permlanex16_b32(Word value) {
+  return std::bit_cast<Word>(shuffle_xor(std::bit_cast<float>(value), 16));
+}
 
 // In all three, b is laid out as a is, transposed.
 template <class Layout>

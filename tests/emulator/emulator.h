@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/metal/driver.h"
 #include "backends/simt/driver.h"
 
 namespace kvattn::emulator {
@@ -25,6 +26,10 @@ struct Settings {
   int units = 4;
   bool dry_run = false;  // launches are checked and counted, but not run
 
+  // Of Metal's pipelines and buffers from now on.
+  int most_threads = 1024;
+  bool private_buffers = false, untracked_buffers = false;
+
   // Mistakes, to see that tests notice them.
   int skipped_barrier = -1;  // each thread's, counted from 0
   bool swaps_lanes = false;  // 1 and 2, in the result of each matrix instruction
@@ -33,6 +38,7 @@ struct Settings {
 struct Counters {
   int64_t allocations = 0, waits = 0;  // by the host, for the device
   int64_t launches = 0, groups = 0;
+  int64_t commits = 0;  // of Metal's command buffers
   int64_t matrix_instructions = 0;
 
   // Set these to count how often each byte of some memory is read. Within one group, reads
@@ -47,6 +53,7 @@ KVA_API Counters& counters();
 // Devices 0 to 2 of "cuda" are like sm_90, sm_89 and sm_75, and 0 to 3 of "hip" like gfx1100,
 // gfx1201, gfx90a and gfx1030. Only device 0 of each can read host memory.
 KVA_API simt::Driver& driver(std::string_view vendor);
+KVA_API metal::Driver& metal_driver();
 
 // For a stand-in for a program's own use of the runtime. Such a queue is never eager.
 KVA_API void* create_lazy_queue();

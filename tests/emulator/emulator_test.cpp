@@ -17,11 +17,16 @@ class Emulator : public ::testing::Test {
   // With the best kernels of each.
   static std::vector<kva::Context> all_devices() {
     std::vector<kva::Context> contexts;
-    for (const auto& [backend, count] : {std::pair{KVA_BACKEND_CUDA, 3}, {KVA_BACKEND_HIP, 4}}) {
+    for (const auto& [backend, count] :
+         {std::pair{KVA_BACKEND_CUDA, 3}, {KVA_BACKEND_HIP, 4}, {KVA_BACKEND_METAL, 1}}) {
       for (int device = 0; device < count; ++device)
         contexts.emplace_back(kva_context_options{sizeof(kva_context_options), backend, device});
     }
     return contexts;
+  }
+
+  static bool is_metal(const kva::Context& context) {
+    return context.info().backend == KVA_BACKEND_METAL;
   }
 
   // How often a call reads each byte of one of its caches.
@@ -31,7 +36,11 @@ class Emulator : public ::testing::Test {
     DeviceCopies copies(context);
     const kva_attention attention = copies.of(operands.attention);
     context.prepare(attention);
-    counters().watched = row_of(attention.*cache, {});
+    const kva_buffer buffer = (attention.*cache).data;
+    counters().watched =
+        buffer.offset + (is_metal(context)
+                             ? emulator::metal_driver().describe(buffer.handle).address
+                             : static_cast<std::byte*>(buffer.handle));
     counters().reads.assign((attention.*cache).batch_stride, 0);
     context.attend(attention);
     context.synchronize();
@@ -44,11 +53,14 @@ class Emulator : public ::testing::Test {
   }
 
   // Operands that only a dry run may be given.
-  static kva_attention imaginary(int64_t batches, int64_t queries, int64_t keys) {
+  kva_attention imaginary(const kva::Context& context, int64_t batches, int64_t queries,
+                          int64_t keys) {
     const auto tensor = [&](uintptr_t number, kva_format format, int64_t heads, int64_t tokens) {
       kva_tensor result = kva::tensor(nullptr, format, {batches, heads, tokens, 128});
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       result.data = {KVA_MEMORY_DEVICE, reinterpret_cast<void*>(number << 56), 0};
+      if (is_metal(context))
+        result.data = imports_.emplace_back(context, result.data.handle, int64_t{1} << 47).at();
       return result;
     };
     kva_attention attention =
@@ -57,6 +69,8 @@ class Emulator : public ::testing::Test {
     attention.window = KVA_WINDOW_CAUSAL;
     return attention;
   }
+
+  std::list<kva::Buffer> imports_;
 
  private:
   emulator::Settings saved_ = settings();
@@ -80,8 +94,9 @@ TEST_F(Emulator, EveryDeviceRunsEverySizeInTheWidestFormatOnItsMatrixUnits) {
         const Errors errors =
             compare(solve(context, attention), solve(reference(), operands.attention));
         EXPECT_LE(errors.share_of(1e-5), 1) << context.info().device_name << ": " << describe(spec);
-        // Each does at most 16 x 16 x 16 of the products.
-        const int64_t done = (counters().matrix_instructions - before) * 4096;
+        // Each does at most 16 x 16 x 16 of the products, or 8 x 8 x 8.
+        const int64_t done =
+            (counters().matrix_instructions - before) * (is_metal(context) ? 512 : 4096);
         if (context.info().variant == std::string_view("tiled")) {
           EXPECT_EQ(done, 0);
         } else {
@@ -125,7 +140,7 @@ TEST_F(Emulator, DecodeReadsEachCachedByteOnce) {
   }
 }
 
-TEST_F(Emulator, PrefillDecodesATileAtMostOncePer64Rows) {
+TEST_F(Emulator, PrefillDecodesATileOnceForManyRows) {
   for (const kva::Context& context : all_devices()) {
     for (const int size : {64, 128, 256, 576}) {
       const Case spec{.heads = 6,
@@ -135,7 +150,11 @@ TEST_F(Emulator, PrefillDecodesATileAtMostOncePer64Rows) {
                       .value_size = size,
                       .k_format = KVA_FORMAT_Q8_0,
                       .v_format = KVA_FORMAT_Q8_0};
-      const int most = 6 * 64 / (size > 256 ? 32 : 64);
+      const int rows = is_metal(context) ? (size <= 128   ? 64
+                                            : size <= 256 ? 32
+                                                          : 16)
+                                         : (size <= 256 ? 64 : 32);
+      const int most = 6 * 64 / rows;
       for (const auto cache : {&kva_attention::k, &kva_attention::v}) {
         EXPECT_THAT(reads(context, spec, cache),
                     Each(::testing::AllOf(::testing::Ge(1), ::testing::Le(most))))
@@ -173,23 +192,25 @@ TEST_F(Emulator, AWarmCallNeitherAllocatesNorWaits) {
 // CTest also runs this with as many units as real devices have.
 TEST_F(Emulator, WorkspaceIsFlatAndLaunchesAreBounded) {
   for (const kva::Context& context : all_devices()) {
-    const int64_t workspace = context.plan(imaginary(1, 512, 512)).workspace_bytes;
+    const int64_t workspace = context.plan(imaginary(context, 1, 512, 512)).workspace_bytes;
     EXPECT_LE(workspace, 16 << 20);
     for (int64_t keys = 512; keys <= 131072; keys += 512)
-      ASSERT_EQ(context.plan(imaginary(1, 512, keys)).workspace_bytes, workspace);
+      ASSERT_EQ(context.plan(imaginary(context, 1, 512, keys)).workspace_bytes, workspace);
 
-    context.prepare(imaginary(1, 1, 1));
+    context.prepare(imaginary(context, 1, 1, 1));
     settings().dry_run = true;
     const emulator::Counters before = counters();
-    context.attend(imaginary(1, 2048, 262144));
+    context.attend(imaginary(context, 1, 2048, 262144));
     const double operations = 4.0 * 128 * 32 * 2048 * 262144;
     EXPECT_LE(operations / static_cast<double>(counters().launches - before.launches),
               settings().units * 0x1p35);
-    for (const kva_attention& huge : {imaginary(65536, 1, 4096), imaginary(1, 1, 1 << 28)}) {
+    for (const kva_attention& huge :
+         {imaginary(context, 65536, 1, 4096), imaginary(context, 1, 1, 1 << 28)}) {
       EXPECT_LE(context.plan(huge).workspace_bytes, 16 << 20);
       context.attend(huge);
     }
     settings().dry_run = false;
+    imports_.clear();
   }
 }
 

@@ -5,9 +5,6 @@
 #include <cstring>
 #include <numeric>
 #include <random>
-#include <stdexcept>
-
-#include "core/float_mode.h"
 
 namespace kvattn::emulator {
 namespace {
@@ -103,14 +100,8 @@ void count_reads() {
   group->bytes_read.clear();
 }
 
-}  // namespace
-
-void require(bool holds, const char* rule) {
-  if (!holds && group->broken_rule == nullptr) group->broken_rule = rule;
-}
-
 void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
-  const FloatMode mode(Subnormals::keep);
+  const FloatMode mode(kernel.subnormals);
   // 0xFF is NaN in every format, so a read of what was never written shows.
   Group own{index, std::vector(launch.shared_bytes, std::byte{0xFF}),
             std::vector<Thread>(launch.threads)};
@@ -137,6 +128,28 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
   }
 }
 
+struct Shuffle {
+  float value;
+  int distance;
+  float result;
+  static void across(std::span<Shuffle*> lanes) {
+    for (size_t lane = 0; lane < lanes.size(); ++lane)
+      lanes[lane]->result = lanes[lane ^ lanes[lane]->distance]->value;
+  }
+};
+
+}  // namespace
+
+void run_groups(const Kernel& kernel, const simt::Launch& launch) {
+  const bool forward = settings().order == Order::forward;
+  for (int i = 0; i < launch.groups; ++i)
+    run_group(kernel, launch, forward ? i : launch.groups - 1 - i);
+}
+
+void require(bool holds, const char* rule) {
+  if (!holds && group->broken_rule == nullptr) group->broken_rule = rule;
+}
+
 int thread_index() { return group->running->index; }
 int group_index() { return group->index; }
 std::byte* shared_memory() { return group->shared.data(); }
@@ -159,6 +172,8 @@ void meet(WaveFunction function, void* operands) {
   group->running->operands = operands;
   pause(Thread::meeting);
 }
+
+float shuffle_xor(float value, int lanes) { return with_wave(Shuffle{value, lanes}).result; }
 
 void start_copy(std::byte* to, const std::byte* from, int count, int bytes) {
   note_read(from, count);

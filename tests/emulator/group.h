@@ -1,9 +1,12 @@
 // One group of threads as it runs. The instructions are built on this.
 #pragma once
 
+#include <mutex>
 #include <span>
+#include <stdexcept>
 #include <string>
 
+#include "core/float_mode.h"
 #include "emulator.h"
 
 namespace kvattn::emulator {
@@ -13,16 +16,25 @@ struct Kernel {
   simt::Family family{};
   int threads = 0, lanes = 0;
   size_t argument_bytes = 0;
+  Subnormals subnormals = Subnormals::keep;  // of f32
 };
 using Kernels = std::array<Kernel, simt::kKernelCount>;
 extern const Kernels kNvidiaKernels, kAmdKernels;
 
+// One thread at a time is in the emulator.
+inline std::recursive_mutex turn;
+inline constexpr int64_t kMemoryBytes = int64_t{8} << 30;
+
+inline void check(bool holds, const char* otherwise) {
+  if (!holds) throw std::logic_error(otherwise);
+}
+
 // Throws std::logic_error for what a device would hang on, or leave undefined.
-void run_group(const Kernel& kernel, const simt::Launch& launch, int index);
-void require(bool holds, const char* rule);
+void run_groups(const Kernel& kernel, const simt::Launch& launch);
 
 // ---- For the running thread ----
 
+void require(bool holds, const char* rule);
 int thread_index();
 int group_index();
 std::byte* shared_memory();
@@ -46,6 +58,8 @@ Operands with_wave(Operands operands) {
       &operands);
   return operands;
 }
+
+float shuffle_xor(float value, int lanes);
 
 // An asynchronous copy lands only when its thread waits for it.
 void start_copy(std::byte* to, const std::byte* from, int count, int bytes);

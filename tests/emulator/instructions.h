@@ -18,6 +18,7 @@ namespace {
 using emulator::barrier;
 using emulator::group_index;
 using emulator::shared_memory;
+using emulator::shuffle_xor;
 using emulator::thread_index;
 using emulator::with_wave;
 
@@ -34,19 +35,6 @@ struct Uniform {
 inline int wave_uniform(int value) { return with_wave(Uniform{value}).value; }
 
 inline int opaque(int value) { return value; }
-
-struct Shuffle {
-  Word value;
-  int distance;
-  Word result;
-  static void across(Lanes<Shuffle> lanes) {
-    for (size_t lane = 0; lane < lanes.size(); ++lane)
-      lanes[lane]->result = lanes[lane ^ lanes[lane]->distance]->value;
-  }
-};
-inline float shuffle_xor(float value, int lanes) {
-  return std::bit_cast<float>(with_wave(Shuffle{std::bit_cast<Word>(value), lanes}).result);
-}
 
 inline void atomic_max(int32_t* word, int32_t value) { *word = std::max(*word, value); }
 inline void atomic_or(Word* word, Word value) { *word |= value; }

@@ -2,7 +2,6 @@
 #include <cstring>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <set>
 
 #include "group.h"
@@ -11,9 +10,6 @@ namespace kvattn::emulator {
 namespace {
 
 using simt::Family;
-
-// One thread at a time is in the emulator.
-std::recursive_mutex turn;
 
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
@@ -131,9 +127,7 @@ class Emulated final : public simt::Driver {
           [&kernel, copy = launch,
            arguments = std::vector(bytes, bytes + launch.argument_bytes)]() mutable {
             copy.arguments = arguments.data();
-            const bool forward = settings().order == Order::forward;
-            for (int i = 0; i < copy.groups; ++i)
-              run_group(kernel, copy, forward ? i : copy.groups - 1 - i);
+            run_groups(kernel, copy);
           });
     });
   }
@@ -156,7 +150,6 @@ class Emulated final : public simt::Driver {
   }
 
  private:
-  static constexpr int64_t kMemoryBytes = int64_t{8} << 30;
   static inline thread_local int current = 0;
 
   template <class Call>
@@ -173,9 +166,6 @@ class Emulated final : public simt::Driver {
 
   void check_limits(const Kernel& kernel, const simt::Launch& launch) const {
     const Model& model = models_[current];
-    const auto check = [](bool holds, const char* otherwise) {
-      if (!holds) throw std::logic_error(otherwise);
-    };
     check(
         kernel.run != nullptr && (kernel.family == model.family || kernel.family == Family::tiled),
         "the device has no such kernel");

@@ -1,9 +1,10 @@
-// A ggml backend that stands in for llama.cpp's CUDA or ROCm one, to test the plug-in against:
-// a device of GPU type, with buffers that are not host memory, a queue that runs only when
+// A ggml backend that stands in for llama.cpp's CUDA, ROCm or Metal one, to test the plug-in
+// against: a device of GPU type, with buffers that are not host memory, a queue that runs only when
 // something waits for it, and room for an f16 copy of a quantized cache behind each attention node.
 // The host's CPU backend does its arithmetic.
 //
-//   KVATTN_STAND_IN=CUDA|ROCm         its name
+//   KVATTN_STAND_IN=CUDA|ROCm|MTL     its name
+//   KVATTN_STAND_IN_BUFFERS=_Private  what the name of its buffers ends with
 //   KVATTN_STAND_IN_DROPS=record|wait makes a mistake of that: its events, or its waits for them
 #include <dlfcn.h>
 
@@ -30,6 +31,7 @@ Result host(const char* name, Arguments... arguments) {
 
 const std::string vendor = variable("KVATTN_STAND_IN");
 const std::string device_name = vendor + "0";
+const std::string buffer_name = device_name + variable("KVATTN_STAND_IN_BUFFERS");
 const bool has_2d_copies = dlsym(RTLD_DEFAULT, "ggml_backend_tensor_set_2d_async") != nullptr;
 
 simt::Driver& runtime() { return emulator::driver(vendor == "CUDA" ? "cuda" : "hip"); }
@@ -93,7 +95,7 @@ size_t bytes_for(BufferType* /*type*/, const Tensor* node) {
 }
 
 BufferType buffer_type{
-    .name = [](BufferType*) { return device_name.c_str(); },
+    .name = [](BufferType*) { return buffer_name.c_str(); },
     .allocate = has_2d_copies ? Buffer<3>::create : Buffer<1>::create,
     .alignment = [](BufferType*) -> size_t { return 128; },
     .bytes_for = bytes_for,

@@ -58,10 +58,10 @@ def assert_right(result):
 
 
 def compute_buffer(log):
-    return float(re.findall(r"(?:CUDA|ROCm)0 compute buffer size = +([\d.]+) MiB", log)[-1])
+    return float(re.findall(r"(?:CUDA|ROCm|MTL)0 compute buffer size = +([\d.]+) MiB", log)[-1])
 
 
-@pytest.mark.parametrize(("backend", "variant"), [("cuda", "mma"), ("hip", "wmma11")])
+@pytest.mark.parametrize(("backend", "variant"), [("cuda", "mma"), ("hip", "wmma11"), ("metal", "simdgroup")])
 def test_a_variable_sends_cpu_layers_through_the_kernels(complete, emulated, backend, variant):
     result = complete(plugin.kvattn_run(emulated, KVATTN_BACKEND=f"{backend}-emulated"), *QUANTIZED)
     assert_right(result)
@@ -69,23 +69,27 @@ def test_a_variable_sends_cpu_layers_through_the_kernels(complete, emulated, bac
     assert f"kvattn: {backend}-emulated {variant} prefill" in result.stderr
 
 
-def test_the_host_no_longer_reserves_an_f16_copy(on_stand_in):
-    alone = on_stand_in(*QUANTIZED, gpu=False)
+@pytest.mark.parametrize(
+    ("vendor", "kernel"), [("CUDA", "cuda-emulated mma"), ("MTL", "metal-emulated simdgroup")]
+)
+def test_the_host_no_longer_reserves_an_f16_copy(on_stand_in, vendor, kernel):
+    alone = on_stand_in(*QUANTIZED, vendor=vendor, gpu=False)
     assert_right(alone)
     assert plugin.kernels_in(alone.stderr) == []
     assert "--gpu" in plugin.unused_reason(alone.stderr)
 
-    ours = on_stand_in(*QUANTIZED)
+    ours = on_stand_in(*QUANTIZED, vendor=vendor)
     assert_right(ours)
     assert_plugin_ran(ours.stderr, "q8_0", "q8_0", ("prefill", "decode"))
-    assert "kvattn: cuda-emulated mma prefill" in ours.stderr
+    assert f"kvattn: {kernel} prefill" in ours.stderr
     copy = 8192 * 2 * 3 * 64 * 2 / 2**20
     assert compute_buffer(alone.stderr) - compute_buffer(ours.stderr) > copy / 2
 
 
-def test_a_pair_that_the_host_refuses_stays_on_the_device(on_stand_in):
+@pytest.mark.parametrize("vendor", ["ROCm", "MTL"])
+def test_a_pair_that_the_host_refuses_stays_on_the_device(on_stand_in, vendor):
     result = on_stand_in(
-        "-ctk", "q8_0", "-ctv", "q4_0", vendor="ROCm", KVATTN_EMULATOR_QUEUES="eager"
+        "-ctk", "q8_0", "-ctv", "q4_0", vendor=vendor, KVATTN_EMULATOR_QUEUES="eager"
     )
     assert_right(result)
     assert_plugin_ran(result.stderr, "q8_0", "q4_0", ("prefill", "decode"))
@@ -102,8 +106,16 @@ def test_removing_a_wait_spoils_the_answer(on_stand_in, dropped, our_queue):
     assert result.stdout.strip() != ANSWER
 
 
-def test_several_streams_are_declined(on_stand_in):
-    result = on_stand_in(*QUANTIZED, GGML_CUDA_GRAPH_OPT="1")
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"GGML_CUDA_GRAPH_OPT": "1"}, "GGML_CUDA_GRAPH_OPT"),
+        ({"vendor": "MTL", "KVATTN_STAND_IN_BUFFERS": "_Private"}, "not in shared memory"),
+    ],
+    ids=["several streams", "private buffers"],
+)
+def test_a_device_that_cannot_be_served_is_left_to_the_host(on_stand_in, options, reason):
+    result = on_stand_in(*QUANTIZED, **options)
     assert_right(result)
     assert plugin.kernels_in(result.stderr) == []
-    assert "GGML_CUDA_GRAPH_OPT" in plugin.unused_reason(result.stderr)
+    assert reason in plugin.unused_reason(result.stderr)

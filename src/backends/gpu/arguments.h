@@ -1,4 +1,4 @@
-// What the host hands to kernels, by value. vulkan/shaders/arguments.glsl has the same layouts.
+// What the host hands to kernels, by value. The shaders of Vulkan and Metal repeat these layouts.
 #pragma once
 
 #include <bit>

@@ -56,13 +56,13 @@ AttentionArguments arguments_of(const Problem& problem) {
 }
 
 Refusal check_indices(const Gpu& gpu, const Problem& problem, const Sequences& sequences,
-                      void* queue) {
+                      const Submission& to) {
   if (!problem.key_lengths && !problem.query_positions && !problem.block_table) return nullptr;
   CheckArguments check{sequences,    0,           problem.k.batches,
-                       kMaxPosition, gpu.fault(), gpu.new_refusal(queue)};
+                       kMaxPosition, gpu.fault(), gpu.new_refusal(to.queue)};
   for (; check.first_batch < problem.q.batches; check.first_batch += gpu.max_groups()) {
     gpu.launch(Utility::check, std::min(gpu.max_groups(), problem.q.batches - check.first_batch),
-               check, queue);
+               check, to);
   }
   return check.refusal;
 }
@@ -119,7 +119,19 @@ Outcome launch_attention(const Gpu& gpu, const Problem& problem, const Plan& pla
                          const Execution& how) {
   if (plan.items == 0) return Outcome::finished;
   AttentionArguments call = arguments_of(problem);
-  call.refusal = check_indices(gpu, problem, call.sequences, how.queue);
+  const std::array inputs{problem.q.handle,
+                          problem.k.handle,
+                          problem.v.handle,
+                          problem.mask.handle,
+                          problem.sinks.handle,
+                          problem.logit_offsets.handle,
+                          problem.key_lengths.handle,
+                          problem.query_positions.handle,
+                          problem.key_positions.handle,
+                          problem.block_table.handle};
+  const std::array outputs{problem.output.handle, problem.log_sum_exp.handle, how.workspace_handle};
+  const Submission to{how.queue, inputs, outputs};
+  call.refusal = check_indices(gpu, problem, call.sequences, to);
   call.passes = static_cast<int>(plan.passes);
   Items& items = call.items;
   items.item_rows = static_cast<int>(plan.rows_per_item);
@@ -133,11 +145,11 @@ Outcome launch_attention(const Gpu& gpu, const Problem& problem, const Plan& pla
     items.count = static_cast<int>(std::min(plan.items_per_launch, end - items.first));
     for (call.pass = 0; call.pass < call.passes; ++call.pass) {
       if (how.cancellation.requested()) return Outcome::cancelled;
-      gpu.launch(plan.kernel, items.count * items.splits, call, how.queue);
+      gpu.launch(plan.kernel, items.count * items.splits, call, to);
     }
     if (items.splits == 1) continue;
     gpu.launch(Utility::merge_splits, items.count * plan.rows_per_item,
-               MergeSplitsArguments{items, call.destination, call.refusal}, how.queue);
+               MergeSplitsArguments{items, call.destination, call.refusal}, to);
   }
   return Outcome::finished;
 }

@@ -9,6 +9,13 @@
 
 namespace kvattn::gpu {
 
+// Where a call's launches go, and the handles of the buffers that they read and write, some of
+// them null. Kernels get only addresses, and Metal must be told what those lie in.
+struct Submission {
+  void* queue;
+  std::span<void*const> inputs, outputs;
+};
+
 class Gpu : public Device {
  public:
   void check_queue(const void* /*queue*/) const override {}
@@ -17,11 +24,12 @@ class Gpu : public Device {
   // In one launch.
   [[nodiscard]] virtual int64_t max_groups() const = 0;
   virtual void launch(int kernel, int groups, const AttentionArguments& call,
-                      void* queue) const = 0;
+                      const Submission& to) const = 0;
   template <class Arguments>
-  void launch(Utility kernel, int64_t groups, const Arguments& arguments, void* queue) const {
+  void launch(Utility kernel, int64_t groups, const Arguments& arguments,
+              const Submission& to) const {
     static_assert(sizeof arguments <= kMaxArgumentBytes);
-    launch_utility(kernel, static_cast<int>(groups), &arguments, sizeof arguments, queue);
+    launch_utility(kernel, static_cast<int>(groups), &arguments, sizeof arguments, to);
   }
   // Starts the work that launches have held back.
   virtual void flush(void* /*queue*/) const {}
@@ -34,13 +42,14 @@ class Gpu : public Device {
   // For a derived class's constructor and destructor.
   void open_log();
   void close_log() { log_.reset(); }
+  [[nodiscard]] void* log() const { return log_.get(); }
 
  private:
   // Taken in turn. Two calls share one only if they are this many checked calls apart.
   static constexpr int kRefusals = 4096;
 
   virtual void launch_utility(Utility kernel, int groups, const void* arguments, size_t bytes,
-                              void* queue) const = 0;
+                              const Submission& to) const = 0;
   virtual void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const = 0;
   virtual void finish(void* queue) const = 0;
 

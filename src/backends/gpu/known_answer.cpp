@@ -12,7 +12,7 @@ namespace kvattn::gpu {
 namespace {
 
 // All of a kernel's rows against keys in an open tile, a mixed one and a part of one. Decode
-// has enough keys to be split and merged.
+// has enough keys to be split and merged. It has the options that a pipeline may be built for.
 class Question {
  public:
   Question(const AttentionKernel& kernel, const Problem& like) {
@@ -23,6 +23,9 @@ class Question {
     attention_.k = add(*like.k.format, 1, keys, like.k.size);
     // So small that a device which flushes subnormal f16 values or scales gets it wrong.
     attention_.v = add(*like.v.format, 1, keys, like.v.size, 0x1p-13F);
+    if (like.mask) attention_.mask = add(*like.mask.format, 1, queries, keys);
+    attention_.softcap = like.softcap != 0 ? 3 : 0;
+    attention_.alibi_max_bias = like.alibi_max_bias > 0 ? 20 : 0;
     attention_.output = add(formats::f32, heads, queries, like.v.size);
     attention_.scale = kva_usual_scale(like.k.size);
     attention_.window = KVA_WINDOW_CAUSAL;
@@ -30,7 +33,7 @@ class Question {
 
   [[nodiscard]] std::vector<float> expected() const {
     std::vector<std::byte> memory = bytes_;
-    const Problem problem = over(memory.data());
+    const Problem problem = over({.handle = memory.data()}, {});
     reference::create({})->run(problem, {}, {});
     return output_in(memory);
   }
@@ -46,13 +49,14 @@ class Question {
     };
     const std::unique_ptr<void, decltype(destroy)> queue(gpu.create_queue(), destroy);
     const Device::Memory operands = gpu.allocate(std::ssize(bytes_));
-    const Problem problem = over(gpu.address(operands.get()));
+    const Problem problem = over(gpu.at(operands), {.memory = gpu.memory(), .device = &gpu});
     const Plan plan = plan_attention(gpu, problem, kernel);
     const Device::Memory workspace = gpu.allocate(plan.workspace_bytes);
     std::vector<std::byte> memory = bytes_;
     const kva_buffer host{.handle = memory.data()};
     gpu.copy(host, gpu.at(operands), std::ssize(memory), queue.get());
-    launch_attention(gpu, problem, plan, {gpu.address(workspace.get()), queue.get()});
+    launch_attention(gpu, problem, plan,
+                     {gpu.address(workspace.get()), queue.get(), {}, workspace.get()});
     gpu.copy(gpu.at(operands), host, std::ssize(memory), queue.get());
     return output_in(memory);
   }
@@ -69,11 +73,13 @@ class Question {
     return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};
   }
 
-  [[nodiscard]] Problem over(std::byte* memory) const {
+  [[nodiscard]] Problem over(const kva_buffer& memory, Handles handles) const {
     kva_attention attention = attention_;
-    for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v, &attention.output})
-      tensor->data.handle = memory;
-    return validate(attention, {});
+    for (kva_tensor* tensor :
+         {&attention.q, &attention.k, &attention.v, &attention.mask, &attention.output}) {
+      if (tensor->format != 0) tensor->data = {memory.memory, memory.handle, tensor->data.offset};
+    }
+    return validate(attention, handles);
   }
 
   // It comes last.
@@ -115,6 +121,11 @@ bool answers_rightly(const Gpu& gpu, const AttentionKernel& kernel, const Proble
                device_name, variant, kernel.rows, kernel.size, like.k.format->name,
                like.v.format->name, error);
   return false;
+}
+
+void fail_without_kernel(const char* device_name) {
+  fail(KVA_UNSUPPORTED, "no kernel for this call both fits ", device_name,
+       " and has passed its check");
 }
 
 }  // namespace kvattn::gpu

@@ -6,8 +6,11 @@
 
 namespace kvattn::gpu {
 
-// For the formats and head sizes of `like`. If the answer is wrong, it says so on standard error.
+// For the formats, head sizes and options of `like`. If the answer is wrong, it says so on standard
+// error.
 bool answers_rightly(const Gpu& gpu, const AttentionKernel& kernel, const Problem& like,
                      const char* device_name, const char* variant);
+
+[[noreturn]] void fail_without_kernel(const char* device_name);
 
 }  // namespace kvattn::gpu

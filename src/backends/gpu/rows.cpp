@@ -9,7 +9,7 @@ namespace {
 
 template <class Arguments>
 void launch_rows(const Gpu& gpu, Utility kernel, Arguments call, const Shape& shape,
-                 int64_t groups_per_row, void* queue) {
+                 int64_t groups_per_row, const Submission& to) {
   const int64_t step = gpu.max_groups() / groups_per_row;
   if (step == 0) {
     fail(KVA_UNSUPPORTED, "rows have size ", shape.size, "; on this GPU the limit is ",
@@ -17,7 +17,7 @@ void launch_rows(const Gpu& gpu, Utility kernel, Arguments call, const Shape& sh
   }
   for (int64_t first = 0; first < shape.rows(); first += step) {
     call.rows = {first, shape.heads, shape.tokens};
-    gpu.launch(kernel, std::min(step, shape.rows() - first) * groups_per_row, call, queue);
+    gpu.launch(kernel, std::min(step, shape.rows() - first) * groups_per_row, call, to);
   }
 }
 
@@ -42,13 +42,14 @@ void launch_convert(const Gpu& gpu, const View& from, const View& to,
       .before = inverse ? turbo::kS2 : turbo::kS1,
       .after = inverse ? turbo::kS1 : turbo::kS2};
   ConvertArguments call{conversion, codec_of(*from.format), codec_of(*to.format)};
+  const Submission submission{queue, {&from.handle, 1}, {&to.handle, 1}};
   if (!to.format->is_float()) {
     call.refusal = gpu.new_refusal(queue);
     call.fault = gpu.fault();
-    launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, queue);
+    launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, submission);
     call.fault = nullptr;
   }
-  launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, queue);
+  launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, submission);
 }
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,
@@ -59,11 +60,15 @@ void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination&
   }
   MergePartsArguments call{.count = static_cast<int>(parts.given.count),
                            .destination = destination_of(destination)};
+  std::array<void*, 1 + 2 * kMaxMergeParts> inputs{destination.sinks.handle};
   for (int part = 0; part < call.count; ++part) {
     call.outputs[part] = operand_of(parts.output(part));
     call.log_sum_exps[part] = operand_of(parts.log_sum_exp(part));
+    inputs[1 + 2 * part] = parts.given.outputs[part].data.handle;
+    inputs[2 + 2 * part] = parts.given.log_sum_exps[part].data.handle;
   }
-  launch_rows(gpu, Utility::merge_parts, call, destination.output, 1, queue);
+  const std::array outputs{destination.output.handle, destination.log_sum_exp.handle};
+  launch_rows(gpu, Utility::merge_parts, call, destination.output, 1, {queue, inputs, outputs});
 }
 
 }  // namespace kvattn::gpu

@@ -148,8 +148,7 @@ class Simt final : public gpu::GpuBackend {
         return gpu::plan_attention(gpu_, problem, gpu_.describe(kernel, problem));
       ++kernel;
     }
-    fail(KVA_UNSUPPORTED, "no kernel for this call both fits ", device_name(),
-         " and has passed its check");
+    gpu::fail_without_kernel(device_name());
   }
 
  private:

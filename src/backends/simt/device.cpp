@@ -135,24 +135,25 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
                                                                   : gpu::kUnitPlainOperations)};
 }
 
-void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call, void* queue) const {
+void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
+                 const gpu::Submission& to) const {
   const Tiling& tiling = kTilings[kernel];
   const AttentionArguments staged{call, staging_stride(call.k.row_bytes, call.v.row_bytes)};
   const Launch shape{kernel,           groups,
                      tiling.threads(), shared_bytes(tiling, staged.staged_row_bytes),
                      &staged,          sizeof staged};
-  on_device("launch a kernel", [&] { return driver_.launch(shape, queue); });
+  on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 
 void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
-                         void* queue) const {
+                         const gpu::Submission& to) const {
   const Launch shape{kMergeSplits + static_cast<int>(kernel),
                      groups,
                      kUtilityThreads,
                      kUtilitySharedBytes,
                      arguments,
                      bytes};
-  on_device("launch a kernel", [&] { return driver_.launch(shape, queue); });
+  on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 
 }  // namespace kvattn::simt

@@ -32,12 +32,12 @@ class Gpu final : public gpu::Gpu {
   // AMD counts a launch's threads in 32 bits.
   [[nodiscard]] int64_t max_groups() const override { return 1 << 20; }
   void launch(int kernel, int groups, const gpu::AttentionArguments& call,
-              void* queue) const override;
+              const gpu::Submission& to) const override;
 
  private:
   [[nodiscard]] void* try_allocate(int64_t bytes) const override;
   void launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
-                      void* queue) const override;
+                      const gpu::Submission& to) const override;
   void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const override;
   void finish(void* queue) const override;
   template <class Call>

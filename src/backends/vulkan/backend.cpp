@@ -100,8 +100,7 @@ class Vulkan final : public gpu::GpuBackend {
       if (const gpu::AttentionKernel* kernel = gpu_.kernels().attention(*tiling, check))
         return gpu::plan_attention(gpu_, problem, *kernel);
     }
-    fail(KVA_UNSUPPORTED, "no kernel for this call both fits ", device_name(),
-         " and has passed its check");
+    gpu::fail_without_kernel(device_name());
   }
 
  private:

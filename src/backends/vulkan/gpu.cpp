@@ -3,21 +3,6 @@
 namespace kvattn::vulkan {
 namespace {
 
-template <class Block>
-std::span<const std::byte> bytes_of(const Block& block) {
-  return std::as_bytes(std::span(&block, 1));
-}
-
-std::array<float, 16> levels_of(const gpu::Operand& cache) {
-  std::array<float, 16> levels{};
-  std::ranges::copy(format_of("cache", cache.format).levels, levels.begin());
-  return levels;
-}
-
-ShaderCodec for_shaders(const gpu::Codec& codec) {
-  return {vulkan::for_shaders(codec.format), codec.levels, codec.thresholds};
-}
-
 void require_no_recording(const void* queue, const char* what) {
   require(queue == nullptr, "queue is a command buffer, which ", what,
           "; submit it, wait for it, and pass null");
@@ -113,22 +98,22 @@ void Gpu::check_queue(const void* queue) const {
           ", but only a context on an engine's device records into command buffers; pass null");
 }
 
-void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call, void* queue) const {
-  const AttentionBlock block{call, levels_of(call.k), levels_of(call.v)};
-  connection_->stream.dispatch(kernels().pipeline(kernel), groups, bytes_of(block), true, queue);
+void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
+                 const gpu::Submission& to) const {
+  connection_->stream.dispatch(kernels().pipeline(kernel), groups, bytes_of(for_shaders(call)),
+                               true, to.queue);
 }
 
 void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
-                         void* queue) const {
+                         const gpu::Submission& to) const {
   const vk::Pipeline pipeline = kernels().pipeline(kernel);
   Stream& stream = connection_->stream;
   if (kernel != gpu::Utility::convert) {
     const std::span given(static_cast<const std::byte*>(arguments), bytes);
-    return stream.dispatch(pipeline, groups, given, kernel == gpu::Utility::merge_parts, queue);
+    return stream.dispatch(pipeline, groups, given, kernel == gpu::Utility::merge_parts, to.queue);
   }
   const auto& call = *static_cast<const gpu::ConvertArguments*>(arguments);
-  const ConvertBlock block{call, for_shaders(call.from_codec), for_shaders(call.to_codec)};
-  stream.dispatch(pipeline, groups, bytes_of(block), groups == max_groups(), queue);
+  stream.dispatch(pipeline, groups, bytes_of(for_shaders(call)), groups == max_groups(), to.queue);
 }
 
 void Gpu::flush(void* queue) const {

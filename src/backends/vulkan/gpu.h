@@ -36,13 +36,13 @@ class Gpu final : public gpu::Gpu {
 
   [[nodiscard]] int64_t max_groups() const override { return facts().max_groups; }
   void launch(int kernel, int groups, const gpu::AttentionArguments& call,
-              void* queue) const override;
+              const gpu::Submission& to) const override;
   void flush(void* queue) const override;
 
  private:
   [[nodiscard]] void* try_allocate(int64_t bytes) const override;
   void launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
-                      void* queue) const override;
+                      const gpu::Submission& to) const override;
   void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const override;
   void finish(void* queue) const override;
 

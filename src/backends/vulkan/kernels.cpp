@@ -94,48 +94,15 @@ vk::UniquePipeline Kernels::try_build(const Tiling& tiling) const {
   }
 }
 
-Kernels::Entry* Kernels::find(const Tiling& tiling) {
-  const std::shared_lock guard(entries_lock_);
-  const auto found = std::ranges::find(entries_, tiling, &Entry::tiling);
-  return found == entries_.end() ? nullptr : &*found;
-}
-
-Kernels::Entry& Kernels::add(const Tiling& tiling) {
-  // So that a prepared call has nothing left to build.
-  pipeline(gpu::Utility::merge_splits);
-  pipeline(gpu::Utility::check);
-  vk::UniquePipeline built = translated("build a pipeline", [&] { return try_build(tiling); });
-  gpu::AttentionKernel kernel = describe(tiling, device_.facts);
-  std::string name = std::string(kernel.is_decode ? "decode-" : "prefill-") +
-                     std::to_string(kernel.rows) + "x" + std::to_string(kernel.keys);
-  const std::unique_lock guard(entries_lock_);
-  kernel.number = static_cast<int>(entries_.size());
-  Entry& entry = entries_.emplace_back();
-  entry.tiling = tiling;
-  entry.pipeline = std::move(built);
-  entry.name = std::move(name);
-  entry.kernel = kernel;
-  entry.kernel.name = entry.name.c_str();
-  return entry;
-}
-
 const gpu::AttentionKernel* Kernels::attention(const Tiling& tiling, const Check& check) {
-  Entry* entry = find(tiling);
-  if (entry == nullptr || entry->state == State::unchecked) {
-    const std::lock_guard guard(first_use_lock_);
-    entry = find(tiling);
-    if (entry == nullptr) entry = &add(tiling);
-    if (entry->state == State::unchecked) {
-      entry->state = entry->pipeline && check(entry->kernel) ? State::sound : State::disabled;
-      if (entry->state == State::disabled) ++failures_;
-    }
-  }
-  return entry->state == State::sound ? &entry->kernel : nullptr;
-}
-
-vk::Pipeline Kernels::pipeline(int kernel) const {
-  const std::shared_lock guard(entries_lock_);
-  return *entries_[kernel].pipeline;
+  const auto build_all = [&] {
+    // So that a prepared call has nothing left to build.
+    pipeline(gpu::Utility::merge_splits);
+    pipeline(gpu::Utility::check);
+    return Attention::Built{translated("build a pipeline", [&] { return try_build(tiling); }),
+                            describe(tiling, device_.facts)};
+  };
+  return attention_.get(tiling, build_all, check);
 }
 
 vk::Pipeline Kernels::pipeline(gpu::Utility utility) {

@@ -1,11 +1,9 @@
 // A device's pipelines, each built when it is first wanted.
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <shared_mutex>
 
-#include "backends/gpu/attention.h"
+#include "backends/gpu/checked_kernels.h"
 #include "backends/vulkan/stream.h"
 #include "backends/vulkan/tiling.h"
 
@@ -18,36 +16,23 @@ class Kernels {
   Kernels(const LogicalDevice& device, vk::PipelineLayout layout)
       : device_(device), layout_(layout) {}
 
-  // Null if it cannot be built or failed the check, which runs once. Only that first call takes
-  // time, or allocates.
+  // Null if it cannot be built or failed the check.
   const gpu::AttentionKernel* attention(const Tiling& tiling, const Check& check);
-  [[nodiscard]] int failures() const { return failures_; }
+  [[nodiscard]] int failures() const { return attention_.failures(); }
 
-  [[nodiscard]] vk::Pipeline pipeline(int kernel) const;
+  [[nodiscard]] vk::Pipeline pipeline(int kernel) const { return *attention_.pipeline(kernel); }
   vk::Pipeline pipeline(gpu::Utility utility);
 
  private:
-  enum class State { unchecked, sound, disabled };
-  struct Entry {
-    Tiling tiling;
-    vk::UniquePipeline pipeline;
-    std::string name;
-    gpu::AttentionKernel kernel;
-    std::atomic<State> state = State::unchecked;
-  };
+  using Attention = gpu::CheckedKernels<Tiling, vk::UniquePipeline>;
 
-  [[nodiscard]] Entry* find(const Tiling& tiling);
-  Entry& add(const Tiling& tiling);
   [[nodiscard]] vk::UniquePipeline build(Shader shader, const Constants* constants) const;
   // Null, after saying why, if the driver's compiler gives up.
   [[nodiscard]] vk::UniquePipeline try_build(const Tiling& tiling) const;
 
   const LogicalDevice& device_;
   vk::PipelineLayout layout_;
-  std::mutex first_use_lock_;
-  mutable std::shared_mutex entries_lock_;
-  std::deque<Entry> entries_;
-  std::atomic<int> failures_{0};
+  Attention attention_;
   std::array<std::pair<std::mutex, vk::UniquePipeline>, 4> utilities_;
 };
 

@@ -105,8 +105,8 @@ std::optional<Tiling> choose_tiling(Shader shader, const Problem& problem,
       .whole_units = has_whole_units(problem.k) && has_whole_units(problem.v) ? 1 : 0,
       .is_software = device.is_software ? 1 : 0,
       .flushes_halves = device.may_flush_halves ? 1 : 0,
-      .key = for_shaders(*problem.k.format),
-      .value = for_shaders(*problem.v.format)};
+      .key = gpu::for_shaders(*problem.k.format),
+      .value = gpu::for_shaders(*problem.v.format)};
   if (shader == Shader::decode) {
     if (rows > gpu::kMaxDecodeRows) return {};
     tile_decode(rows, constants);

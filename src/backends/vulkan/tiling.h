@@ -1,7 +1,7 @@
 // How an attention shader cuts its work, for one shape on one device.
 #pragma once
 
-#include "backends/vulkan/arguments.h"
+#include "backends/gpu/shader_blocks.h"
 #include "backends/vulkan/facts.h"
 #include "backends/vulkan/shaders.h"
 #include "core/problem.h"
@@ -18,7 +18,7 @@ struct Constants {
   int32_t key_size, value_size;
   int32_t whole_units;  // if every unit of a float format can be read in loads of 16 bytes
   int32_t is_software, flushes_halves;
-  ShaderFormat key, value;
+  gpu::ShaderFormat key, value;
 
   bool operator==(const Constants&) const = default;
 };

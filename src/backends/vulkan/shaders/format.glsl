@@ -1,4 +1,4 @@
-// A format as vulkan/arguments.h hands it over, from the description in formats/format.h.
+// A format as gpu/shader_blocks.h hands it over, from the description in formats/format.h.
 const int kMagnitude = 3, kPeak = 4, kRange = 5, kFitted = 6, kRotated = 7;  // Encoding
 
 struct Plane {

@@ -1,9 +1,9 @@
-// Formats and arguments as the shaders take them.
+// Formats and arguments as the shaders of Vulkan and Metal take them, which cannot read a Format.
 #pragma once
 
 #include "backends/gpu/arguments.h"
 
-namespace kvattn::vulkan {
+namespace kvattn::gpu {
 
 struct ShaderPlane {
   int32_t offset, bits, split_halves;
@@ -34,7 +34,7 @@ constexpr ShaderFormat for_shaders(const Format& format) {
 }
 
 struct AttentionBlock {
-  gpu::AttentionArguments call;
+  AttentionArguments call;
   std::array<float, 16> key_levels, value_levels;
 };
 
@@ -44,14 +44,33 @@ struct ShaderCodec {
 };
 
 struct ConvertBlock {
-  gpu::Conversion conversion;
+  Conversion conversion;
   ShaderCodec from, to;
 };
 
+inline AttentionBlock for_shaders(const AttentionArguments& call) {
+  AttentionBlock block{call};
+  std::ranges::copy(kFormats[call.k.format - 1]->levels, block.key_levels.begin());
+  std::ranges::copy(kFormats[call.v.format - 1]->levels, block.value_levels.begin());
+  return block;
+}
+
+inline ConvertBlock for_shaders(const ConvertArguments& call) {
+  const auto codec = [](const Codec& given) {
+    return ShaderCodec{for_shaders(given.format), given.levels, given.thresholds};
+  };
+  return {call, codec(call.from_codec), codec(call.to_codec)};
+}
+
+template <class Block>
+std::span<const std::byte> bytes_of(const Block& block) {
+  return std::as_bytes(std::span(&block, 1));
+}
+
 // What the shaders take for granted. A change here needs the same change there.
 static_assert(sizeof(AttentionBlock) == 712 && sizeof(ConvertBlock) == 1512 &&
-              sizeof(gpu::MergeSplitsArguments) == 176 && sizeof(gpu::CheckArguments) == 120 &&
-              sizeof(gpu::MergePartsArguments) == 2712 && sizeof(gpu::Fault) == 56);
+              sizeof(MergeSplitsArguments) == 176 && sizeof(CheckArguments) == 120 &&
+              sizeof(MergePartsArguments) == 2712 && sizeof(Fault) == 56);
 static_assert(static_cast<int>(Encoding::magnitude) == 3 &&
               static_cast<int>(Encoding::rotated) == 7);
 static_assert(std::ranges::all_of(kFormats, [](const Format* format) {
@@ -59,4 +78,4 @@ static_assert(std::ranges::all_of(kFormats, [](const Format* format) {
          format->low.offset % 2 == 0 && format->high.offset % 2 == 0;
 }));
 
-}  // namespace kvattn::vulkan
+}  // namespace kvattn::gpu

@@ -1,4 +1,6 @@
-#include "vulkan_route.h"
+#include "import_route.h"
+
+#include <sys/mman.h>
 
 #include <utility>
 
@@ -11,40 +13,50 @@ namespace {
 constexpr size_t kMostRanges = 1024;
 
 // Never destroyed: hosts free buffers as they exit.
-VulkanRoute* route = nullptr;
+ImportRoute* cpu_route = nullptr;
 
 }  // namespace
 
-VulkanRoute* VulkanRoute::get(const kva_context_options& options) {
+ImportRoute* ImportRoute::for_cpu_buffers(const kva_context_options& options) {
   static std::once_flag once;
   std::call_once(once, [&] {
     try {
-      route = new VulkanRoute(options);
+      cpu_route = new ImportRoute(options);
     } catch (const std::exception& error) {
       say_once(std::string("attention stays on the CPU: ") + error.what());
     }
   });
-  return route;
+  return cpu_route;
 }
 
-VulkanRoute::VulkanRoute(const kva_context_options& options) : context_(options) {
-  std::vector<std::byte> memory(1);
-  const kva::Buffer trial(context_, memory.data(), 1);
+ImportRoute::ImportRoute(const kva_context_options& options) : context_(options) {
+  // Metal may refuse memory from malloc.
+  void* page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (page == MAP_FAILED) throw std::bad_alloc();
+  const std::shared_ptr<void> mapping(page, [](void* mapped) { munmap(mapped, 1); });
+  const kva::Buffer trial(context_, page, 1);
 }
 
-void VulkanRoute::free_buffer(Buffer* buffer) {
-  std::unique_lock guard(route->lock_);
-  const auto host_free = route->buffers_.at(buffer).host_free;
-  route->buffers_.erase(buffer);
+void ImportRoute::forget_imports() {
+  const std::lock_guard guard(lock_);
+  buffers_.clear();
+}
+
+void ImportRoute::free_buffer(Buffer* buffer) {
+  std::unique_lock guard(cpu_route->lock_);
+  const auto host_free = cpu_route->buffers_.at(buffer).host_free;
+  cpu_route->buffers_.erase(buffer);
   guard.unlock();
   if (host_free != nullptr) host_free(buffer);
 }
 
-VulkanRoute::Watched& VulkanRoute::watch(Buffer* buffer) {
+ImportRoute::Watched& ImportRoute::watch(Buffer* buffer) {
   const auto [entry, is_new] = buffers_.try_emplace(buffer);
   Watched& watched = entry->second;
   if (!is_new) return watched;
-  watched.host_free = std::exchange(buffer->free, free_buffer);
+  if (this == cpu_route) watched.host_free = std::exchange(buffer->free, free_buffer);
+  // Of a model's weights, attention reads only the sinks.
+  if (buffer_usage_(buffer) == BufferUsage::weights) return watched;
   try {
     watched.ranges.emplace_back(context_, static_cast<std::byte*>(buffer_base_(buffer)),
                                 buffer_bytes_(buffer));
@@ -54,7 +66,7 @@ VulkanRoute::Watched& VulkanRoute::watch(Buffer* buffer) {
   return watched;
 }
 
-const VulkanRoute::Range& VulkanRoute::range_with(const Tensor& tensor) {
+const ImportRoute::Range& ImportRoute::range_with(const Tensor& tensor) {
   const Tensor& whole = tensor.view_source != nullptr ? *tensor.view_source : tensor;
   auto* start = static_cast<std::byte*>(whole.data);
   const size_t bytes = tensor_bytes_(&whole);
@@ -65,7 +77,7 @@ const VulkanRoute::Range& VulkanRoute::range_with(const Tensor& tensor) {
   return ranges.emplace_back(context_, start, bytes);
 }
 
-kva_buffer VulkanRoute::Visit::place(const Tensor& tensor) {
+kva_buffer ImportRoute::Visit::place(const Tensor& tensor) {
   if (tensor.buffer == nullptr) {
     const auto bytes = static_cast<int64_t>(route_.tensor_bytes_(&tensor));
     return passing_.emplace_back(route_.context_, tensor.data, bytes).at();
@@ -74,7 +86,7 @@ kva_buffer VulkanRoute::Visit::place(const Tensor& tensor) {
   return range.imported.at(static_cast<std::byte*>(tensor.data) - range.start);
 }
 
-VulkanRoute::Visit::~Visit() {
+ImportRoute::Visit::~Visit() {
   // After a failure, part of the call may still be running.
   kva_synchronize(route_.context_.get(), nullptr);
   for (auto& [buffer, watched] : route_.buffers_) {

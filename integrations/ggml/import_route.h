@@ -1,4 +1,5 @@
-// Sends attention over host memory to a Vulkan device, which imports that memory without a copy.
+// Sends attention over host memory to a Vulkan or Metal device, which imports that memory without a
+// copy.
 #pragma once
 
 #include <kvattn/kvattn.hpp>
@@ -11,18 +12,23 @@
 
 namespace kvattn::ggml {
 
-// One for the process, so that a buffer is imported once however many backends read it.
-class VulkanRoute {
+// Backends share one, so that a buffer is imported once however many of them read it.
+class ImportRoute {
  public:
-  // Null, after saying why, if the device cannot serve. The first call's options hold.
-  static VulkanRoute* get(const kva_context_options& options);
+  // The one for the CPU's buffers, which hears when each is freed. Null, after saying why, if the
+  // device cannot serve. The first call's options hold.
+  static ImportRoute* for_cpu_buffers(const kva_context_options& options);
+
+  // Any other must be told to forget its imports whenever the host makes a new buffer.
+  explicit ImportRoute(const kva_context_options& options);
+  void forget_imports();
 
   [[nodiscard]] const kva::Context& context() const { return context_; }
 
   // Keeps a call's operands on the device until the call has finished.
   class Visit {
    public:
-    explicit Visit(VulkanRoute& route) : route_(route), turn_(route.lock_) {}
+    explicit Visit(ImportRoute& route) : route_(route), turn_(route.lock_) {}
     Visit(const Visit&) = delete;
     Visit& operator=(const Visit&) = delete;
     ~Visit();
@@ -30,7 +36,7 @@ class VulkanRoute {
     kva_buffer place(const Tensor& tensor);
 
    private:
-    VulkanRoute& route_;
+    ImportRoute& route_;
     std::lock_guard<std::mutex> turn_;
     std::list<kva::Buffer> passing_;  // of tensors in no buffer, whose end we would not hear of
   };
@@ -51,13 +57,13 @@ class VulkanRoute {
     std::list<Range> ranges;
   };
 
-  explicit VulkanRoute(const kva_context_options& options);
   static void free_buffer(Buffer* buffer);
   Watched& watch(Buffer* buffer);
   const Range& range_with(const Tensor& tensor);
 
   void* (*buffer_base_)(Buffer*) = HostFunction("ggml_backend_buffer_get_base");
   size_t (*buffer_bytes_)(Buffer*) = HostFunction("ggml_backend_buffer_get_size");
+  BufferUsage (*buffer_usage_)(Buffer*) = HostFunction("ggml_backend_buffer_get_usage");
   size_t (*tensor_bytes_)(const Tensor*) = HostFunction("ggml_nbytes");
   kva::Context context_;
   std::mutex lock_;

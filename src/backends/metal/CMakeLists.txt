@@ -1,0 +1,30 @@
+# The kernels as one source, which the library embeds and the emulator includes.
+set(built ${CMAKE_CURRENT_BINARY_DIR}/built)
+file(READ kernels/all.metal source)
+string(REGEX MATCHALL "#include \"[a-z_.]+\"" includes "${source}")
+foreach(line ${includes})
+  string(REGEX REPLACE ".*\"(.+)\"" "\\1" name "${line}")
+  file(READ kernels/${name} text)
+  string(REPLACE "${line}" "#line 1 \"${name}\"\n${text}#line 1 \"all.metal\"" source "${source}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/${name})
+endforeach()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/all.metal)
+file(CONFIGURE OUTPUT ${built}/kvattn.metal CONTENT "@source@" @ONLY)
+file(CONFIGURE OUTPUT ${built}/source.inc CONTENT "R\"metal(@source@)metal\"\n" @ONLY)
+set(KVATTN_METAL_BUILT ${built} CACHE INTERNAL "")
+
+# The one file that calls Apple's API, or what takes its place. Tests put the emulator there.
+add_library(kvattn_frameworks INTERFACE)
+if(APPLE AND KVATTN_METAL)
+  find_library(KVATTN_METAL_FRAMEWORK Metal)
+endif()
+if(KVATTN_METAL AND KVATTN_METAL_FRAMEWORK)
+  target_sources(kvattn_modules PRIVATE apple.mm)
+  set_source_files_properties(apple.mm TARGET_DIRECTORY kvattn_modules PROPERTIES
+    LANGUAGE CXX COMPILE_OPTIONS "-xobjective-c++;-fobjc-arc")
+  target_include_directories(kvattn_modules PRIVATE ${built})
+  target_link_libraries(kvattn_frameworks INTERFACE
+    "-framework Metal" "-framework Foundation" "-framework IOKit")
+else()
+  target_sources(kvattn_modules PRIVATE absent.cpp)
+endif()

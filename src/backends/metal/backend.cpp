@@ -1,0 +1,86 @@
+// Opens the device for a context, and chooses a tiling for each call.
+#include "backends/metal/backend.h"
+
+#include <strings.h>
+
+#include "backends/gpu/backend.h"
+#include "backends/gpu/known_answer.h"
+#include "backends/metal/gpu.h"
+#include "core/error.h"
+
+namespace kvattn::metal {
+namespace {
+
+constexpr const char* kVariant = "simdgroup";
+
+// What all contexts share.
+struct Machine {
+  Machine() : driver(open_driver(unavailable)) {
+    if (driver != nullptr) kernels.emplace(*driver);
+  }
+
+  std::string unavailable;
+  Driver* driver;
+  std::optional<Kernels> kernels;
+};
+
+// Never destroyed, since contexts may outlive main.
+Machine& machine() {
+  static Machine& one = *new Machine;
+  return one;
+}
+
+class Metal final : public gpu::GpuBackend {
+ public:
+  Metal(Driver& driver, Kernels& kernels)
+      : facts_(driver.facts()), kernels_(kernels), gpu_(driver, kernels) {}
+
+  [[nodiscard]] Target target() const override { return metal::target(); }
+  [[nodiscard]] const char* device_name() const override { return facts_.name.c_str(); }
+  [[nodiscard]] const Gpu& device() const override { return gpu_; }
+  [[nodiscard]] int disabled_kernels() const override { return kernels_.failures(); }
+
+  [[nodiscard]] Plan plan(const Problem& problem, int /*threads*/) const override {
+    gpu::require_supported(problem);
+    const auto check = [this, &problem](const gpu::AttentionKernel& kernel) {
+      return gpu::answers_rightly(gpu_, kernel, problem, device_name(), kVariant);
+    };
+    for (const Tiles tiles : {Tiles::halves, Tiles::floats}) {
+      const std::optional<Tiling> tiling = choose_tiling(tiles, problem, facts_.group_bytes);
+      if (!tiling) continue;
+      if (const gpu::AttentionKernel* kernel = kernels_.attention(*tiling, check))
+        return gpu::plan_attention(gpu_, problem, *kernel);
+    }
+    gpu::fail_without_kernel(device_name());
+  }
+
+ private:
+  const DeviceFacts& facts_;
+  Kernels& kernels_;
+  Gpu gpu_;
+};
+
+}  // namespace
+
+int device_count() { return machine().driver != nullptr ? 1 : 0; }
+
+DeviceListing list_device() { return {machine().driver->facts().name.c_str()}; }
+
+Target target() {
+  if (const Driver* driver = machine().driver) return {KVA_BACKEND_METAL, driver->name(), kVariant};
+  return {KVA_BACKEND_METAL, "metal", kVariant, machine().unavailable.c_str()};
+}
+
+std::unique_ptr<Backend> create(const kva_context_options& options) {
+  Machine& own = machine();
+  if (own.driver == nullptr)
+    fail(KVA_UNSUPPORTED, "the metal backend is unavailable: ", own.unavailable);
+  require(options.device == 0, "device is ", options.device, ", but metal has only device 0");
+  if (options.variant != nullptr) {
+    require(strcasecmp(options.variant, kVariant) == 0, "variant is '", options.variant,
+            "'; metal has only ", kVariant);
+  }
+  return std::make_unique<Metal>(*own.driver, *own.kernels);
+}
+
+}  // namespace kvattn::metal

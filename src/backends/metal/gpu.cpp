@@ -1,0 +1,116 @@
+#include "backends/metal/gpu.h"
+
+#include <cstring>
+
+#include "core/error.h"
+
+namespace kvattn::metal {
+
+Gpu::Gpu(Driver& driver, Kernels& kernels) : driver_(driver), kernels_(kernels), stream_(driver) {
+  try {
+    open_log();
+  } catch (...) {
+    close_log();
+    throw;
+  }
+}
+
+void* Gpu::try_allocate(int64_t bytes) const {
+  return bytes > driver_.facts().max_buffer_bytes ? nullptr : driver_.new_buffer(bytes);
+}
+
+kva_buffer Gpu::import(void* host, int64_t bytes) const {
+  const DeviceFacts& facts = driver_.facts();
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(host) % facts.page_bytes);
+  if (const int64_t most = round_down(facts.max_buffer_bytes, facts.page_bytes) - lead;
+      bytes > most)
+    fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", facts.name, " imports at most ", most);
+  void* buffer = driver_.wrap_pages(static_cast<std::byte*>(host) - lead,
+                                    round_up(lead + bytes, facts.page_bytes));
+  if (buffer == nullptr) {
+    fail(KVA_UNSUPPORTED, facts.name, " could not import ", bytes,
+         " bytes; they should lie in one region from mmap or vm_allocate");
+  }
+  return {memory(), buffer, lead};
+}
+
+// The owner of imported memory may free it next.
+void Gpu::release(void* handle) const noexcept {
+  stream_.settle();
+  driver_.release(handle);
+}
+
+std::byte* Gpu::address(void* handle) const {
+  if (handle == nullptr) return nullptr;
+  const BufferFacts buffer = driver_.describe(handle);
+  require(buffer.is_on_device, "a buffer belongs to another device than ", driver_.facts().name);
+  if (!buffer.is_tracked) {
+    fail(KVA_UNSUPPORTED,
+         "a buffer is untracked, so nothing would order the work on it; create it with "
+         "MTLResourceHazardTrackingModeTracked");
+  }
+  return buffer.address;
+}
+
+Range Gpu::extent(void* handle) const { return {0, driver_.describe(handle).bytes}; }
+
+std::byte* Gpu::for_host(const char* name, const kva_buffer& buffer) const {
+  auto* start = buffer.memory == KVA_MEMORY_HOST ? static_cast<std::byte*>(buffer.handle)
+                                                 : driver_.describe(buffer.handle).contents;
+  if (start == nullptr)
+    fail(KVA_UNSUPPORTED, name, " does not have shared storage; copy it with a blit encoder");
+  return start + buffer.offset;
+}
+
+// Two buffers may wrap the same pages.
+void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const {
+  const std::byte* source = for_host("from", from);
+  std::byte* target = for_host("to", to);
+  finish(queue);
+  std::memmove(target, source, bytes);
+}
+
+void Gpu::dispatch(const Pipeline& pipeline, int groups, std::span<const std::byte> arguments,
+                   bool is_long, const gpu::Submission& to) const {
+  stream_.add(to.queue, is_long, [&](void* commands) {
+    driver_.dispatch(commands, {pipeline.state.get(), groups, pipeline.threads,
+                                pipeline.group_bytes, arguments, to.inputs, to.outputs, log()});
+  });
+}
+
+void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
+                 const gpu::Submission& to) const {
+  dispatch(kernels_.pipeline(kernel), groups, bytes_of(for_shaders(call)), true, to);
+}
+
+void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
+                         const gpu::Submission& to) const {
+  const bool is_long = groups > max_groups() / 2;
+  if (kernel != gpu::Utility::convert) {
+    const std::span given(static_cast<const std::byte*>(arguments), bytes);
+    return dispatch(kernels_.pipeline(kernel), groups, given, is_long, to);
+  }
+  const gpu::ConvertBlock block =
+      for_shaders(*static_cast<const gpu::ConvertArguments*>(arguments));
+  dispatch(kernels_.pipeline(kernel, block.from.format, block.to.format), groups, bytes_of(block),
+           is_long, to);
+}
+
+void Gpu::flush(void* queue) const {
+  if (queue == nullptr) stream_.flush();
+}
+
+void Gpu::clear(const kva_buffer& buffer, int64_t bytes, void* queue) const {
+  stream_.add(queue, false, [&](void* commands) {
+    driver_.clear(commands, buffer.handle, buffer.offset, bytes);
+  });
+}
+
+void Gpu::finish(void* queue) const {
+  require(queue == nullptr,
+          "queue is a command buffer, which kvattn cannot wait for; commit it, wait for it, and "
+          "pass null");
+  stream_.finish();
+}
+
+}  // namespace kvattn::metal

@@ -1,0 +1,181 @@
+// An Apple GPU's buffers, pipelines and command buffers. It refuses what Metal's validation would.
+#include <cstring>
+#include <memory>
+
+#include "kernels.h"
+
+namespace kvattn::emulator {
+namespace {
+
+// What a handle points to. Command buffers keep what they use alive.
+struct Object : std::enable_shared_from_this<Object> {
+  virtual ~Object() = default;
+  std::shared_ptr<Object> callers_share;
+};
+
+template <class T>
+void* handle_to(std::shared_ptr<T> object) {
+  object->callers_share = object;
+  return static_cast<Object*>(object.get());
+}
+
+template <class T>
+std::shared_ptr<T> shared(void* handle) {
+  auto object = std::dynamic_pointer_cast<T>(static_cast<Object*>(handle)->shared_from_this());
+  check(object != nullptr, "a handle is of the wrong kind");
+  return object;
+}
+
+struct Buffer : Object {
+  std::unique_ptr<void, decltype(&std::free)> own{nullptr, std::free};
+  metal::BufferFacts facts{};
+};
+
+struct Pipeline : Object {
+  Kernel kernel;
+  std::vector<int32_t> constants;
+};
+
+struct Commands : Object {
+  std::vector<std::function<void()>> work;
+  bool is_committed = false;
+  std::string error;
+
+  void add(std::function<void()> step) {
+    check(!is_committed, "a command buffer has been committed");
+    work.push_back(std::move(step));
+  }
+  void run() {
+    try {
+      for (const auto& step : std::exchange(work, {})) step();
+    } catch (const std::exception& failure) {
+      error = failure.what();
+    }
+  }
+};
+
+class EmulatedMetal final : public metal::Driver {
+ public:
+  [[nodiscard]] const char* name() const override { return "metal-emulated"; }
+  [[nodiscard]] const metal::DeviceFacts& facts() const override { return facts_; }
+  void release(void* object) noexcept override {
+    const std::lock_guard lock(turn);
+    const auto last = std::move(static_cast<Object*>(object)->callers_share);
+  }
+
+  void* new_buffer(int64_t bytes) override {
+    const std::lock_guard lock(turn);
+    ++counters().allocations;
+    check(bytes > 0 && bytes <= facts_.max_buffer_bytes, "a buffer has the wrong size");
+    if (bytes > kMemoryBytes) return nullptr;
+    auto buffer = std::make_shared<Buffer>();
+    buffer->own.reset(std::malloc(bytes));
+    std::memset(buffer->own.get(), 0xFF, bytes);
+    return over(buffer, buffer->own.get(), bytes);
+  }
+  void* wrap_pages(void* first, int64_t bytes) override {
+    const std::lock_guard lock(turn);
+    ++counters().allocations;
+    const bool are_pages = (reinterpret_cast<intptr_t>(first) | bytes) % facts_.page_bytes == 0;
+    return are_pages ? over(std::make_shared<Buffer>(), first, bytes) : nullptr;
+  }
+  metal::BufferFacts describe(void* buffer) override { return shared<Buffer>(buffer)->facts; }
+
+  void* new_pipeline(const char* function, std::span<const int32_t> constants, int threads,
+                     std::string& why) override {
+    const std::lock_guard lock(turn);
+    ++counters().allocations;
+    auto pipeline = std::make_shared<Pipeline>();
+    pipeline->kernel = metal_kernel(function);
+    pipeline->kernel.threads = threads;
+    pipeline->constants.assign(constants.begin(), constants.end());
+    if (pipeline->kernel.run != nullptr && threads % 32 == 0 && threads <= settings().most_threads)
+      return handle_to(pipeline);
+    why = "there is no such function for that many threads";
+    return nullptr;
+  }
+
+  void* new_commands() override { return handle_to(std::make_shared<Commands>()); }
+
+  void dispatch(void* commands, const metal::Dispatch& given) override {
+    const std::lock_guard lock(turn);
+    const auto pipeline = shared<Pipeline>(given.pipeline);
+    check(given.threads == pipeline->kernel.threads, "wrong number of threads");
+    check(given.groups >= 1, "wrong number of groups");
+    check(given.group_bytes % 16 == 0 && given.group_bytes <= facts_.group_bytes,
+          "wrong size of threadgroup memory");
+    check(
+        given.arguments.size() == pipeline->kernel.argument_bytes && given.arguments.size() <= 4096,
+        "wrong size of arguments");
+    ++counters().launches;
+    counters().groups += given.groups;
+    if (settings().dry_run) return;
+
+    std::vector<std::shared_ptr<Buffer>> kept;
+    std::vector<Declared> declared;
+    const auto declare = [&](std::span<void* const> handles, bool is_writable) {
+      for (void* handle : handles) {
+        if (handle == nullptr) continue;
+        const metal::BufferFacts& buffer = kept.emplace_back(shared<Buffer>(handle))->facts;
+        declared.push_back(
+            {Range{0, buffer.bytes}.shifted(reinterpret_cast<intptr_t>(buffer.address)),
+             is_writable});
+      }
+    };
+    declare(given.inputs, false);
+    declare(given.outputs, true);
+    declare({&given.log, 1}, true);
+    shared<Commands>(commands)->add(
+        [pipeline, kept, declared,
+         launch = simt::Launch{0, given.groups, given.threads, given.group_bytes},
+         arguments = std::vector(given.arguments.begin(), given.arguments.end())]() mutable {
+          launch.arguments = arguments.data();
+          begin_metal_dispatch(pipeline->constants, declared);
+          run_groups(pipeline->kernel, launch);
+        });
+  }
+
+  void clear(void* commands, void* buffer, int64_t offset, int64_t bytes) override {
+    const auto target = shared<Buffer>(buffer);
+    check(offset % 4 == 0 && bytes % 4 == 0 && offset + bytes <= target->facts.bytes,
+          "a fill has the wrong range");
+    shared<Commands>(commands)->add([=] { std::memset(target->facts.address + offset, 0, bytes); });
+  }
+
+  void commit(void* handle) override {
+    const std::lock_guard lock(turn);
+    const auto commands = shared<Commands>(handle);
+    check(!std::exchange(commands->is_committed, true), "a command buffer is committed twice");
+    ++counters().commits;
+    enqueue(nullptr, [commands] { commands->run(); });
+  }
+
+  std::string wait(void* handle) override {
+    const std::lock_guard lock(turn);
+    const auto commands = shared<Commands>(handle);
+    check(commands->is_committed, "a command buffer is waited for, but was never committed");
+    simt::Driver& runtime = driver("cuda");  // whose default queue is ours too
+    return runtime.synchronize(nullptr) != 0 ? runtime.explain(1) : commands->error;
+  }
+
+ private:
+  static void* over(const std::shared_ptr<Buffer>& buffer, void* memory, int64_t bytes) {
+    auto* first = static_cast<std::byte*>(memory);
+    buffer->facts = {first, settings().private_buffers ? nullptr : first, bytes, true,
+                     !settings().untracked_buffers};
+    return handle_to(buffer);
+  }
+
+  // Apple's pages have 16 KiB, but smaller ones let a guard page catch more.
+  metal::DeviceFacts facts_{"emulated Apple GPU", settings().units, 32 << 10, 4096,
+                            int64_t{1} << 48};
+};
+
+}  // namespace
+
+metal::Driver& metal_driver() {
+  static auto& one = *new EmulatedMetal;
+  return one;
+}
+
+}  // namespace kvattn::emulator

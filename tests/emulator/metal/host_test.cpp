@@ -1,0 +1,277 @@
+// What is special to Metal: its buffers and command buffers, and its two kinds of tile.
+#include "../../support.h"
+#include "../emulator.h"
+#include "backends/metal/tiling.h"
+#include "harness/conformance.h"
+
+namespace kvattn::testing {
+namespace {
+
+using emulator::counters;
+using emulator::settings;
+
+constexpr kva_context_options kOptions{sizeof kOptions, KVA_BACKEND_METAL};
+constexpr Case kSmall{.queries = 9, .keys = 100, .key_size = 32, .value_size = 32};
+
+class Metal : public ::testing::Test {
+ protected:
+  ~Metal() override { settings() = saved_; }
+
+  [[nodiscard]] Verdict verdict_on(const Case& spec) const {
+    return judge(spec, {&context, 1}, {KVA_PRECISION_DEFAULT}).front();
+  }
+
+  [[nodiscard]] double error_of(const Operands& operands) const {
+    const Answer expected = solve(reference(), operands.attention);
+    return compare({values_of(operands.output.tensor())}, {expected.output, {}, expected.size})
+        .mean;
+  }
+
+  // How many times as many matrix instructions a call takes once `spoil` has changed its cache.
+  template <class Spoil>
+  double work_after(const Case& spec, Spoil spoil) const {
+    const Operands operands(spec);
+    const auto instructions = [&] {
+      const int64_t before = counters().matrix_instructions;
+      attend(context, operands.attention);
+      return static_cast<double>(counters().matrix_instructions - before);
+    };
+    instructions();  // with the known-answer check
+    const double plain = instructions();
+    spoil(operands);
+    const double ratio = instructions() / plain;
+    EXPECT_LT(error_of(operands), 1e-6) << describe(spec);
+    return ratio;
+  }
+
+  kva::Context context{kOptions};
+  metal::Driver& driver = emulator::metal_driver();
+
+ private:
+  emulator::Settings saved_ = settings();
+};
+
+TEST_F(Metal, Phi3sShapeInQ8) {
+  for (const int queries : {1, 70}) {
+    const Verdict verdict = verdict_on({.heads = 32,
+                                        .kv_heads = 32,
+                                        .queries = queries,
+                                        .keys = queries == 1 ? 300 : 70,
+                                        .key_size = 96,
+                                        .value_size = 96,
+                                        .k_format = KVA_FORMAT_Q8_0,
+                                        .v_format = KVA_FORMAT_Q8_0,
+                                        .mask = Mask::causal});
+    EXPECT_LE(verdict.share_of_bound, 1);
+    EXPECT_THAT(verdict.kernel, ::testing::EndsWith("x32 K=q8_0:f16 V=q8_0:f16"));
+  }
+}
+
+TEST_F(Metal, AnEncoderInF32WithNoMask) {
+  const Verdict verdict = verdict_on({.heads = 12,
+                                      .kv_heads = 12,
+                                      .queries = 512,
+                                      .keys = 512,
+                                      .key_size = 32,
+                                      .value_size = 32,
+                                      .k_format = KVA_FORMAT_F32,
+                                      .v_format = KVA_FORMAT_F32});
+  EXPECT_LE(verdict.errors.mean, 1e-10);
+  EXPECT_EQ(verdict.kernel, "metal-emulated simdgroup prefill-64x32 K=f32:f32 V=f32:f32");
+}
+
+// The emulator refuses a dispatch that asks for more than 32 KiB.
+TEST_F(Metal, EveryHeadSizeFitsThreadgroupMemory) {
+  for (int size = 1; size <= 576; ++size) {
+    for (const int rows : {1, 9, 17}) {
+      for (const metal::Tiles tiles : {metal::Tiles::halves, metal::Tiles::floats}) {
+        Problem problem{.q = {{.tokens = rows}}, .k = {{.size = size}, "k", &formats::f16}};
+        problem.v = problem.k;
+        const std::optional<metal::Tiling> tiling = choose_tiling(tiles, problem, 32 << 10);
+        ASSERT_TRUE(tiling) << rows << " rows of size " << size;
+        EXPECT_LE(tiling->group_bytes, 32 << 10);
+        EXPECT_LE(tiling->threads(), 384);
+        EXPECT_LE(tiling->constants.key_blocks, metal::kMostDimBlocks);
+        if (rows > 16 && size <= 256) {
+          EXPECT_GE(describe(*tiling, 1).rows, size <= 128 ? 64 : 32);
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Metal, WhatF16CannotHoldIsDoneAgainInF32) {
+  const auto times = [](Array Operands::*cache, float factor, int64_t first, int64_t tokens) {
+    return [=](const Operands& operands) {
+      fill(token_range((operands.*cache).tensor(), first, tokens), [=](const Index& at) {
+        return factor * std::sin(static_cast<float>(at.token * 131 + at.i * at.i));
+      });
+    };
+  };
+  Case spec{.queries = 9, .keys = 96, .k_format = KVA_FORMAT_Q8_0, .v_format = KVA_FORMAT_Q4_1};
+  EXPECT_EQ(work_after(spec, times(&Operands::v, 1000, 40, 1)), 1);
+  EXPECT_EQ(work_after(spec, times(&Operands::k, 1e6F, 40, 1)), 2);
+  EXPECT_EQ(work_after(spec, times(&Operands::v, 6e4F, 40, 1)), 2);
+  spec.v_format = KVA_FORMAT_TURBO4;
+  EXPECT_EQ(work_after(spec, times(&Operands::v, 1e-7F, 0, 96)), 2);
+}
+
+TEST_F(Metal, KeysThatStandAloneInTheirTilesKeepTheirAccuracy) {
+  const Operands operands({.queries = 5,
+                           .keys = 700,
+                           .k_format = KVA_FORMAT_Q8_0,
+                           .data = Data::outlier_channels,
+                           .mask = Mask::causal});
+  fill(operands.mask.tensor(), [](const Index& at) { return at.i % 32 == 7 ? 0 : -INFINITY; });
+  attend(context, operands.attention);
+  EXPECT_LT(error_of(operands), 1e-5);
+}
+
+TEST_F(Metal, EncodesIntoTheCallersCommandBuffer) {
+  Case spec = kSmall;
+  spec.key_lengths = true;
+  const Operands operands(spec);
+  DeviceCopies copies(context);
+  const kva_attention attention = copies.of(operands.attention);
+  context.prepare(attention);
+  const metal::Owned commands(driver.new_commands(), {&driver});
+  const kva_launch launch{.struct_size = sizeof launch, .queue = commands.get()};
+  const emulator::Counters before = counters();
+  context.attend(attention, &launch);
+  expect_refusal([&] { context.synchronize(commands.get()); }, "commit it, wait for it");
+  context.synchronize();
+  EXPECT_EQ(counters().commits, before.commits);
+  EXPECT_EQ(counters().matrix_instructions, before.matrix_instructions);
+
+  driver.commit(commands.get());
+  ASSERT_EQ(driver.wait(commands.get()), "");
+  copies.fetch(operands.output.tensor());
+  EXPECT_LT(error_of(operands), 1e-10);
+}
+
+TEST_F(Metal, EachLongDispatchHasACommandBufferOfItsOwn) {
+  const auto commits_and_launches = [&](int64_t queries, int64_t keys) {
+    const Operands operands({.queries = queries, .keys = keys, .key_size = 8, .value_size = 8});
+    DeviceCopies copies(context);
+    const kva_attention attention = copies.of(operands.attention);
+    context.prepare(attention);
+    const emulator::Counters before = counters();
+    settings().dry_run = true;
+    context.attend(attention);
+    settings().dry_run = false;
+    return std::pair(counters().commits - before.commits, counters().launches - before.launches);
+  };
+  EXPECT_THAT(commits_and_launches(1, 4096), ::testing::Pair(1, 2));  // with its merge
+  EXPECT_THAT(commits_and_launches(256, 40 * 8192), ::testing::Pair(40, 40));
+}
+
+TEST_F(Metal, ImportsMemoryWithoutACopy) {
+  const Operands operands(kSmall);
+  kva_attention attention = operands.attention;
+  std::list<kva::Buffer> imports;
+  for (kva_tensor* tensor : {&attention.q, &attention.k, &attention.v, &attention.output})
+    tensor->data = imports.emplace_back(context, row_of(*tensor, {}), tensor->batch_stride).at();
+  fill_with(operands.v.tensor(), 3);
+  context.attend(attention);
+  imports.clear();  // which waits for the work
+  EXPECT_THAT(values_of(operands.output.tensor()), Each(FloatNear(3, 1e-5F)));
+
+  int word = 0;
+  expect_refusal([&] { kva::Buffer(context, &word, int64_t{1} << 49); }, "imports at most",
+                 KVA_UNSUPPORTED);
+}
+
+TEST_F(Metal, RefusesOperandsThatLeaveTheirBuffers) {
+  Case spec = kSmall;
+  spec.key_lengths = true;
+  const Operands operands(spec);
+  DeviceCopies copies(context);
+  const kva_attention good = copies.of(operands.attention);
+  const auto refused = [&](auto change, const char* message) {
+    kva_attention attention = good;
+    change(attention);
+    expect_refusal([&] { context.attend(attention); }, message);
+  };
+  refused([](kva_attention& call) { call.k.data.offset += 2; }, "k runs from byte");
+  refused([](kva_attention& call) { call.v.token_stride *= -1; }, "v runs from byte -");
+  refused([](kva_attention& call) { call.key_lengths.data.offset += 8; },
+          "key_lengths runs from byte 8");
+
+  const kva::Buffer small(context, 16);
+  const kva_launch launch{
+      .struct_size = sizeof launch, .workspace = small.at(), .workspace_bytes = 1 << 24};
+  expect_refusal([&] { context.attend(good, &launch); }, "workspace runs from byte 0");
+  expect_refusal([&] { context.copy(good.k.data, small.at(8), 9); },
+                 "to runs from byte 8 to 17 of its buffer, which runs from 0 to 16");
+}
+
+TEST_F(Metal, TakesPrivateBuffersButNotUntrackedOnes) {
+  const Operands operands(kSmall);
+  DeviceCopies copies(context);
+  kva_attention attention = copies.of(operands.attention);
+  context.prepare(attention);
+  settings().private_buffers = true;
+  const kva::Buffer hidden(context, attention.output.batch_stride);
+  attention.output.data = hidden.at();
+  context.attend(attention);
+  context.synchronize();
+  expect_refusal([&] { context.copy(hidden.at(), attention.q.data, 4); },
+                 "from does not have shared storage", KVA_UNSUPPORTED);
+
+  settings().untracked_buffers = true;
+  const kva::Buffer untracked(context, attention.output.batch_stride);
+  attention.output.data = untracked.at();
+  expect_refusal([&] { context.attend(attention); }, "a buffer is untracked", KVA_UNSUPPORTED);
+}
+
+TEST_F(Metal, AFailedCommandBufferIsReportedOnce) {
+  const Operands operands(kSmall);
+  DeviceCopies copies(context);
+  const kva_attention attention = copies.of(operands.attention);
+  context.prepare(attention);
+  emulator::enqueue(nullptr, [] { throw std::logic_error("the GPU hung"); });
+  context.attend(attention);
+  expect_refusal([&] { context.synchronize(); }, "failed to finish its work: the GPU hung",
+                 KVA_DEVICE_ERROR);
+  EXPECT_LE(verdict_on(kSmall).share_of_bound, 1);
+}
+
+TEST_F(Metal, AMissingBarrierIsNoticed) {
+  const Case spec{
+      .queries = 8, .keys = 100, .key_size = 256, .value_size = 256, .k_format = KVA_FORMAT_Q8_0};
+  ASSERT_LE(verdict_on(spec).share_of_bound, 1);
+  // Two to set out, two to choose a reference, and the four of the main loop.
+  for (int barrier = 0; barrier < 8; ++barrier) {
+    bool noticed = false;
+    for (const auto order : {emulator::Order::forward, emulator::Order::backward}) {
+      settings().skipped_barrier = barrier;
+      settings().order = order;
+      try {
+        noticed |= verdict_on(spec).share_of_bound > 1;
+      } catch (const kva::Error& error) {
+        noticed |= error.status() == KVA_DEVICE_ERROR;
+      }
+    }
+    EXPECT_TRUE(noticed) << "barrier " << barrier;
+  }
+}
+
+// In processes of their own, since a kernel stays disabled.
+TEST_F(Metal, AKernelThatFailsItsCheckOrCannotBeBuiltIsDisabled) {
+  const auto body = [&] {
+    try {
+      static_cast<void>(verdict_on(kSmall));
+    } catch (const kva::Error& error) {
+      std::fprintf(stderr, "%s\n", error.what());
+    }
+    std::_Exit(context.info().disabled_kernels);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((settings().swaps_lanes = true, body()), ::testing::ExitedWithCode(2),
+              "the simdgroup kernel for 64 rows of size 32 is disabled.*no kernel for this call");
+  EXPECT_EXIT((settings().most_threads = 128, body()), ::testing::ExitedWithCode(2),
+              "Metal cannot build it.*no kernel for this call");
+}
+
+}  // namespace
+}  // namespace kvattn::testing
