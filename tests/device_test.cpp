@@ -125,12 +125,12 @@ TEST_P(Gpu, TilesOfVeryDifferentSizesKeepTheirAccuracy) {
   }
 }
 
-TEST_P(Gpu, AWildKeyDoesNotBecomeTheReference) {
-  for (const int wild : {0, 14, 15, 31, 62, 63, 127}) {
-    const Operands operands({.queries = 19, .keys = 200, .k_format = KVA_FORMAT_F32});
+TEST_P(Gpu, TwoWildKeysInARowDoNotBecomeTheReference) {
+  for (const int wild : {0, 6, 14, 30, 62, 126, 198}) {
+    const Operands operands({.queries = 19, .keys = 200, .k_format = KVA_FORMAT_Q8_0});
     fill(operands.q.tensor(),
          [](const Index& at) { return 1 + std::sin(static_cast<float>(at.i)); });
-    fill_with(token_range(operands.k.tensor(), wild, 1), -5000);
+    fill_with(token_range(operands.k.tensor(), wild, 2), -5000);
     expect_within_bound(operands.attention, Data::outlier_channels);
   }
 }

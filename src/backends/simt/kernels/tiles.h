@@ -74,13 +74,16 @@ class Tiles {
     return power_of_two(before - value_shift_);
   }
 
-  // Sets G::reference() to minus the reference key, from a decoded tile's last two seen keys. In
-  // each channel it is the median of those and 0, which one wild key cannot spoil.
+  // Sets G::reference() to minus the reference key, from a decoded tile's last seen key and one at
+  // least 8 before it, if there is such. In each channel it is the median of those and 0, which a
+  // short run of wild keys cannot spoil.
   static KVATTN_DEVICE void choose_reference(int tile) {
     int last = G::kKeys - 1;
     while (!Span<G>::is_seen(tile, last)) --last;
-    int other = last - 1;
-    while (other >= 0 && !Span<G>::is_seen(tile, other)) --other;
+    int other = -1;
+    for (int key = last - 1; key >= 0 && (other < 0 || other > last - 8); --key) {
+      if (Span<G>::is_seen(tile, key)) other = key;
+    }
     for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
       const float a = low_half(G::keys()[last * G::kStride + dim]);
       const float b = other < 0 ? a : low_half(G::keys()[other * G::kStride + dim]);

@@ -135,11 +135,13 @@ float load_queries() {
   return power_of_two(shift);
 }
 
-// In each channel it is the median of the last two seen keys and 0, which one wild key cannot
-// spoil. If the stretch has only one, the next stretch chooses again.
+// In each channel it is the median of 0, the last seen key and one at least 8 before it, if there
+// is such. A short run of wild keys cannot spoil that. If the stretch has only one key, the next
+// stretch chooses again.
 float choose_reference(int first_key, int tiles, out bool is_final) {
   const int last = seen_key_before(tiles * kKeys);
-  const int other = seen_key_before(last);
+  int other = seen_key_before(max(last - 7, 0));
+  if (other < 0) other = seen_key_before(last);
   is_final = other >= 0;
   [[dont_unroll]] for (int unit = thread_index(); unit < kPaddedUnits; unit += kThreads) {
     Unit chosen = Unit(0);
