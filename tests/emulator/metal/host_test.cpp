@@ -236,10 +236,23 @@ TEST_F(Metal, AFailedCommandBufferIsReportedOnce) {
   EXPECT_LE(verdict_on(kSmall).share_of_bound, 1);
 }
 
+// Reading too early may give a NaN, after which the group starts again and gets it right.
 TEST_F(Metal, AMissingBarrierIsNoticed) {
-  const Case spec{
-      .queries = 8, .keys = 100, .key_size = 256, .value_size = 256, .k_format = KVA_FORMAT_Q8_0};
-  ASSERT_LE(verdict_on(spec).share_of_bound, 1);
+  const Operands operands({.queries = 8,
+                           .keys = 100,
+                           .key_size = 256,
+                           .value_size = 256,
+                           .k_format = KVA_FORMAT_Q8_0,
+                           .window = KVA_WINDOW_SLIDING,
+                           .window_left = 80});
+  const auto instructions = [&] {
+    const int64_t before = counters().matrix_instructions;
+    attend(context, operands.attention);
+    return counters().matrix_instructions - before;
+  };
+  instructions();  // with the known-answer check
+  const int64_t usual = instructions();
+  ASSERT_LT(error_of(operands), 1e-5);
   // Two to set out, two to choose a reference, and the four of the main loop.
   for (int barrier = 0; barrier < 8; ++barrier) {
     bool noticed = false;
@@ -247,7 +260,7 @@ TEST_F(Metal, AMissingBarrierIsNoticed) {
       settings().skipped_barrier = barrier;
       settings().order = order;
       try {
-        noticed |= verdict_on(spec).share_of_bound > 1;
+        noticed |= instructions() != usual || !(error_of(operands) < 1e-5);
       } catch (const kva::Error& error) {
         noticed |= error.status() == KVA_DEVICE_ERROR;
       }

@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "merge.h"
 #include "check.h"
+#include "subnormals.h"
 #include "convert.h"
 // clang-format on
 

@@ -23,7 +23,12 @@ METAL_FUNC T clamped(T value, T low, T high) {
 
 METAL_FUNC float exponential(float x) { return fast::exp2(x * kLog2E); }
 METAL_FUNC float from_half_bits(uint bits) { return float(as_type<half>(ushort(bits))); }
-METAL_FUNC ushort to_half_bits(float value) { return as_type<ushort>(half(value)); }
+
+// The language leaves a NaN's bits open, and these give the CPU's.
+METAL_FUNC ushort to_half_bits(float value) {
+  return isnan(value) ? ushort((as_type<uint>(value) >> 16 & 0x8000) | 0x7E00)
+                      : as_type<ushort>(half(value));
+}
 
 METAL_FUNC ushort to_brain_bits(float value) {
   const uint bits = as_type<uint>(value);

@@ -35,13 +35,13 @@ METAL_FUNC float decoded(constant Convert& call, threadgroup Run& run, RowIndex 
 }
 
 METAL_FUNC float rotated(constant Convert& call, threadgroup Run& run, int member, float value) {
-  value *= call.before[member];
+  value = times(value, call.before[member]);
   for (int gap = 1; gap < kUtilityThreads; gap *= 2) {
     publish(run.others, member, value);
-    value =
-        (member & gap) == 0 ? value + run.others[member + gap] : run.others[member - gap] - value;
+    value = (member & gap) == 0 ? plus(value, run.others[member + gap])
+                                : minus(run.others[member - gap], value);
   }
-  return value * (0.08838834764831845F * call.after[member]);  // 1 / sqrt(128)
+  return times(value, 0.08838834764831845F * call.after[member]);  // 1 / sqrt(128)
 }
 
 METAL_FUNC int block_start(int member) {
@@ -52,7 +52,7 @@ METAL_FUNC int block_start(int member) {
 METAL_FUNC float peak_of(const threadgroup float* block) {
   float peak = 0;
   for (int i = 0; i < value_format().block_values; ++i)
-    peak = fabs(block[i]) > fabs(peak) ? float(block[i]) : peak;
+    peak = fabs(raised(block[i])) > fabs(raised(peak)) ? float(block[i]) : peak;
   return peak;
 }
 
@@ -63,15 +63,15 @@ METAL_FUNC Quantized on_even_grid(const threadgroup float* block, float value) {
   if (format.encoding == kRange) {
     float high = own.minimum = block[0];
     for (int i = 1; i < format.block_values; ++i) {
-      own.minimum = least<float>(own.minimum, block[i]);
-      high = greatest<float>(high, block[i]);
+      if (raised(block[i]) < raised(own.minimum)) own.minimum = block[i];
+      if (raised(block[i]) > raised(high)) high = block[i];
     }
-    own.scale = (high - own.minimum) / float(top);
+    own.scale = over(minus(high, own.minimum), float(top));
   } else {
     const float peak = peak_of(block);
-    own.scale = format.encoding == kPeak ? peak / float(-format.zero) : fabs(peak) / 127;
+    own.scale = format.encoding == kPeak ? over(peak, float(-format.zero)) : over(fabs(peak), 127);
   }
-  const float steps = (value - own.minimum) * (own.scale == 0 ? 0 : 1 / own.scale);
+  const float steps = times(minus(value, own.minimum), inverse_of(own.scale));
   if (!isfinite(steps)) return own;
   own.code = format.encoding == kMagnitude ? int(round(steps)) & top
                                            : least(top, int(steps + (float(format.zero) + 0.5F)));
