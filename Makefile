@@ -7,6 +7,7 @@
 #   make vulkan      the same as `make`, with a glslc that knows cooperative matrices
 #   make gpu-check   check and time each GPU backend, and write a report; takes DEVICE=number,
 #                    LLAMA_CPP and MODEL too; with GPU_OPTIONAL=1, having no GPU is no failure
+#   make check-metal compile the Metal kernels with Xcode's compiler
 #   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
 #   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
 #                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos (a
@@ -45,8 +46,8 @@ export LLAMA_CPP MODEL CUDA HIP DEVICE GPU_OPTIONAL
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
-        configure-emulated gpu vulkan gpu-check emulated test-gpu test-vulkan test-modules \
-        test-macos test-full lint format clean
+        configure-emulated gpu vulkan gpu-check check-metal emulated test-gpu test-vulkan \
+        test-modules test-macos test-full lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -73,11 +74,17 @@ vulkan: setup $(VENV)/installed
 	  cmake --preset release --log-level=WARNING "-DKVATTN_VULKAN_SDK=$$sdk"
 	@cmake --build build --parallel $(JOBS) --target products
 
-# Vulkan is in every build, so a machine with no module to build still has something to check.
+# Vulkan or Metal is in every build, so a machine with no module to build still has something to check.
 gpu-check: setup $(if $(CUDA)$(HIP),gpu,all)
 	@$(PYTHON) -m scripts.gpu_check $${DEVICE:+"--device=$$DEVICE"} \
 	  $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"} $${MODEL:+"--model=$$MODEL"} || \
 	  { status=$$?; [ $$status = $(NO_GPU_STATUS) ] && [ -n "$$GPU_OPTIONAL" ] || exit $$status; }
+
+# With the options that the library passes at run time.
+check-metal: setup
+	@cmake --preset release --log-level=WARNING
+	xcrun metal -std=metal3.0 -fno-fast-math -Wall -c build/src/backends/metal/built/kvattn.metal \
+	  -o build/kvattn.air
 
 emulated: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target emulated

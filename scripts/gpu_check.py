@@ -24,6 +24,7 @@ BENCHMARKS = (
 TARGET_SHAPES = ("llama-prefill", "phi3-prefill", "qwen-prefill")
 METAL_PREFILL_TARGET = 0.97  # of our speed on f16
 SAMPLE_SECONDS = 0.5
+NO_GPU_STATUS = 77  # the Makefile knows it too
 
 
 def used_vram() -> int | None:
@@ -145,7 +146,8 @@ def main() -> None:
     report.run(kvattn, "info")
     devices = gpus(kvattn, options.device)
     if not devices:
-        sys.exit("gpu-check: no such GPU is available; the lines above say why")
+        print("gpu-check: no such GPU is available; the lines above say why", file=sys.stderr)
+        sys.exit(NO_GPU_STATUS)
     if devices.keys() - {"vulkan", "metal"}:
         report.add(compiled_kernels.table(options.build))
     for backend, device in devices.items():

@@ -72,4 +72,4 @@ def test_metal_is_held_against_its_target(gpu_check):
 
 
 def test_a_device_that_does_not_exist_fails(gpu_check):
-    assert gpu_check("--device", "2")[0] == 1
+    assert gpu_check("--device", "2")[0] == 77

@@ -42,9 +42,9 @@ def faults_in_tree(node, in_function=False):
         yield "a virtual function"
     if match := re.search(r"\b(double|long long)\b", type_name):
         yield match[1]
-    if kind == "VarDecl" and (not in_function or node.get("storageClass") == "static"):
-        if "address_space(2)" not in type_name:
-            yield "a lasting variable outside the constant address space"
+    lasts = kind == "VarDecl" and (not in_function or node.get("storageClass") == "static")
+    if lasts and "address_space(2)" not in type_name:
+        yield "a lasting variable outside the constant address space"
     for child in node.get("inner", ()):
         yield from faults_in_tree(child, in_function or kind in {"FunctionDecl", "CXXMethodDecl"})
 

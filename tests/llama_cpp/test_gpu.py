@@ -61,7 +61,9 @@ def compute_buffer(log):
     return float(re.findall(r"(?:CUDA|ROCm|MTL)0 compute buffer size = +([\d.]+) MiB", log)[-1])
 
 
-@pytest.mark.parametrize(("backend", "variant"), [("cuda", "mma"), ("hip", "wmma11"), ("metal", "simdgroup")])
+@pytest.mark.parametrize(
+    ("backend", "variant"), [("cuda", "mma"), ("hip", "wmma11"), ("metal", "simdgroup")]
+)
 def test_a_variable_sends_cpu_layers_through_the_kernels(complete, emulated, backend, variant):
     result = complete(plugin.kvattn_run(emulated, KVATTN_BACKEND=f"{backend}-emulated"), *QUANTIZED)
     assert_right(result)
