@@ -175,6 +175,7 @@ TEST_F(Emulator, AWarmCallNeitherAllocatesNorWaits) {
     const kva::Queue queue(context);
     const kva_launch launch{.struct_size = sizeof launch, .queue = queue.get()};
     context.prepare(attention, &launch);
+    if (is_metal(context)) context.encode(attention.k, encoded);  // builds these formats' pipeline
     const emulator::Counters before = counters();
     context.encode(attention.k, encoded, &launch);
     context.attend(attention, &launch);
