@@ -47,6 +47,7 @@ class Report {
   }
 
   // The largest that the shaders can take.
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): only with older headers
   [[nodiscard]] std::optional<MatrixShape> matrix_shape() const {
     std::optional<MatrixShape> best;
 #ifdef KVATTN_COOPERATIVE_MATRIX

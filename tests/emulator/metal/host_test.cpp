@@ -21,7 +21,7 @@ class Metal : public ::testing::Test {
     return judge(spec, {&context, 1}, {KVA_PRECISION_DEFAULT}).front();
   }
 
-  [[nodiscard]] double error_of(const Operands& operands) const {
+  static double error_of(const Operands& operands) {
     const Answer expected = solve(reference(), operands.attention);
     return compare({values_of(operands.output.tensor())}, {expected.output, {}, expected.size})
         .mean;

@@ -103,7 +103,7 @@ void run_attend(const void* arguments) {
 
 }  // namespace
 
-int stand_in::constants[sizeof(host::Constants) / 4];  // NOLINT(modernize-avoid-c-arrays)
+int stand_in::constants[sizeof(host::Constants) / 4];
 
 void stand_in::access(const void* address, ulong bytes, ulong alignment, bool writes) {
   const auto first = reinterpret_cast<intptr_t>(address);
