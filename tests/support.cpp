@@ -26,6 +26,9 @@ bool OnEachTarget::takes_next_case() {
 void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const {
   const Answer expected = solve(reference(), attention);
   for (const kva_precision precision : {KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT}) {
+    // This variant has one kernel for both, and is slow to emulate. Exact has the tighter bound.
+    if (precision == KVA_PRECISION_DEFAULT && GetParam().variant == std::string_view("tiled"))
+      continue;
     attention.precision = precision;
     const Errors errors = compare(solve(context(), attention), expected);
     EXPECT_LE(errors.share_of(error_bound(attention, data)), 1)
