@@ -27,6 +27,7 @@ TEST_PACKAGES := libgtest-dev libgmock-dev
 EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-context-dev
 VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
+LINT_PACKAGES := clang-format clang-tidy libomp-dev
 NO_GPU_STATUS := 77
 CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
@@ -47,7 +48,7 @@ MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
         configure-emulated gpu vulkan gpu-check check-metal emulated test-gpu test-vulkan \
-        test-modules test-macos test-full lint format clean
+        test-modules test-macos test-full lint-tools lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -151,19 +152,25 @@ test-hosts: setup all emulated $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
 	$(VENV)/bin/python -m pytest --ignore tests/gpu --ignore tests/macos
 
-lint: configure-emulated $(VENV)/installed
-	@scripts/install-packages clang-format clang-tidy libomp-dev
-	@cmake --build build --parallel $(JOBS) --target kvattn_shaders
+lint-tools: $(VENV)/installed
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
+
+# In build directories of its own, so that it can run beside the tests.
+lint: lint-tools
+	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
+	  cmake --preset test -B build/lint/native --log-level=WARNING -DKVATTN_TEST_EMULATED=ON \
+	  "-DKVATTN_VULKAN_SDK=$$sdk"
+	@cmake --build build/lint/native --parallel $(JOBS) --target kvattn_shaders
 	@clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python -m scripts.actionlint
 	@printf '%s\n' $(filter-out $(ARM_SOURCES) $(MACOS_SOURCES),$(filter %.c %.cpp,$(SOURCES))) | \
-	  xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
-	@cmake --preset aarch64 --log-level=WARNING
+	  xargs -n 1 -P $(JOBS) clang-tidy -p build/lint/native --quiet
+	@cmake --preset aarch64 -B build/lint/aarch64 --log-level=WARNING
 	@printf '%s\n' $(ARM_SOURCES) | \
-	  xargs -n 1 -P $(JOBS) clang-tidy -p build/aarch64 --quiet --extra-arg=--target=aarch64-linux-gnu
+	  xargs -n 1 -P $(JOBS) clang-tidy -p build/lint/aarch64 --quiet --extra-arg=--target=aarch64-linux-gnu
 
 format: $(VENV)/installed
 	@clang-format -i $(SOURCES)
