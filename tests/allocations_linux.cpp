@@ -14,7 +14,7 @@ void* counted(void* memory) {
 }
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier,readability-inconsistent-declaration-parameter-name)
 extern "C" {
 void* __libc_malloc(size_t);
 void* __libc_calloc(size_t, size_t);
@@ -35,6 +35,6 @@ KVA_API void* aligned_alloc(size_t alignment, size_t bytes) noexcept {
   return memalign(alignment, bytes);
 }
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(clang-diagnostic-reserved-identifier,readability-inconsistent-declaration-parameter-name)
 
 int64_t kvattn::testing::allocations() { return count_so_far; }

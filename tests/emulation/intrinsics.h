@@ -59,7 +59,7 @@ inline simde__m512 above_floor(const simde__m512& values) {
 
 }  // namespace kvattn::emulation
 
-// NOLINTBEGIN(bugprone-reserved-identifier): Intel's names.
+// NOLINTBEGIN(clang-diagnostic-reserved-*): Intel's names.
 #define _mm512_cvtepi32_epi16 kvattn::emulation::cast_lanes<simde__m256i, int16_t, int32_t>
 #define _mm512_cvtepi8_epi32 kvattn::emulation::cast_lanes<simde__m512i, int32_t, int8_t>
 #define _mm512_cvtepu16_epi32 kvattn::emulation::cast_lanes<simde__m512i, int32_t, uint16_t>
@@ -69,4 +69,4 @@ inline simde__m512 above_floor(const simde__m512& values) {
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maskz_loadu_epi16 kvattn::emulation::load_shorts
 #define _mm512_reduce_ps(values, floor) kvattn::emulation::above_floor(values)
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-*)
