@@ -99,8 +99,9 @@ kva_attention DeviceCopies::of(kva_attention attention) {
        {&attention.q, &attention.k, &attention.v, &attention.output, &attention.log_sum_exp,
         &attention.mask, &attention.sinks, &attention.logit_offsets})
     *tensor = of(*tensor);
-  for (kva_indices* indices : {&attention.key_lengths, &attention.query_positions,
-                               &attention.key_positions, &attention.block_table})
+  for (kva_indices* indices :
+       {&attention.key_lengths, &attention.query_positions, &attention.key_positions,
+        &attention.block_table, &attention.query_starts})
     *indices = of(*indices);
   return attention;
 }

@@ -22,9 +22,11 @@ target_compile_definitions(kvattn_internal INTERFACE KVATTN_VERSION="${PROJECT_V
 target_link_libraries(kvattn_internal INTERFACE kvattn_headers kvattn_threading)
 
 add_library(kvattn_common OBJECT
+  api/cache.cpp
   api/context.cpp
   api/device.cpp
   api/formats.cpp
+  api/launch.cpp
   api/operations.cpp
   api/status.cpp
   backends/cpu/backend.cpp
@@ -50,11 +52,20 @@ add_library(kvattn_common OBJECT
   backends/metal/tiling.cpp
   backends/simt/backend.cpp
   backends/simt/device.cpp
+  cache/append.cpp
+  cache/attend.cpp
+  cache/cache.cpp
+  cache/key_mean.cpp
+  cache/layer.cpp
+  cache/pool.cpp
+  cache/scratch.cpp
   core/convert.cpp
   core/device.cpp
+  core/job.cpp
   core/merge.cpp
   core/partial.cpp
   core/problem.cpp
+  core/transform.cpp
   core/view.cpp
   formats/decode.cpp
   formats/encode.cpp

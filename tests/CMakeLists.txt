@@ -16,6 +16,7 @@ target_link_libraries(kvattn_test_support PUBLIC kvattn_harness ${gtest})
 
 add_library(kvattn_test_cases OBJECT
   bad_input_test.cpp
+  cache_test.cpp
   conformance_test.cpp
   device_test.cpp
   dispatch_test.cpp
@@ -25,6 +26,7 @@ add_library(kvattn_test_cases OBJECT
   masks_test.cpp
   merge_test.cpp
   numbers_test.cpp
+  ragged_test.cpp
   state_test.cpp
   threads_test.cpp
   vectors_test.cpp)

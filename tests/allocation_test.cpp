@@ -29,5 +29,23 @@ TEST_P(Allocation, StopsOncePreparedHoweverTheContextGrows) {
   }
 }
 
+TEST_P(Allocation, ARingRunsForEverInTheSameMemory) {
+  const kva::Cache cache(context());
+  cache.add_layer({sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_Q8_0, KVA_FORMAT_Q4_0, 200});
+  const Array rows(KVA_FORMAT_F32, {.size = 32});
+  const Array output(KVA_FORMAT_F32, {.size = 32});
+  const kva_attention attention = kva::attention(rows.tensor(), {}, {}, output.tensor());
+  const auto generate = [&](int tokens) {
+    for (int i = 0; i < tokens; ++i) {
+      cache.append(kva::in_layer(0), rows.tensor(), rows.tensor());
+      cache.attend(kva::in_layer(0), attention);
+    }
+  };
+  generate(1000);
+  const int64_t warm = allocations();
+  generate(3000);
+  EXPECT_EQ(allocations(), warm);
+}
+
 }  // namespace
 }  // namespace kvattn::testing

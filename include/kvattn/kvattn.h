@@ -43,7 +43,8 @@ enum {
   KVA_OUT_OF_MEMORY = 4,
   KVA_CANCELLED = 5, /* outputs may be partly written */
   KVA_INTERNAL_ERROR = 6,
-  KVA_DEVICE_ERROR = 7 /* from a GPU's runtime */
+  KVA_DEVICE_ERROR = 7, /* from a GPU's runtime */
+  KVA_CACHE_FULL = 8
 };
 
 KVA_API const char* kva_status_name(kva_status status);
@@ -342,6 +343,13 @@ typedef struct kva_attention {
   kva_precision precision;
   kva_window window;
   int64_t window_left, window_right; /* for KVA_WINDOW_SLIDING; either may be KVA_UNLIMITED */
+
+  /* Optional: B + 1 token numbers, none below the one before, for a ragged batch. q, output,
+   * log_sum_exp and logit_offsets then have one batch, in which sequence b has the tokens from
+   * query_starts[b] up to query_starts[b + 1]; other tokens are left alone. A mask's rows still
+   * count from each sequence's first query. */
+  kva_indices query_starts;
+  int64_t max_queries; /* of any one sequence; 0: all of q's tokens. A tight bound is faster. */
 } kva_attention;
 
 /* 1 / sqrt(head_size): the scale that most models use. */
@@ -407,6 +415,92 @@ enum {
 /* Rotates each run of 128 values (f32, f16 or bf16). `to` may be `from`. */
 KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const kva_tensor* from,
                               const kva_tensor* to, const kva_launch* launch);
+
+/* ---- A KV cache ---------------------------------------------------------------------------- */
+
+/* Layers of K and V for some sequences, in a context's memory. Callers pass plain Q, K and V: the
+ * cache pads, rotates and encodes them. It grows a page at a time, and never moves what it holds.
+ *
+ * Calls on one cache take turns, and a refused call changes nothing. On a GPU they may wait for
+ * their queue, so they cannot be captured or recorded; keep a cache to one queue. */
+typedef struct kva_cache kva_cache;
+
+/* For K and V in block formats. Neither changes what attention means, only its error. */
+enum {
+  KVA_CACHE_NO_ROTATION = 1, /* no Hadamard rotation ahead of encoding; turbo keeps its own */
+  KVA_CACHE_NO_KEY_MEAN = 2  /* do not subtract the mean key of a layer's first append */
+};
+
+typedef struct kva_cache_options {
+  size_t struct_size;
+  int64_t sequences; /* 0: 1 */
+  int64_t capacity;  /* the greatest length of a sequence; 0: no limit but memory */
+} kva_cache_options;
+
+typedef struct kva_cache_layer {
+  size_t struct_size;
+  int64_t heads, key_size, value_size; /* sizes need not be whole blocks */
+  kva_format key_format, value_format;
+  /* If not 0, the layer is a ring: a query sees at most this many keys up to its own, and pages
+   * that have left the window are used again. */
+  int64_t window;
+  uint32_t flags; /* KVA_CACHE_* */
+} kva_cache_layer;
+
+/* The layer and the sequences that a call is about. These arrays are in host memory. */
+typedef struct kva_cache_batch {
+  size_t struct_size;
+  int64_t layer;
+  kva_indices sequences; /* optional: one for each batch; default: 0, 1, 2 ... */
+  kva_indices starts;    /* optional: makes the batch ragged, as query_starts does */
+} kva_cache_batch;
+
+typedef struct kva_cache_info {
+  size_t struct_size;
+  int64_t layers, sequences;
+  int64_t page_tokens;
+  int64_t token_bytes;     /* for one token of one sequence, in all layers */
+  int64_t used_bytes;      /* in pages that hold tokens; a shared page counts once */
+  int64_t allocated_bytes; /* all of its device memory: those, spare pages and scratch */
+} kva_cache_info;
+
+/* `options` may be null. The context must outlive the cache. */
+KVA_API kva_status kva_cache_create(kva_context* context, const kva_cache_options* options,
+                                    kva_cache** cache);
+KVA_API void kva_cache_destroy(kva_cache* cache);
+/* Layers are numbered from 0. A new one is empty, and takes no memory yet. */
+KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer);
+/* Allocates now the pages that every sequence needs to reach this length in every layer. */
+KVA_API kva_status kva_cache_reserve(kva_cache* cache, int64_t length);
+KVA_API kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info);
+/* Counts the tokens that a ring has dropped, too. */
+KVA_API kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence,
+                                    int64_t* length);
+
+/* `keys` and `values` are (B, heads, tokens, size) in f32, f16 or bf16. It has finished when it
+ * returns. It refuses NaN, infinity and values that overflow the format, and gives KVA_CACHE_FULL
+ * beyond the capacity. */
+KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* batch,
+                                    const kva_tensor* keys, const kva_tensor* values,
+                                    const kva_launch* launch);
+
+/* As kva_plan_attention and kva_attend. The cache supplies k, v, key_lengths, key_positions,
+ * block_table, logit_offsets and query_starts, so leave those zeroed. query_positions is in host
+ * memory. Positions and a mask's columns count from a sequence's first token, even in a ring. */
+KVA_API kva_status kva_cache_plan(kva_cache* cache, const kva_cache_batch* batch,
+                                  const kva_attention* attention, kva_plan* plan);
+KVA_API kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,
+                                    const kva_attention* attention, const kva_launch* launch);
+
+/* These work on all layers. A copy shares its pages, and the last is copied when it is written. */
+#define KVA_ALL_SEQUENCES INT64_C(-1)
+/* Drops the tokens from `length` on, if there are any. A ring can go back to 0, or else by its
+ * latest append and at least page_tokens more. */
+KVA_API kva_status kva_cache_truncate(kva_cache* cache, int64_t sequence, int64_t length);
+KVA_API kva_status kva_cache_copy(kva_cache* cache, int64_t from, int64_t to);
+/* Sequence i becomes what sources[i] was, or empty for -1. The array is in host memory, and its
+ * count becomes the number of sequences. */
+KVA_API kva_status kva_cache_reorder(kva_cache* cache, const kva_indices* sources);
 
 #ifdef __cplusplus
 }

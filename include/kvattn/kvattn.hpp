@@ -225,4 +225,62 @@ class Queue {
   void* queue_ = nullptr;
 };
 
+inline kva_cache_batch in_layer(int64_t layer) { return {sizeof(kva_cache_batch), layer}; }
+
+// The context must outlive it.
+class Cache {
+ public:
+  explicit Cache(const Context& context,
+                 const kva_cache_options& options = make<kva_cache_options>()) {
+    kva_cache* created = nullptr;
+    check(kva_cache_create(context.get(), &options, &created));
+    handle_.reset(created);
+  }
+
+  [[nodiscard]] kva_cache* get() const { return handle_.get(); }
+
+  [[nodiscard]] kva_cache_info info() const {
+    auto result = make<kva_cache_info>();
+    check(kva_cache_describe(get(), &result));
+    return result;
+  }
+
+  [[nodiscard]] int64_t length(int64_t layer = 0, int64_t sequence = 0) const {
+    int64_t result = 0;
+    check(kva_cache_length(get(), layer, sequence, &result));
+    return result;
+  }
+
+  void add_layer(const kva_cache_layer& layer) const { check(kva_cache_add_layer(get(), &layer)); }
+  void reserve(int64_t length) const { check(kva_cache_reserve(get(), length)); }
+
+  void append(const kva_cache_batch& batch, const kva_tensor& keys, const kva_tensor& values,
+              const kva_launch* launch = nullptr) const {
+    check(kva_cache_append(get(), &batch, &keys, &values, launch));
+  }
+
+  [[nodiscard]] kva_plan plan(const kva_cache_batch& batch, const kva_attention& attention) const {
+    auto result = make<kva_plan>();
+    check(kva_cache_plan(get(), &batch, &attention, &result));
+    return result;
+  }
+
+  void attend(const kva_cache_batch& batch, const kva_attention& attention,
+              const kva_launch* launch = nullptr) const {
+    check(kva_cache_attend(get(), &batch, &attention, launch));
+  }
+
+  void truncate(int64_t sequence, int64_t length) const {
+    check(kva_cache_truncate(get(), sequence, length));
+  }
+  void copy(int64_t from, int64_t to) const { check(kva_cache_copy(get(), from, to)); }
+  void reorder(const kva_indices& sources) const { check(kva_cache_reorder(get(), &sources)); }
+
+ private:
+  struct Destroy {
+    void operator()(kva_cache* cache) const { kva_cache_destroy(cache); }
+  };
+  std::unique_ptr<kva_cache, Destroy> handle_;
+};
+
 }  // namespace kva

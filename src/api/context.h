@@ -1,9 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
-#include <thread>
 
+#include "api/turns.h"
 #include "core/backend.h"
 
 struct kva_context {
@@ -11,8 +10,7 @@ struct kva_context {
   std::atomic<int> threads{1};
 
   // Held for the whole of a call that uses the workspace.
-  std::mutex workspace_lock;
-  std::atomic<std::thread::id> workspace_holder;
+  kvattn::Turns workspace_turns{"context; give the inner call a workspace or a context of its own"};
   kvattn::Device::Memory workspace;
   std::atomic<int64_t> workspace_bytes{0};
 };

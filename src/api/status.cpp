@@ -47,6 +47,7 @@ const char* kva_status_name(kva_status status) {
     case KVA_CANCELLED: return "cancelled";
     case KVA_INTERNAL_ERROR: return "internal error";
     case KVA_DEVICE_ERROR: return "device error";
+    case KVA_CACHE_FULL: return "cache full";
     default: return "unknown status";
   }
 }

@@ -81,6 +81,8 @@ class Backend {
   // What a context allocates when a call needs more workspace than it has.
   [[nodiscard]] virtual int64_t workspace_to_allocate(int64_t needed) const { return needed; }
   [[nodiscard]] virtual int disabled_kernels() const { return 0; }
+  // With more queries than this, a sequence takes a kernel for prefill.
+  [[nodiscard]] virtual int64_t most_decode_queries(int64_t /*group_size*/) const { return 0; }
 
   [[nodiscard]] virtual Plan plan(const Problem& problem, int threads) const = 0;
   virtual void prepare(const Plan& plan) const = 0;
@@ -91,9 +93,15 @@ class Backend {
     encode_plainly(values, cache);
   }
   // To a float format.
-  virtual void convert(const View& from, const View& to, std::optional<Direction> rotation,
+  virtual void convert(const View& from, const View& to, const Transform& transform,
                        void* /*queue*/) const {
-    convert_plainly(from, to, rotation);
+    convert_plainly(from, to, transform);
+  }
+  // Waits, and tells whether every row stayed finite. If not, any of the cells may have changed.
+  // `pages` are the handles of the buffers that the cells lie in.
+  [[nodiscard]] virtual bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
+                                   void* /*queue*/) const {
+    return std::ranges::all_of(all, store_plainly);
   }
   virtual void merge(const Parts& parts, const Destination& destination, void* /*queue*/) const {
     merge_plainly(parts, destination);

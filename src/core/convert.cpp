@@ -17,23 +17,25 @@ struct Run {
 };
 
 template <class Visit>
-void for_each_run(const View& from, Visit visit) {
-  if (from.size == 0) return;
+void for_each_run(const View& from, const Transform& transform, int64_t size, Visit visit) {
+  static_assert(kRotationValues == kMaxBlockValues, "a run must be whole rotations");
+  if (size == 0) return;
   const FloatMode mode(Subnormals::keep);
   std::array<float, kMaxBlockValues> values{};
   for_each_row(from, [&](const RowIndex& at) {
-    for (int64_t run = 0; run < ceil_div(from.size, kMaxBlockValues); ++run) {
-      const Range columns = piece(run, kMaxBlockValues, from.size);
-      decode_row(*from.format, from.row(at) + from.format->row_bytes(columns.begin), columns.size(),
+    for (int64_t run = 0; run < ceil_div(size, kMaxBlockValues); ++run) {
+      const Range given = piece(run, kMaxBlockValues, from.size);
+      decode_row(*from.format, from.row(at) + from.format->row_bytes(given.begin), given.size(),
                  values.data());
-      visit(Run{at, columns, values.data()});
+      transform.apply(at.head, piece(run, kMaxBlockValues, std::max(size, from.size)), from.size,
+                      values.data());
+      visit(Run{at, piece(run, kMaxBlockValues, size), values.data()});
     }
   });
 }
 
-void store(const Run& run, const View& to) {
-  encode_row(*to.format, run.values, run.columns.size(),
-             to.row(run.at) + to.format->row_bytes(run.columns.begin));
+void store(const Run& run, const Format& format, std::byte* row) {
+  encode_row(format, run.values, run.columns.size(), row + format.row_bytes(run.columns.begin));
 }
 
 void check_pair(const View& from, const View& to) {
@@ -47,9 +49,7 @@ void require_encodable(const Run& run, const Format& format) {
     const float* block = run.values + first;
     if (is_encodable(format, block)) continue;
     const float* worst =
-        std::ranges::max_element(block, block + format.block_values, {}, [](float x) {
-          return std::bit_cast<uint32_t>(x) << 1;  // orders by magnitude, with NaN on top
-        });
+        std::ranges::max_element(block, block + format.block_values, {}, magnitude_rank);
     refuse_to_encode(format, *worst, run.at, run.columns.begin + (worst - run.values));
   }
 }
@@ -62,17 +62,24 @@ void refuse_to_encode(const Format& format, float value, const RowIndex& at, int
        " needs finite values whose block scale fits f16");
 }
 
-void convert_plainly(const View& from, const View& to, std::optional<Direction> rotation) {
-  static_assert(kRotationValues == kMaxBlockValues, "a run must be one rotation");
-  for_each_run(from, [&](const Run& run) {
-    if (rotation) rotate(run.values, *rotation);
-    store(run, to);
+void convert_plainly(const View& from, const View& to, const Transform& transform) {
+  for_each_run(from, transform, to.size,
+               [&](const Run& run) { store(run, *to.format, to.row(run.at)); });
+}
+
+bool store_plainly(const Storing& storing) {
+  const Format& format = *storing.cells.format;
+  bool finite = true;
+  for_each_run(storing.values, storing.transform, storing.cells.size, [&](const Run& run) {
+    finite = finite && stays_finite(format, run.values, run.columns.size());
+    if (finite) store(run, format, storing.cell(run.at));
   });
+  return finite;
 }
 
 void require_encodable(const View& values, const Format& format) {
   if (format.is_float()) return;
-  for_each_run(values, [&](const Run& run) { require_encodable(run, format); });
+  for_each_run(values, {}, values.size, [&](const Run& run) { require_encodable(run, format); });
 }
 
 void encode_plainly(const View& values, const View& cache) {
@@ -110,8 +117,9 @@ void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& fro
           ", but the rotation works on runs of ", kRotationValues, "; pad it with zeros to ",
           round_up(input.size, kRotationValues));
   check_pair(input, output);
-  backend.convert(input, output,
-                  rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse, queue);
+  const Direction direction =
+      rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse;
+  backend.convert(input, output, {.rotation = kRotationValues, .direction = direction}, queue);
 }
 
 }  // namespace kvattn

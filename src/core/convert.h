@@ -1,10 +1,7 @@
 // Encoding, decoding and rotating whole tensors.
 #pragma once
 
-#include <optional>
-
-#include "core/view.h"
-#include "formats/rotation.h"
+#include "core/transform.h"
 
 namespace kvattn {
 
@@ -21,7 +18,9 @@ void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& fro
 
 // ---- In host memory ----
 
-void convert_plainly(const View& from, const View& to, std::optional<Direction> rotation);
+void convert_plainly(const View& from, const View& to, const Transform& transform);
+// Returns false, part of the way through, if a row would not stay finite.
+bool store_plainly(const Storing& storing);
 // Throws an Error that names the first block whose values or scale would not be finite.
 void require_encodable(const View& values, const Format& format);
 // The same, and then the reference encoder.

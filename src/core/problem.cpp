@@ -9,6 +9,22 @@ namespace {
 
 bool divides(int64_t divisor, int64_t value) { return divisor > 0 && value % divisor == 0; }
 
+void count_queries(int64_t max_queries, Problem& problem) {
+  const View& q = problem.q;
+  problem.batches = q.batches;
+  problem.queries = problem.max_queries = q.tokens;
+  if (!problem.query_starts) {
+    require(max_queries == 0, "max_queries is ", max_queries,
+            ", but it applies only with query_starts");
+    return;
+  }
+  require(max_queries >= 0, "max_queries is ", max_queries, ", which is negative");
+  problem.batches = count_ragged_sequences(problem.query_starts, q);
+  if (max_queries != 0) problem.queries = problem.max_queries = std::min(max_queries, q.tokens);
+  for (View* view : {&problem.q, &problem.output, &problem.log_sum_exp, &problem.logit_offsets})
+    view->batch_stride = 0;
+}
+
 void check_cache(const Problem& problem, const View& cache) {
   require(cache.size >= 1, cache.name, " has head size ", cache.size, "; it must be at least 1");
   if (cache.size > kMaxHeadSize) {
@@ -17,8 +33,8 @@ void check_cache(const Problem& problem, const View& cache) {
   }
   require(divides(cache.heads, problem.q.heads), cache.name, " has ", cache.heads,
           " heads, which must divide q's ", problem.q.heads);
-  require(problem.block_table || cache.batches == problem.q.batches, cache.name, " has ",
-          cache.batches, " batches, but q has ", problem.q.batches,
+  require(problem.block_table || cache.batches == problem.batches, cache.name, " has ",
+          cache.batches, " batches, but q has ", problem.batches,
           "; to share one cache, give it a batch_stride of 0");
 }
 
@@ -46,12 +62,12 @@ void check_operands(const Problem& problem) {
 
 int64_t count_keys(const Problem& problem) {
   if (!problem.block_table) return problem.k.tokens;
-  if (problem.q.batches == 0) return 0;
-  require(divides(problem.q.batches, problem.block_table.count), "block_table has ",
+  if (problem.batches == 0) return 0;
+  require(divides(problem.batches, problem.block_table.count), "block_table has ",
           problem.block_table.count, " entries, but needs an equal number for each of ",
-          problem.q.batches, " sequences");
+          problem.batches, " sequences");
   require(problem.k.tokens >= 1, "k has pages of 0 tokens; a page needs at least 1");
-  return checked_product("block_table", problem.block_table.count / problem.q.batches,
+  return checked_product("block_table", problem.block_table.count / problem.batches,
                          problem.k.tokens);
 }
 
@@ -59,12 +75,12 @@ void check_mask(const Problem& problem) {
   const View& mask = problem.mask;
   if (!mask || problem.q.rows() == 0) return;
   require_float(mask);
-  require(divides(mask.batches, problem.q.batches), "mask has ", mask.batches,
-          " batches, which must divide q's ", problem.q.batches);
+  require(divides(mask.batches, problem.batches), "mask has ", mask.batches,
+          " batches, which must divide q's ", problem.batches);
   require(divides(mask.heads, problem.q.heads), "mask has ", mask.heads,
           " heads, which must divide q's ", problem.q.heads);
-  require(mask.tokens >= problem.q.tokens, "mask has ", mask.tokens, " rows, but there are ",
-          problem.q.tokens, " queries");
+  require(mask.tokens >= problem.queries, "mask has ", mask.tokens, " rows, but there are ",
+          problem.queries, " queries");
   require(mask.size >= problem.keys, "mask has ", mask.size, " columns, but there are ",
           problem.keys, " keys");
 }
@@ -72,8 +88,8 @@ void check_mask(const Problem& problem) {
 void check_sequence_counts(const Problem& problem) {
   for (const IndexView& array :
        {problem.key_lengths, problem.query_positions, problem.key_positions}) {
-    require(!array || array.count == problem.q.batches, array.name, " has ", array.count,
-            " entries, but there are ", problem.q.batches, " sequences");
+    require(!array || array.count == problem.batches, array.name, " has ", array.count,
+            " entries, but there are ", problem.batches, " sequences");
   }
   require(!problem.key_positions || problem.query_positions,
           "key_positions is given without query_positions; give both");
@@ -88,6 +104,16 @@ void check_sequence(const Problem& problem, int64_t batch) {
                    problem.block_table ? "block_table spans" : "k holds");
   for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens)
     check_page(batch, key, problem.page_of(batch, key).batch, problem.k.batches);
+}
+
+void read_indices(Problem& problem) {
+  check_starts(problem.query_starts, problem.q.tokens, problem.max_queries);
+  for (int64_t batch = 0; batch < problem.batches; ++batch) check_sequence(problem, batch);
+  // So that work is shared out over the keys that are there.
+  int64_t longest = 0;
+  for (int64_t batch = 0; batch < problem.batches; ++batch)
+    longest = std::max(longest, problem.sequence(batch).keys);
+  problem.keys = longest;
 }
 
 void read_options(const kva_attention& attention, Problem& problem) {
@@ -142,11 +168,35 @@ void check_page(int64_t batch, int64_t key, int64_t page, int64_t pages) {
           " of sequence ", batch, ", but k has ", pages, " pages");
 }
 
+void check_start(const char* name, int64_t entry, int64_t start, Range allowed) {
+  require(start >= allowed.begin && start < allowed.end, name, "[", entry, "] is ", start,
+          ", but must be from ", allowed.begin, " to ", allowed.end - 1,
+          ": entries never fall, pass the number of tokens, or rise by more than max_queries");
+}
+
+int64_t count_ragged_sequences(const IndexView& starts, const View& rows) {
+  require(rows.batches == 1, rows.name, " has ", rows.batches,
+          " batches, but a ragged batch is packed into 1");
+  require(starts.count >= 1, starts.name,
+          " has 0 entries; it needs one more than there are sequences");
+  return starts.count - 1;
+}
+
+void check_starts(const IndexView& starts, int64_t tokens, int64_t most) {
+  Range allowed{0, tokens + 1};
+  for (int64_t entry = 0; entry < starts.count; ++entry) {
+    const int64_t start = starts[entry];
+    check_start(starts.name, entry, start, allowed);
+    allowed = {start, std::min(start + most, tokens) + 1};
+  }
+}
+
 void require_apart_from_inputs(const View& written, const Problem& problem) {
   require_apart(written, {&problem.q, &problem.k, &problem.v, &problem.mask, &problem.sinks,
                           &problem.logit_offsets});
-  for (const IndexView* array : {&problem.key_lengths, &problem.query_positions,
-                                 &problem.key_positions, &problem.block_table}) {
+  for (const IndexView* array :
+       {&problem.key_lengths, &problem.query_positions, &problem.key_positions,
+        &problem.block_table, &problem.query_starts}) {
     const View bytes = view_of_bytes(array->name, array->data, array->count * array->width);
     require_apart(written, {&bytes});
   }
@@ -166,26 +216,27 @@ Problem validate(const kva_attention& attention, Handles handles) {
       .query_positions = optional_view_of("query_positions", attention.query_positions, handles),
       .key_positions = optional_view_of("key_positions", attention.key_positions, handles),
       .block_table = optional_view_of("block_table", attention.block_table, handles),
+      .query_starts = optional_view_of("query_starts", attention.query_starts, handles),
   };
+  complete(problem, attention);
+  if (handles.required && handles.memory == KVA_MEMORY_HOST && problem.has_indices())
+    read_indices(problem);
+  return problem;
+}
+
+void complete(Problem& problem, const kva_attention& attention) {
+  count_queries(attention.max_queries, problem);
   check_operands(problem);
   problem.keys = count_keys(problem);
-  checked_product("the number of scores", problem.q.rows(), problem.keys);
+  const int64_t queries = checked_product("the batch", problem.batches, problem.queries);
+  const int64_t rows = checked_product("the batch", queries, problem.q.heads);
+  checked_product("the number of scores", rows, problem.keys);
   problem.group_size =
       std::gcd(problem.q.heads / problem.k.heads, problem.q.heads / problem.v.heads);
   check_mask(problem);
   check_sequence_counts(problem);
   read_options(attention, problem);
   read_window(attention, problem);
-  if (handles.required && handles.memory == KVA_MEMORY_HOST &&
-      (problem.key_lengths || problem.query_positions || problem.block_table)) {
-    for (int64_t batch = 0; batch < problem.q.batches; ++batch) check_sequence(problem, batch);
-    // So that work is shared out over the keys that are there.
-    int64_t longest = 0;
-    for (int64_t batch = 0; batch < problem.q.batches; ++batch)
-      longest = std::max(longest, problem.sequence(batch).keys);
-    problem.keys = longest;
-  }
-  return problem;
 }
 
 }  // namespace kvattn

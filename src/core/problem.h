@@ -16,25 +16,49 @@ inline constexpr int64_t kNoWindow = int64_t{1} << 62;  // farther than any two 
 // Positions here are relative to the sequence's first key.
 struct Sequence {
   int64_t keys;
-  int64_t first_query;
+  int64_t first_query;  // the position of q's token 0, even if that is another sequence's
 };
 
 struct Problem {
   View q, k, v, output, log_sum_exp, mask, sinks, logit_offsets;
-  IndexView key_lengths, query_positions, key_positions, block_table;
-  int64_t keys = 0;  // the most that a sequence has, or can have if lengths were not read
+  IndexView key_lengths, query_positions, key_positions, block_table, query_starts;
+  int64_t batches = 0;
+  // A sequence with fewer or more queries is left to another part of the call; see job.h.
+  int64_t fewest_queries = 0, queries = 0;
+  int64_t max_queries = 0;  // in any part
+  int64_t keys = 0;         // the most that a sequence has, or can have if lengths were not read
   // Consecutive query heads that share both a K head and a V head.
   int64_t group_size = 1;
   int64_t window_left = kNoWindow, window_right = kNoWindow;
   float scale = 1, softcap = 0, alibi_max_bias = 0;
   bool exact = false;
+  // For a kva_cache, whose pages lie in many buffers and whose block table reaches across them.
+  std::span<void* const> pages;
+  bool has_sound_indices = false;
 
   [[nodiscard]] int64_t groups() const { return q.heads / group_size; }
+  [[nodiscard]] bool has_indices() const {
+    return key_lengths || query_positions || block_table || query_starts;
+  }
+
+  // A sequence's tokens of q. In a ragged batch, q and the outputs have a batch_stride of 0.
+  [[nodiscard]] Range tokens(int64_t batch) const {
+    return query_starts ? Range{query_starts[batch], query_starts[batch + 1]} : Range{0, queries};
+  }
+
+  // A sequence's rows in any group: its (query, head) pairs, with a query's heads side by side.
+  [[nodiscard]] Range rows(int64_t batch) const {
+    const Range own = tokens(batch);
+    if (own.size() < fewest_queries || own.size() > queries) return {};
+    return {own.begin * group_size, own.end * group_size};
+  }
+  [[nodiscard]] int64_t rows_per_group() const { return queries * group_size; }  // at most
 
   [[nodiscard]] Sequence sequence(int64_t batch) const {
     const int64_t length = key_lengths ? key_lengths[batch] : keys;
-    if (!query_positions) return {length, length - q.tokens};
-    return {length, query_positions[batch] - (key_positions ? key_positions[batch] : 0)};
+    if (!query_positions) return {length, length - tokens(batch).end};
+    const int64_t first_key = key_positions ? key_positions[batch] : 0;
+    return {length, query_positions[batch] - first_key - tokens(batch).begin};
   }
 
   // The keys that the window and the sequence's length let a query see.
@@ -44,7 +68,8 @@ struct Problem {
   }
 
   [[nodiscard]] const std::byte* mask_row(const RowIndex& query) const {
-    return mask.row({query.batch % mask.batches, query.head % mask.heads, query.token});
+    return mask.row({query.batch % mask.batches, query.head % mask.heads,
+                     query.token - tokens(query.batch).begin});
   }
 
   [[nodiscard]] bool biased_by_distance() const { return alibi_max_bias > 0 && !mask; }
@@ -75,7 +100,7 @@ struct Problem {
   }
 
   [[nodiscard]] RowIndex page_of(int64_t batch, int64_t key) const {
-    const int64_t pages_per_sequence = block_table.count / q.batches;
+    const int64_t pages_per_sequence = block_table.count / batches;
     return {block_table[batch * pages_per_sequence + key / k.tokens], 0, key % k.tokens};
   }
 };
@@ -83,11 +108,19 @@ struct Problem {
 // Throws an Error for the first rule that the call breaks. For a call that runs on the host, it
 // also checks the contents of the index arrays.
 Problem validate(const kva_attention& attention, Handles handles);
+// The part of that which comes once the operands are views: the rules between them, and the
+// options.
+void complete(Problem& problem, const kva_attention& attention);
 
 // These throw for a value of an index array that is out of range.
 void check_position(const char* name, int64_t batch, int64_t position);
 void check_key_length(int64_t batch, int64_t length, int64_t keys, const char* source);
 void check_page(int64_t batch, int64_t key, int64_t page, int64_t pages);
+void check_start(const char* name, int64_t entry, int64_t start, Range allowed);
+// The same for all of an array in host memory, whose sequences have at most `most` of `tokens`.
+void check_starts(const IndexView& starts, int64_t tokens, int64_t most);
+// Throws unless `rows` and `starts` can be a ragged batch.
+int64_t count_ragged_sequences(const IndexView& starts, const View& rows);
 
 void require_apart_from_inputs(const View& written, const Problem& problem);
 

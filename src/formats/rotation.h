@@ -30,15 +30,21 @@ inline constexpr float kInverseRoot = 0.08838834764831845F;
 
 }  // namespace turbo
 
-// In place, on kRotationValues values. They may be vectors, with a block in each lane.
-template <class Value>
+// 1 / sqrt(width), for a rotation of 32, 64 or 128 values.
+constexpr float rotation_factor(int width) {
+  return width == 64 ? 0.125F : turbo::kInverseRoot * (width == 32 ? 2 : 1);
+}
+
+// In place, on Width values: a narrower rotation takes the first of the signs. They may be vectors,
+// with a block in each lane.
+template <int Width = kRotationValues, class Value>
 [[gnu::always_inline]] inline void rotate(Value* values, Direction direction) {
   using namespace turbo;
   const Signs& before = direction == Direction::forward ? kS1 : kS2;
   const Signs& after = direction == Direction::forward ? kS2 : kS1;
-  for (int i = 0; i < kRotationValues; ++i) values[i] *= before[i];
-  for (int distance = 1; distance < kRotationValues; distance *= 2) {
-    for (int first = 0; first < kRotationValues; first += 2 * distance) {
+  for (int i = 0; i < Width; ++i) values[i] *= before[i];
+  for (int distance = 1; distance < Width; distance *= 2) {
+    for (int first = 0; first < Width; first += 2 * distance) {
       for (int i = first; i < first + distance; ++i) {
         const Value a = values[i];
         const Value b = values[i + distance];
@@ -47,7 +53,7 @@ template <class Value>
       }
     }
   }
-  for (int i = 0; i < kRotationValues; ++i) values[i] *= kInverseRoot * after[i];
+  for (int i = 0; i < Width; ++i) values[i] *= rotation_factor(Width) * after[i];
 }
 
 }  // namespace kvattn

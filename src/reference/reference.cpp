@@ -103,10 +103,13 @@ class Reference final : public Backend {
   Outcome run(const Problem& problem, const Plan& /*plan*/, const Execution& how) const override {
     const FloatMode mode(Subnormals::keep);
     bool cancelled = false;
-    for_each_row(problem.q, [&](const RowIndex& at) {
-      cancelled = cancelled || how.cancellation.requested();
-      if (!cancelled) Row(problem, at).attend();
-    });
+    for (int64_t batch = 0; problem.queries > 0 && batch < problem.batches; ++batch) {
+      const Range tokens = problem.tokens(batch);
+      for_each_row({1, problem.q.heads, tokens.size()}, [&](const RowIndex& at) {
+        cancelled = cancelled || how.cancellation.requested();
+        if (!cancelled) Row(problem, {batch, at.head, tokens.begin + at.token}).attend();
+      });
+    }
     return cancelled ? Outcome::cancelled : Outcome::finished;
   }
 };

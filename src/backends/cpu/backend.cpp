@@ -58,8 +58,10 @@ const InstructionSet& choose_instruction_set(const char* variant) {
 
 // Up to 8 queries always stream, so that a draft token gets the same bits alone or in a batch.
 // With 16 rows or fewer, decoding a tile would cost more than it saves.
+int64_t most_streamed(int64_t group_size) { return std::max<int64_t>(8, 16 / group_size); }
+
 const Engine& engine_for(const Problem& problem) {
-  return problem.q.tokens <= 8 || rows_per_group(problem) <= 16 ? kDecode : kPrefill;
+  return problem.queries <= most_streamed(problem.group_size) ? kDecode : kPrefill;
 }
 
 class Cpu final : public Backend {
@@ -72,6 +74,9 @@ class Cpu final : public Backend {
   [[nodiscard]] const char* device_name() const override { return name_.c_str(); }
   [[nodiscard]] int threads_for(int requested) const override {
     return requested > 0 ? requested : default_threads();
+  }
+  [[nodiscard]] int64_t most_decode_queries(int64_t group_size) const override {
+    return most_streamed(group_size);
   }
 
   [[nodiscard]] Plan plan(const Problem& problem, int threads) const override {
@@ -93,6 +98,11 @@ class Cpu final : public Backend {
 
   void encode(const View& values, const View& cache, void* /*queue*/) const override {
     cpu::encode(values, cache, *set_.kernels);
+  }
+  [[nodiscard]] bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
+                           void* /*queue*/) const override {
+    return std::ranges::all_of(all,
+                               [&](const Storing& one) { return cpu::store(one, *set_.kernels); });
   }
 
  private:

@@ -22,7 +22,7 @@ constexpr int64_t kMaxTileBytes = 384 << 10;
 // The rows that the workspace has room for. The number of keys has no say in it.
 int64_t most_rows(const Problem& problem) {
   const int64_t width = padded_size(std::max(problem.k.size, problem.v.size));
-  return std::clamp<int64_t>(rows_per_group(problem) * problem.groups(), 1,
+  return std::clamp<int64_t>(problem.rows_per_group() * problem.groups(), 1,
                              std::min(kMaxItemRows, kMaxItemValues / width));
 }
 
@@ -46,7 +46,7 @@ int64_t leaf_keys(const Problem& problem) {
 // The most runs of `run` keys, from a multiple of it, that a sequence's windows can reach.
 int64_t runs_in_reach(const Problem& problem, int64_t run) {
   const int64_t reach = std::min(problem.window_left, problem.keys) +
-                        std::min(problem.window_right, problem.keys) + problem.q.tokens;
+                        std::min(problem.window_right, problem.keys) + problem.queries;
   return std::max<int64_t>(std::min(ceil_div(problem.keys, run), ceil_div(reach, run) + 1), 1);
 }
 
@@ -63,13 +63,14 @@ struct Item {
 };
 
 Item item_at(const Problem& problem, const Plan& plan, int64_t index) {
-  const int64_t row_blocks = ceil_div(rows_per_group(problem), plan.rows_per_item);
+  const int64_t row_blocks = ceil_div(problem.rows_per_group(), plan.rows_per_item);
   const int64_t group_blocks = ceil_div(problem.groups(), plan.groups_per_item);
   const int64_t number = index / plan.key_splits;
+  const int64_t batch = number / row_blocks / group_blocks;
   const RowBlock block{
-      number / row_blocks / group_blocks,
-      piece(number / row_blocks % group_blocks, plan.groups_per_item, problem.groups()),
-      piece(number % row_blocks, plan.rows_per_item, rows_per_group(problem))};
+      batch, piece(number / row_blocks % group_blocks, plan.groups_per_item, problem.groups()),
+      piece_of_rows(problem, batch, number % row_blocks, plan.rows_per_item)};
+  if (block.rows.empty()) return {block};
   const Sequence sequence = problem.sequence(block.batch);
   const Range reach{problem.window(sequence, block.rows.begin / problem.group_size).begin,
                     problem.window(sequence, (block.rows.end - 1) / problem.group_size).end};
@@ -102,6 +103,10 @@ class Worker {
   void work(Team& team, int number, const ItemTree& tree) {
     for (int64_t index = team.claim(); index < plan_.items && !team.cancelled(number);) {
       const Item item = item_at(problem_, plan_, index);
+      if (item.block.rows.empty()) {
+        index = team.claim();
+        continue;
+      }
       const int64_t split = item.run - item.runs.begin;
       const int64_t slot = plan_.key_splits == 1 ? number : index;
       leaves_.begin(tree[slot], item.block.size());
@@ -171,8 +176,8 @@ const char* arithmetic_of(const Problem& problem, const Kernels& kernels, const 
 }
 
 Plan plan(const Problem& problem, const Kernels& kernels, int threads) {
-  const int64_t rows = rows_per_group(problem);
-  const int64_t leaves = problem.q.batches * runs_in_reach(problem, leaf_keys(problem));
+  const int64_t rows = problem.rows_per_group();
+  const int64_t leaves = problem.batches * runs_in_reach(problem, leaf_keys(problem));
   const int64_t spare_threads = threads / std::max<int64_t>(leaves * problem.groups(), 1);
   const int64_t shared_rows =
       std::max(rows / std::max<int64_t>(spare_threads, 1), kLeastSharedRows);
@@ -191,7 +196,7 @@ Plan plan(const Problem& problem, const Kernels& kernels, int threads) {
                            problem.groups() * row_blocks * leaves / wanted_items}));
 
   const int64_t blocks =
-      problem.q.batches * row_blocks * ceil_div(problem.groups(), plan.groups_per_item);
+      problem.batches * row_blocks * ceil_div(problem.groups(), plan.groups_per_item);
   for (;; plan.keys_per_item *= 2) {
     plan.key_splits = runs_in_reach(problem, plan.keys_per_item);
     plan.items = blocks * plan.key_splits;

@@ -2,12 +2,44 @@
 
 #include "core/convert.h"
 #include "core/float_mode.h"
-#include "formats/codec.h"
+#include "core/problem.h"
 
 namespace kvattn::cpu {
 namespace {
 
 constexpr int kMaxRun = kMaxLanes * kMaxBlockValues;
+
+// Rows are short, so the kernel's lanes are filled with the blocks of several.
+class BlockQueue {
+ public:
+  BlockQueue(const Format& format, const Kernels& kernels) : format_(format), kernels_(kernels) {}
+
+  // stage(columns, floats) must give some of the row's values.
+  template <class Stage>
+  void add(int64_t size, std::byte* row, Stage stage) {
+    const int64_t blocks = size / format_.block_values;
+    for (int64_t block = 0; block < blocks;) {
+      const int64_t end = std::min(blocks, block + kernels_.lanes - waiting_);
+      stage(Range{block * format_.block_values, end * format_.block_values},
+            &staged_[waiting_ * format_.block_values]);
+      for (; block < end; ++block) out_[waiting_++] = row + block * block_bytes_;
+      if (waiting_ == kernels_.lanes) flush();
+    }
+  }
+
+  void flush() {
+    if (waiting_ > 0) kernels_.of(format_).encode(staged_.data(), waiting_, out_.data());
+    waiting_ = 0;
+  }
+
+ private:
+  const Format& format_;
+  const Kernels& kernels_;
+  int block_bytes_ = format_.block_bytes();
+  int waiting_ = 0;
+  std::array<std::byte*, kMaxLanes> out_{};
+  alignas(kCacheLine) std::array<float, kMaxRun> staged_{};
+};
 
 class Encoder {
  public:
@@ -30,40 +62,27 @@ class Encoder {
     });
   }
 
-  // Rows are short, so the kernel's lanes are filled from several.
-  void encode_blocks() {
-    const int64_t row_blocks = values_.size / format_.block_values;
-    const int block_bytes = format_.block_bytes();
-    std::array<std::byte*, kMaxLanes> out{};
-    int waiting = 0;
-    const auto flush = [&] {
-      kernels_.of(format_).encode(staged_.data(), std::exchange(waiting, 0), out.data());
-    };
+  void encode_blocks() const {
+    BlockQueue queue(format_, kernels_);
     for_each_row(values_, [&](const RowIndex& at) {
-      std::byte* row = cache_.row(at);
-      for (int64_t block = 0; block < row_blocks;) {
-        const int64_t end = std::min(row_blocks, block + kernels_.lanes - waiting);
-        stage(at, {block * format_.block_values, end * format_.block_values},
-              waiting * format_.block_values);
-        for (; block < end; ++block) out[waiting++] = row + block * block_bytes;
-        if (waiting == kernels_.lanes) flush();
-      }
+      queue.add(values_.size, cache_.row(at),
+                [&](Range columns, float* to) { stage(at, columns, to); });
     });
-    if (waiting > 0) flush();
+    queue.flush();
   }
 
  private:
-  void stage(const RowIndex& at, Range columns, int position) {
+  void stage(const RowIndex& at, Range columns, float* to) const {
     kernels_.of(*values_.format)
         .to_floats(values_.row(at) + columns.begin * value_bytes_, static_cast<int>(columns.size()),
-                   &staged_[position]);
+                   to);
   }
 
   template <class Visit>
   void for_each_run(Visit visit) {
     for_each_row(values_, [&](const RowIndex& at) {
       for (int64_t run = 0; run < ceil_div(values_.size, kMaxRun); ++run) {
-        stage(at, piece(run, kMaxRun, values_.size), 0);
+        stage(at, piece(run, kMaxRun, values_.size), staged_.data());
         visit(at, piece(run, kMaxRun, values_.size));
       }
     });
@@ -89,6 +108,31 @@ void encode(const View& values, const View& cache, const Kernels& kernels) {
   }
   if (!encoder.is_surely_encodable()) require_encodable(values, *cache.format);
   encoder.encode_blocks();
+}
+
+bool store(const Storing& storing, const Kernels& kernels) {
+  const FloatMode mode(Subnormals::keep);
+  const View& values = storing.values;
+  const Format& format = *storing.cells.format;
+  const auto size = static_cast<int>(storing.cells.size);
+  alignas(kCacheLine) std::array<float, kMaxHeadSize> row;
+  BlockQueue queue(format, kernels);
+  bool finite = true;
+  for_each_row(values, [&](const RowIndex& at) {
+    kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
+    storing.transform.apply(at.head, {0, size}, values.size, row.data());
+    finite = finite &&
+             (kernels.greatest_magnitude(row.data(), round_up(size, kGroup)) <= kSurelyEncodable ||
+              stays_finite(format, row.data(), size));
+    if (!finite) return;
+    std::byte* cell = storing.cell(at);
+    if (format.is_float()) return kernels.of(format).encode(row.data(), size, &cell);
+    queue.add(size, cell, [&](Range columns, float* to) {
+      std::copy_n(&row[columns.begin], columns.size(), to);
+    });
+  });
+  queue.flush();
+  return finite;
 }
 
 }  // namespace kvattn::cpu

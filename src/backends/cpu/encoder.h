@@ -2,9 +2,12 @@
 #pragma once
 
 #include "backends/cpu/kernels.h"
+#include "core/transform.h"
 
 namespace kvattn::cpu {
 
 void encode(const View& values, const View& cache, const Kernels& kernels);
+// As store_plainly, for rows of up to kMaxHeadSize values.
+bool store(const Storing& storing, const Kernels& kernels);
 
 }  // namespace kvattn::cpu

@@ -17,9 +17,10 @@ extern const Engine kDecode;
 
 constexpr int padded_size(int64_t size) { return static_cast<int>(round_up(size, kGroup)); }
 
-// A group's rows are its (query, head) pairs, with a query's heads side by side.
-inline int64_t rows_per_group(const Problem& problem) {
-  return problem.q.tokens * problem.group_size;
+// The piece at `index` when a sequence's rows are cut into pieces of `step`. It may be empty.
+inline Range piece_of_rows(const Problem& problem, int64_t batch, int64_t index, int64_t step) {
+  const Range rows = problem.rows(batch);
+  return piece(index, step, rows.size()).shifted(rows.begin);
 }
 
 inline RowIndex row_index(const Problem& problem, int64_t batch, int64_t group, int64_t row) {

@@ -337,24 +337,26 @@ int64_t worker_bytes(const Problem& problem, const Kernels& kernels, int64_t row
 
 Plan plan(const Problem& problem, const Kernels& kernels, int threads) {
   const int64_t lanes = kernels.panel_rows();
-  const int64_t groups = problem.q.batches * problem.groups();
+  const int64_t groups = problem.batches * problem.groups();
   const int64_t width = padded_size(problem.k.size) + padded_size(problem.v.size);
   const int64_t most = std::min(kMaxItemRows, kMaxItemValues / width) / lanes;
-  const int64_t rows = lanes * choose_panels_per_item(ceil_div(rows_per_group(problem), lanes),
-                                                      groups, most, threads);
+  // Of a ragged batch, only so many sequences can be as long as the longest.
+  const int64_t busy = problem.q.batches * (problem.q.tokens / problem.queries) * problem.groups();
+  const int64_t rows = lanes * choose_panels_per_item(ceil_div(problem.rows_per_group(), lanes),
+                                                      busy, most, threads);
   const char* arithmetic = uses_int16(problem, kernels) ? "int16" : "f32";
   return {.key_arithmetic = arithmetic,
           .value_arithmetic = uses_int8(problem, kernels) ? "int8" : arithmetic,
           .threads = threads,
           .workspace_bytes = Arena().skip(threads * worker_bytes(problem, kernels, rows)).needed(),
           .rows_per_item = rows,
-          .items = groups * ceil_div(rows_per_group(problem), rows)};
+          .items = groups * ceil_div(problem.rows_per_group(), rows)};
 }
 
 Outcome run(const Problem& problem, const Kernels& kernels, const Plan& plan, std::byte* workspace,
             Team& team) {
   const int64_t bytes = worker_bytes(problem, kernels, plan.rows_per_item);
-  const int64_t groups = problem.q.batches * problem.groups();
+  const int64_t groups = problem.batches * problem.groups();
   return team.run([&](int number) {
     Arena arena = Arena(workspace).skip(number * bytes);
     Worker worker(problem, kernels, plan.rows_per_item, arena);
@@ -362,8 +364,9 @@ Outcome run(const Problem& problem, const Kernels& kernels, const Plan& plan, st
     for (int64_t item = team.claim(); item < plan.items && !cancelled(); item = team.claim()) {
       // Late queries see the most keys, so they go first.
       const int64_t block = (plan.items - 1 - item) / groups;
-      worker.attend(item % groups / problem.groups(), item % problem.groups(),
-                    piece(block, plan.rows_per_item, rows_per_group(problem)), cancelled);
+      const int64_t batch = item % groups / problem.groups();
+      const Range rows = piece_of_rows(problem, batch, block, plan.rows_per_item);
+      if (!rows.empty()) worker.attend(batch, item % problem.groups(), rows, cancelled);
     }
   });
 }

@@ -68,10 +68,12 @@ struct Destination {
 struct Items {
   int64_t first;  // of this launch
   int count;
-  int batches, groups, group_size, queries;
+  int batches, groups, group_size;
+  int fewest_queries, queries;  // a sequence with fewer or more has no rows in this launch
   int item_rows, items_per_group;
   // An item's keys are cut into splits, which run side by side. Each has a slot in the workspace.
   int splits;
+  Indices query_starts;
   float* slots;  // [split][item][row]: the peak, the total, and the mean of V under those weights
 };
 inline constexpr int kSlotHeader = 2;
@@ -118,17 +120,18 @@ struct MergePartsArguments {
 
 // The first fault since the last synchronisation.
 struct Fault {
-  enum Kind : int32_t { none, key_length, query_position, key_position, page, value };
+  enum Kind : int32_t { none, key_length, query_position, key_position, page, value, start };
   Kind kind;
   kva_format format;  // that a value was to be encoded in
   int64_t batch, head, token, index;
-  int64_t found, limit;  // a value is found as the bits of an f32
+  int64_t found, limit;  // a value is found as the bits of an f32; a start's lower limit is `token`
 };
 
 struct CheckArguments {
   Sequences sequences;
+  Indices query_starts;
   int first_batch;
-  int64_t pages, max_position;
+  int64_t pages, max_position, tokens, max_queries;
   Fault* fault;
   Refusal refusal;
 };
@@ -141,13 +144,17 @@ struct Codec {
 };
 
 struct Conversion {
-  Operand from, to;
+  Operand from, to, centre;
+  Indices places;  // if set, an offset in bytes to add to `to`, for each [batch][token]
   RowRange rows;
   Fault* fault;  // if set, nothing is written: the kernel only looks for faults
   Refusal refusal;
   int runs_per_row;
+  uint32_t overflow_bits;  // the least magnitude that is a fault in a float format
   int rotates;
-  turbo::Signs before, after;  // of the rotation, or of a turbo format's encoder
+  // Of the rotation, or of a turbo format's encoder. `after` includes 1 / sqrt(width).
+  int width;
+  turbo::Signs before, after;
 };
 
 struct ConvertArguments : Conversion {

@@ -27,9 +27,9 @@ bool values_in_keys(const View& k, const View& v) {
 }
 
 AttentionArguments arguments_of(const Problem& problem) {
-  const int64_t batches = std::max<int64_t>(problem.q.batches, 1);
+  const int64_t batches = std::max<int64_t>(problem.batches, 1);
   small("the number of heads", problem.q.heads);
-  small("queries times the heads of a group", rows_per_group(problem));
+  small("queries times the heads of a group", problem.q.tokens * problem.group_size);
   return {
       .q = operand_of(problem.q),
       .mask = operand_of(problem.mask),
@@ -44,7 +44,9 @@ AttentionArguments arguments_of(const Problem& problem) {
       .items = {.batches = small("the number of batches", batches),
                 .groups = static_cast<int>(problem.groups()),
                 .group_size = static_cast<int>(problem.group_size),
-                .queries = static_cast<int>(problem.q.tokens)},
+                .fewest_queries = static_cast<int>(problem.fewest_queries),
+                .queries = static_cast<int>(problem.queries),
+                .query_starts = indices_of(problem.query_starts)},
       .mask_batches = static_cast<int>(problem.mask.batches),
       .mask_heads = static_cast<int>(problem.mask.heads),
       .window_left = problem.window_left,
@@ -55,13 +57,19 @@ AttentionArguments arguments_of(const Problem& problem) {
       .values_in_keys = values_in_keys(problem.k, problem.v) ? 1 : 0};
 }
 
-Refusal check_indices(const Gpu& gpu, const Problem& problem, const Sequences& sequences,
+Refusal check_indices(const Gpu& gpu, const Problem& problem, const AttentionArguments& call,
                       const Submission& to) {
-  if (!problem.key_lengths && !problem.query_positions && !problem.block_table) return nullptr;
-  CheckArguments check{sequences,    0,           problem.k.batches,
-                       kMaxPosition, gpu.fault(), gpu.new_refusal(to.queue)};
-  for (; check.first_batch < problem.q.batches; check.first_batch += gpu.max_groups()) {
-    gpu.launch(Utility::check, std::min(gpu.max_groups(), problem.q.batches - check.first_batch),
+  if (!problem.has_indices() || problem.has_sound_indices) return nullptr;
+  CheckArguments check{.sequences = call.sequences,
+                       .query_starts = call.items.query_starts,
+                       .pages = problem.k.batches,
+                       .max_position = kMaxPosition,
+                       .tokens = problem.q.tokens,
+                       .max_queries = problem.max_queries,
+                       .fault = gpu.fault(),
+                       .refusal = gpu.new_refusal(to.queue)};
+  for (; check.first_batch < problem.batches; check.first_batch += gpu.max_groups()) {
+    gpu.launch(Utility::check, std::min(gpu.max_groups(), problem.batches - check.first_batch),
                check, to);
   }
   return check.refusal;
@@ -82,9 +90,9 @@ void require_supported(const Problem& problem) {
 // The workspace holds as many slots as the call could ever use, whatever its keys.
 Plan plan_attention(const Gpu& gpu, const Problem& problem, const AttentionKernel& kernel) {
   const int64_t resident = kernel.resident_groups;
-  const int64_t item_rows = std::clamp<int64_t>(rows_per_group(problem), 1, kernel.rows);
+  const int64_t item_rows = std::clamp<int64_t>(problem.rows_per_group(), 1, kernel.rows);
   const int64_t items =
-      problem.q.batches * problem.groups() * ceil_div(rows_per_group(problem), item_rows);
+      problem.batches * problem.groups() * ceil_div(problem.rows_per_group(), item_rows);
   const int64_t slot_bytes = item_rows * (kSlotHeader + problem.v.size) * 4;
   const int64_t room = (kMaxWorkspaceBytes - 4) / slot_bytes;
   const int64_t most_splits =
@@ -128,14 +136,15 @@ Outcome launch_attention(const Gpu& gpu, const Problem& problem, const Plan& pla
                           problem.key_lengths.handle,
                           problem.query_positions.handle,
                           problem.key_positions.handle,
-                          problem.block_table.handle};
+                          problem.block_table.handle,
+                          problem.query_starts.handle};
   const std::array outputs{problem.output.handle, problem.log_sum_exp.handle, how.workspace_handle};
-  const Submission to{how.queue, inputs, outputs};
-  call.refusal = check_indices(gpu, problem, call.sequences, to);
+  const Submission to{how.queue, inputs, outputs, problem.pages};
+  call.refusal = check_indices(gpu, problem, call, to);
   call.passes = static_cast<int>(plan.passes);
   Items& items = call.items;
   items.item_rows = static_cast<int>(plan.rows_per_item);
-  items.items_per_group = static_cast<int>(ceil_div(rows_per_group(problem), plan.rows_per_item));
+  items.items_per_group = static_cast<int>(ceil_div(problem.rows_per_group(), plan.rows_per_item));
   items.splits = static_cast<int>(plan.key_splits);
   items.slots =
       reinterpret_cast<float*>(how.workspace + -reinterpret_cast<uintptr_t>(how.workspace) % 4);

@@ -30,10 +30,6 @@ struct AttentionKernel {
   int64_t launch_operations;
 };
 
-inline int64_t rows_per_group(const Problem& problem) {
-  return problem.q.tokens * problem.group_size;
-}
-
 // Throws if no GPU kernel can take the call.
 void require_supported(const Problem& problem);
 

@@ -15,6 +15,9 @@ class GpuBackend : public Backend {
   [[nodiscard]] int64_t workspace_to_allocate(int64_t /*needed*/) const final {
     return kMaxWorkspaceBytes;
   }
+  [[nodiscard]] int64_t most_decode_queries(int64_t group_size) const final {
+    return kMaxDecodeRows / group_size;
+  }
 
   void prepare(const Plan& /*plan*/) const final {}
 
@@ -27,10 +30,14 @@ class GpuBackend : public Backend {
   void encode(const View& values, const View& cache, void* queue) const final {
     convert(values, cache, {}, queue);
   }
-  void convert(const View& from, const View& to, std::optional<Direction> rotation,
+  void convert(const View& from, const View& to, const Transform& transform,
                void* queue) const final {
-    launch_convert(device(), from, to, rotation, queue);
+    launch_convert(device(), from, to, transform, queue);
     device().flush(queue);
+  }
+  [[nodiscard]] bool store(std::span<const Storing> all, std::span<void* const> pages,
+                           void* queue) const final {
+    return launch_store(device(), all, pages, queue);
   }
   void merge(const Parts& parts, const kvattn::Destination& destination, void* queue) const final {
     launch_merge(device(), parts, destination, queue);

@@ -17,6 +17,8 @@ void throw_for(const Fault& fault) {
     case Fault::query_position: return check_position("query_positions", fault.batch, fault.found);
     case Fault::key_position: return check_position("key_positions", fault.batch, fault.found);
     case Fault::page: return check_page(fault.batch, fault.token, fault.found, fault.limit + 1);
+    case Fault::start:
+      return check_start("query_starts", fault.batch, fault.found, {fault.token, fault.limit + 1});
     case Fault::value:
       refuse_to_encode(format_of("cache", fault.format),
                        std::bit_cast<float>(static_cast<uint32_t>(fault.found)),
@@ -27,9 +29,9 @@ void throw_for(const Fault& fault) {
 }  // namespace
 
 void Gpu::open_log() {
-  log_ = allocate(sizeof(Fault) + kRefusals * sizeof(int32_t));
+  log_ = allocate(2 * sizeof(Fault) + kRefusals * sizeof(int32_t));
   log_address_ = address(log_.get());
-  clear(at(log_), sizeof(Fault), nullptr);
+  clear(at(log_), 2 * sizeof(Fault), nullptr);
   finish(nullptr);
 }
 
@@ -47,9 +49,16 @@ void Gpu::synchronize(void* queue) const {
 
 Refusal Gpu::new_refusal(void* queue) const {
   const auto offset =
-      static_cast<int64_t>(sizeof(Fault) + refusals_taken_++ % kRefusals * sizeof(int32_t));
+      static_cast<int64_t>(2 * sizeof(Fault) + refusals_taken_++ % kRefusals * sizeof(int32_t));
   clear(at(log_, offset), sizeof(int32_t), queue);
   return reinterpret_cast<Refusal>(log_address_ + offset);
+}
+
+bool Gpu::was_refused(const int32_t* refusal, void* queue) const {
+  int32_t word = 0;
+  const int64_t offset = reinterpret_cast<const std::byte*>(refusal) - log_address_;
+  copy(at(log_, offset), {.handle = &word}, sizeof word, queue);
+  return word != 0;
 }
 
 }  // namespace kvattn::gpu

@@ -14,6 +14,7 @@ namespace kvattn::gpu {
 struct Submission {
   void* queue;
   std::span<void*const> inputs, outputs;
+  std::span<void* const> pages{};  // further inputs, of any number
 };
 
 class Gpu : public Device {
@@ -35,8 +36,12 @@ class Gpu : public Device {
   virtual void flush(void* /*queue*/) const {}
 
   [[nodiscard]] Fault* fault() const { return reinterpret_cast<Fault*>(log_address_); }
+  // For a call that reports its own refusal, so that the next synchronisation does not.
+  [[nodiscard]] Fault* unread_fault() const { return fault() + 1; }
   // For one call. The queue clears it first, so a captured call starts afresh each time.
   [[nodiscard]] Refusal new_refusal(void* queue) const;
+  // Waits for the queue.
+  [[nodiscard]] bool was_refused(const int32_t* refusal, void* queue) const;
 
  protected:
   // For a derived class's constructor and destructor.
@@ -53,7 +58,7 @@ class Gpu : public Device {
   virtual void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const = 0;
   virtual void finish(void* queue) const = 0;
 
-  Memory log_;  // a Fault, then the refusals
+  Memory log_;  // two Faults, then the refusals
   std::byte* log_address_ = nullptr;
   mutable std::atomic<unsigned> refusals_taken_{0};
   mutable std::mutex fault_lock_;

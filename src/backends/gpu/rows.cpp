@@ -28,28 +28,58 @@ Codec codec_of(const Format& format) {
   return codec;
 }
 
+ConvertArguments conversion_of(const View& from, const View& to, const Transform& transform) {
+  Conversion call{.from = operand_of(from),
+                  .to = operand_of(to),
+                  .centre = operand_of(transform.centre),
+                  .runs_per_row = static_cast<int>(ceil_div(to.size, kUtilityThreads)),
+                  .overflow_bits = overflow_bits(*to.format),
+                  .rotates = transform.rotation != 0 ? 1 : 0,
+                  .width = transform.rotation != 0 ? transform.rotation : kRotationValues};
+  const bool inverse = transform.direction == Direction::inverse;
+  for (int i = 0; i < kRotationValues; ++i) {
+    call.before[i] = (inverse ? turbo::kS2 : turbo::kS1)[i % call.width];
+    call.after[i] =
+        rotation_factor(call.width) * (inverse ? turbo::kS1 : turbo::kS2)[i % call.width];
+  }
+  return {call, codec_of(*from.format), codec_of(*to.format)};
+}
+
+// With a fault to report into, it looks before it writes.
+void launch_conversion(const Gpu& gpu, ConvertArguments call, const Shape& shape,
+                       const Submission& to) {
+  if (call.fault != nullptr) launch_rows(gpu, Utility::convert, call, shape, call.runs_per_row, to);
+  call.fault = nullptr;
+  launch_rows(gpu, Utility::convert, call, shape, call.runs_per_row, to);
+}
+
 }  // namespace
 
-void launch_convert(const Gpu& gpu, const View& from, const View& to,
-                    std::optional<Direction> rotation, void* queue) {
+void launch_convert(const Gpu& gpu, const View& from, const View& to, const Transform& transform,
+                    void* queue) {
   if (from.rows() * from.size == 0) return;
-  const bool inverse = rotation == Direction::inverse;
-  const Conversion conversion{
-      .from = operand_of(from),
-      .to = operand_of(to),
-      .runs_per_row = static_cast<int>(ceil_div(from.size, kUtilityThreads)),
-      .rotates = rotation ? 1 : 0,
-      .before = inverse ? turbo::kS2 : turbo::kS1,
-      .after = inverse ? turbo::kS1 : turbo::kS2};
-  ConvertArguments call{conversion, codec_of(*from.format), codec_of(*to.format)};
-  const Submission submission{queue, {&from.handle, 1}, {&to.handle, 1}};
+  ConvertArguments call = conversion_of(from, to, transform);
   if (!to.format->is_float()) {
     call.refusal = gpu.new_refusal(queue);
     call.fault = gpu.fault();
-    launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, submission);
-    call.fault = nullptr;
   }
-  launch_rows(gpu, Utility::convert, call, from, call.runs_per_row, submission);
+  const std::array inputs{from.handle, transform.centre.handle};
+  launch_conversion(gpu, call, from, {queue, inputs, {&to.handle, 1}});
+}
+
+bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
+                  void* queue) {
+  auto* const refusal = gpu.new_refusal(queue);
+  for (const Storing& storing : all) {
+    ConvertArguments call = conversion_of(storing.values, storing.cells, storing.transform);
+    call.places = indices_of(storing.places);
+    call.refusal = refusal;
+    call.fault = gpu.unread_fault();
+    const std::array inputs{storing.values.handle, storing.transform.centre.handle,
+                            storing.places.handle};
+    launch_conversion(gpu, call, storing.values, {queue, inputs, pages});
+  }
+  return !gpu.was_refused(refusal, queue);
 }
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,

@@ -1,16 +1,19 @@
 // Launches the kernels that work row by row.
 #pragma once
 
-#include <optional>
-
 #include "backends/gpu/gpu.h"
 #include "core/merge.h"
+#include "core/transform.h"
 
 namespace kvattn::gpu {
 
 // To a block format, it first looks for values that cannot be encoded.
-void launch_convert(const Gpu& gpu, const View& from, const View& to,
-                    std::optional<Direction> rotation, void* queue);
+void launch_convert(const Gpu& gpu, const View& from, const View& to, const Transform& transform,
+                    void* queue);
+
+// As Backend::store.
+bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
+                  void* queue);
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,
                   void* queue);

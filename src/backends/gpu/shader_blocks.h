@@ -68,8 +68,8 @@ std::span<const std::byte> bytes_of(const Block& block) {
 }
 
 // What the shaders take for granted. A change here needs the same change there.
-static_assert(sizeof(AttentionBlock) == 712 && sizeof(ConvertBlock) == 1512 &&
-              sizeof(MergeSplitsArguments) == 176 && sizeof(CheckArguments) == 120 &&
+static_assert(sizeof(AttentionBlock) == 736 && sizeof(ConvertBlock) == 1576 &&
+              sizeof(MergeSplitsArguments) == 200 && sizeof(CheckArguments) == 152 &&
               sizeof(MergePartsArguments) == 2712 && sizeof(Fault) == 56);
 static_assert(static_cast<int>(Encoding::magnitude) == 3 &&
               static_cast<int>(Encoding::rotated) == 7);

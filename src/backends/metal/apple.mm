@@ -125,6 +125,7 @@ class Apple final : public Driver {
       [encoder setBytes:work.arguments.data() length:work.arguments.size() atIndex:0];
       if (work.group_bytes != 0) [encoder setThreadgroupMemoryLength:work.group_bytes atIndex:0];
       use(work.inputs, MTLResourceUsageRead);
+      use(work.pages, MTLResourceUsageRead);
       use(work.outputs, MTLResourceUsageRead | MTLResourceUsageWrite);
       use({&work.log, 1}, MTLResourceUsageRead | MTLResourceUsageWrite);
       [encoder dispatchThreadgroups:MTLSizeMake(work.groups, 1, 1)

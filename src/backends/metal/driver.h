@@ -29,7 +29,7 @@ struct Dispatch {
   int group_bytes;                       // a multiple of 16
   std::span<const std::byte> arguments;  // 4 KiB at most
   // The buffers that the arguments point into. Null entries are skipped.
-  std::span<void*const> inputs, outputs;
+  std::span<void*const> inputs, pages, outputs;
   void* log;
 };
 

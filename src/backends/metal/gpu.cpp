@@ -73,8 +73,9 @@ void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void
 void Gpu::dispatch(const Pipeline& pipeline, int groups, std::span<const std::byte> arguments,
                    bool is_long, const gpu::Submission& to) const {
   stream_.add(to.queue, is_long, [&](void* commands) {
-    driver_.dispatch(commands, {pipeline.state.get(), groups, pipeline.threads,
-                                pipeline.group_bytes, arguments, to.inputs, to.outputs, log()});
+    driver_.dispatch(
+        commands, {pipeline.state.get(), groups, pipeline.threads, pipeline.group_bytes, arguments,
+                   to.inputs, to.pages, to.outputs, log()});
   });
 }
 

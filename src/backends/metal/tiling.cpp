@@ -52,7 +52,7 @@ std::optional<Tiling> choose_tiling(Tiles tiles, const Problem& problem, int gro
   if (in_halves &&
       (problem.exact || !suits_halves(*problem.k.format) || !suits_halves(*problem.v.format)))
     return {};
-  const Waves waves = choose_waves(gpu::rows_per_group(problem),
+  const Waves waves = choose_waves(problem.rows_per_group(),
                                    ceil_div(std::max(problem.k.size, problem.v.size), kBlock));
   const auto blocks = [&](const View& cache) {
     return static_cast<int32_t>(ceil_div(cache.size, kBlock * waves.dims));
@@ -70,7 +70,7 @@ std::optional<Tiling> choose_tiling(Tiles tiles, const Problem& problem, int gro
                  .value = gpu::for_shaders(*problem.v.format)},
                 0,
                 problem.exact,
-                gpu::rows_per_group(problem) <= gpu::kMaxDecodeRows};
+                problem.rows_per_group() <= gpu::kMaxDecodeRows};
   for (int keys = kMostTileBlocks * kBlock; keys >= kBlock; keys /= 2) {
     tiling.constants.half_keys = in_halves ? keys : 0;
     // Starting again in f32 is rare, so it should take no more memory.

@@ -1,6 +1,8 @@
 // How the attention kernel cuts its work, for one shape.
 #pragma once
 
+#include <optional>
+
 #include "backends/gpu/attention.h"
 #include "backends/gpu/shader_blocks.h"
 

@@ -107,7 +107,7 @@ void Gpu::clear(const kva_buffer& buffer, int64_t bytes, void* queue) const {
 
 bool Gpu::suits(const Tiling& tiling, const Problem& problem) const {
   return tiling.size >= std::max(problem.k.size, problem.v.size) &&
-         tiling.is_decode() == (gpu::rows_per_group(problem) <= gpu::kMaxDecodeRows) &&
+         tiling.is_decode() == (problem.rows_per_group() <= gpu::kMaxDecodeRows) &&
          shared_bytes(tiling, problem) <= facts_.shared_bytes;
 }
 

@@ -97,7 +97,7 @@ bool tile_prefill(Shader shader, int64_t rows, const DeviceFacts& device, Consta
 
 std::optional<Tiling> choose_tiling(Shader shader, const Problem& problem,
                                     const DeviceFacts& device) {
-  const int64_t rows = std::max<int64_t>(gpu::rows_per_group(problem), 1);
+  const int64_t rows = std::max<int64_t>(problem.rows_per_group(), 1);
   Constants constants{
       .subgroup = device.subgroup,
       .key_size = static_cast<int>(problem.k.size),

@@ -123,6 +123,7 @@ class EmulatedMetal final : public metal::Driver {
       }
     };
     declare(given.inputs, false);
+    declare(given.pages, false);
     declare(given.outputs, true);
     declare({&given.log, 1}, true);
     shared<Commands>(commands)->add(

@@ -43,7 +43,9 @@ struct Destination {
 
 struct Items {
   long first;
-  int count, batches, groups, group_size, queries, item_rows, items_per_group, splits;
+  int count, batches, groups, group_size, fewest_queries, queries, item_rows, items_per_group,
+      splits;
+  Indices query_starts;
   device uchar* slots;
 };
 
@@ -78,7 +80,7 @@ struct MergeParts {
   Destination destination;
 };
 
-enum FaultKind { kNoFault, kKeyLength, kQueryPosition, kKeyPosition, kPage, kValue };
+enum FaultKind { kNoFault, kKeyLength, kQueryPosition, kKeyPosition, kPage, kValue, kStart };
 
 struct Fault {
   atomic_int kind;
@@ -88,8 +90,9 @@ struct Fault {
 
 struct Check {
   Sequences sequences;
+  Indices query_starts;
   int first_batch;
-  long pages, max_position;
+  long pages, max_position, tokens, max_queries;
   device Fault* fault;
   device uchar* refusal;
 };
@@ -100,11 +103,14 @@ struct Codec {
 };
 
 struct Convert {
-  Operand from, to;
+  Operand from, to, centre;
+  Indices places;
   RowRange rows;
   device Fault* fault;
   device uchar* refusal;
-  int runs_per_row, rotates;
+  int runs_per_row;
+  uint overflow_bits;
+  int rotates, width;
   float before[128], after[128];
   Codec from_codec, to_codec;
 };

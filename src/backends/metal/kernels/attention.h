@@ -124,7 +124,9 @@ METAL_FUNC void write_results(constant Attention& call, const thread Group& grou
 METAL_FUNC void attend(constant Attention& call, threadgroup uchar* memory, int index, int wave,
                        int lane) {
   if (is_refused(call.refusal)) return;
-  const Group group = form_group(call, memory, index, wave, lane);
+  const Item item = item_at(call.items, index % call.items.count);
+  if (item.rows <= 0) return;
+  const Group group = form_group(call, memory, index, item, wave, lane);
   Rows queries;
   load_queries(call, group, queries);
   Rows sums;

@@ -20,6 +20,12 @@ METAL_FUNC void check(constant Check& call, int index, int member) {
   const int batch = call.first_batch + index;
   const long far = call.max_position;
   RowIndex at = {batch, 0, 0};
+  constant Indices& starts = call.query_starts;
+  if (starts.data != nullptr && holds(call, kStart, starts, batch, 0, call.tokens, at)) {
+    const long start = load_index(starts, batch);
+    holds(call, kStart, starts, batch + 1, start,
+          least<long>(start + call.max_queries, call.tokens), RowIndex{batch + 1, 0, start});
+  }
   if (!holds(call, kQueryPosition, sequences.query_positions, batch, -far, far, at) ||
       !holds(call, kKeyPosition, sequences.key_positions, batch, -far, far, at) ||
       !holds(call, kKeyLength, sequences.key_lengths, batch, 0, sequences.keys, at) ||

@@ -36,12 +36,12 @@ METAL_FUNC float decoded(constant Convert& call, threadgroup Run& run, RowIndex 
 
 METAL_FUNC float rotated(constant Convert& call, threadgroup Run& run, int member, float value) {
   value = times(value, call.before[member]);
-  for (int gap = 1; gap < kUtilityThreads; gap *= 2) {
+  for (int gap = 1; gap < call.width; gap *= 2) {
     publish(run.others, member, value);
     value = (member & gap) == 0 ? plus(value, run.others[member + gap])
                                 : minus(run.others[member - gap], value);
   }
-  return times(value, 0.08838834764831845F * call.after[member]);  // 1 / sqrt(128)
+  return times(value, call.after[member]);
 }
 
 METAL_FUNC int block_start(int member) {
@@ -159,16 +159,29 @@ METAL_FUNC ushort block_short(const threadgroup uint* codes, Quantized own, int 
   return ushort(pair);
 }
 
+METAL_FUNC void blame(constant Convert& call, RowIndex at, int index, float value) {
+  if (!report(call.fault, call.refusal, kValue, at)) return;
+  call.fault->format = value_format().id;
+  call.fault->index = index;
+  call.fault->found = as_type<uint>(value);
+}
+
 METAL_FUNC void convert(constant Convert& call, threadgroup Run& run, int group, int member) {
   if (call.fault == nullptr && is_refused(call.refusal)) return;
   const Format format = value_format();
   const RowIndex at = row_at(call.rows, group / call.runs_per_row);
   const int index = group % call.runs_per_row * kUtilityThreads + member;
-  const bool exists = index < call.from.size;
   float value = decoded(call, run, at, index, member);
+  if (index < call.centre.size) value -= load_float(kF32, row_of(call.centre, at), index);
   if (call.rotates != 0) value = rotated(call, run, member, value);
+  const bool exists = index < call.to.size;
+  device uchar* row = row_of(call.to, at);
+  if (call.places.data != nullptr)
+    row += load_index(call.places, at.batch * call.rows.tokens + at.token);
   if (is_float(format)) {
-    if (exists) store_float(format.id, row_of(call.to, at), index, value);
+    if (call.fault == nullptr && exists) store_float(format.id, row, index, value);
+    if (call.fault != nullptr && (as_type<uint>(value) & 0x7FFFFFFF) >= call.overflow_bits)
+      blame(call, at, index, value);
     return;
   }
 
@@ -180,13 +193,10 @@ METAL_FUNC void convert(constant Convert& call, threadgroup Run& run, int group,
   if (call.fault == nullptr) {
     const int place = 2 * (member - start);
     if (place >= format.block_bytes) return;
-    store(row_of(call.to, at) + long(index / format.block_values) * format.block_bytes + place,
+    store(row + long(index / format.block_values) * format.block_bytes + place,
           block_short(run.codes + start, own, place));
-  } else if (is_at_fault(run.values + start, own, value) &&
-             report(call.fault, call.refusal, kValue, at)) {
-    call.fault->format = format.id;
-    call.fault->index = index;
-    call.fault->found = as_type<uint>(value);
+  } else if (is_at_fault(run.values + start, own, value)) {
+    blame(call, at, index, value);
   }
 }
 

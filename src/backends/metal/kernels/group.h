@@ -93,15 +93,16 @@ METAL_FUNC void describe_row(constant Attention& call, const thread Group& group
   const int batch = group.item.batch;
   const RowIndex at = row_in(call.items, group.item, row);
   const long keys = entry_or(sequences.key_lengths, batch, sequences.keys);
-  const long position = at.token +
-                        entry_or(sequences.query_positions, batch, keys - call.items.queries) -
+  const Tokens tokens = tokens_of(call.items, batch);
+  const long query = at.token - tokens.first;
+  const long position = query + entry_or(sequences.query_positions, batch, keys - tokens.count) -
                         entry_or(sequences.key_positions, batch, 0);
   threadgroup RowTerms& terms = terms_of(group, row);
   terms.begin = int(clamped<long>(position - call.window_left, 0, keys));
   terms.end = int(clamped<long>(position + call.window_right + 1, 0, keys));
   if (kMaskFormat != 0) {
     terms.mask_offset = offset_of(
-        call.mask, RowIndex{batch % call.mask_batches, int(at.head) % call.mask_heads, at.token});
+        call.mask, RowIndex{batch % call.mask_batches, int(at.head) % call.mask_heads, query});
   }
   if (kHasAlibi != 0) {
     terms.nearest = int(clamped<long>(position, 0, keys));
@@ -165,11 +166,11 @@ METAL_FUNC void survey(constant Attention& call, const thread Group& group) {
 
 // Ends with a barrier.
 METAL_FUNC Group form_group(constant Attention& call, threadgroup uchar* memory, int index,
-                            int wave, int lane) {
+                            Item item, int wave, int lane) {
   Group group = {};
   group.memory = memory;
   group.index = index;
-  group.item = item_at(call.items, index % call.items.count);
+  group.item = item;
   group.member = wave * kLanes + lane;
   group.lane = lane;
   group.row_wave = wave / kDimWaves;

@@ -65,8 +65,9 @@ METAL_FUNC void merge_splits(constant MergeSplits& call, threadgroup MergeNotes&
   constant Items& items = call.items;
   const int number = index / items.item_rows;
   const int row = index % items.item_rows;
+  if (is_refused(call.refusal)) return;
   const Item item = item_at(items, number);
-  if (is_refused(call.refusal) || row >= item.rows) return;
+  if (row >= item.rows) return;
   const int size = call.destination.output.size;
   const SplitRows rows = {slot_row(items, number, row, size),
                           slot_row(items, items.count, 0, size) - items.slots};

@@ -4,17 +4,30 @@ namespace msl {
 
 struct Item {
   int batch, group;
-  int first_row, rows;  // of the group's, where heads run fastest
+  int first_row, rows;  // of the group's, where heads run fastest; a short sequence may have none
 };
+
+// A sequence's tokens of Q.
+struct Tokens {
+  int first, count;
+};
+
+METAL_FUNC Tokens tokens_of(constant Items& items, int batch) {
+  if (items.query_starts.data == nullptr) return {0, items.queries};
+  const int first = int(load_index(items.query_starts, batch));
+  return {first, int(load_index(items.query_starts, batch + 1)) - first};
+}
 
 // Late queries see the most keys, so they go first.
 METAL_FUNC Item item_at(constant Items& items, int in_launch) {
   const long index = items.first + in_launch;
   const long sequence = index / items.groups;
-  const int first_row =
-      (items.items_per_group - 1 - int(sequence / items.batches)) * items.item_rows;
-  return {int(sequence % items.batches), int(index % items.groups), first_row,
-          least<int>(items.item_rows, items.queries * items.group_size - first_row)};
+  const int batch = int(sequence % items.batches);
+  const Tokens tokens = tokens_of(items, batch);
+  const bool is_served = tokens.count >= items.fewest_queries && tokens.count <= items.queries;
+  const int before = (items.items_per_group - 1 - int(sequence / items.batches)) * items.item_rows;
+  return {batch, int(index % items.groups), tokens.first * items.group_size + before,
+          is_served ? least<int>(items.item_rows, tokens.count * items.group_size - before) : 0};
 }
 
 // Spare rows repeat the last one.

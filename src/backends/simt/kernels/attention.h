@@ -30,6 +30,7 @@ class Attention {
     if (is_refused(call.refusal)) return;
     const Place<G> place;
     const Item item(call.items, group_index() % call.items.count);
+    if (item.rows <= 0) return;
     for (int row = thread_index(); row < G::kRows; row += G::kThreads)
       G::terms()[row] = describe_row(call, item, row);
     Tiles<G>::clear();

@@ -17,10 +17,17 @@ struct Check {
       if (indices.data == nullptr) return true;
       const int64_t found = load_index(indices, at);
       if (found >= low && found <= high) return true;
-      report({.kind = kind, .batch = batch, .token = key, .found = found, .limit = high},
+      const int64_t entry = kind == Fault::start ? at : batch;
+      report({.kind = kind, .batch = entry, .token = key, .found = found, .limit = high},
              call.fault, call.refusal);
       return false;
     };
+    if (const Indices& starts = call.query_starts;
+        starts.data != nullptr && holds(Fault::start, starts, batch, 0, call.tokens, 0)) {
+      const int64_t start = load_index(starts, batch);
+      holds(Fault::start, starts, batch + 1, start, least(start + call.max_queries, call.tokens),
+            start);
+    }
     const int64_t far = call.max_position;
     if (!holds(Fault::query_position, sequences.query_positions, batch, -far, far, 0) ||
         !holds(Fault::key_position, sequences.key_positions, batch, -far, far, 0) ||

@@ -17,25 +17,35 @@ class Convert {
     const RowIndex at = row_at(call.rows, group_index() / call.runs_per_row);
     const int first = group_index() % call.runs_per_row * kUtilityThreads;
     const int index = first + thread_index();
-    const bool exists = index < call.from.size;
-    float value =
-        exists ? decode(call.from_codec, call.from.row(at.batch, at.head, at.token), index) : 0;
+    float value = 0;
+    if (index < call.from.size) {
+      value = decode(call.from_codec, call.from.row(at.batch, at.head, at.token), index);
+      if (call.centre.data != nullptr)
+        value -= load_float(KVA_FORMAT_F32, call.centre.row(0, at.head, 0), index);
+    }
     if (call.rotates != 0) value = rotated(call, value);
 
     const Format& format = call.to_codec.format;
+    const bool exists = index < call.to.size;
     std::byte* row = call.to.row(at.batch, at.head, at.token);
+    if (call.places.data != nullptr)
+      row += load_index(call.places, at.batch * call.rows.tokens + at.token);
+    const auto blame = [&]() KVATTN_LAMBDA {
+      report(
+          {Fault::value, format.id, at.batch, at.head, at.token, index, std::bit_cast<Word>(value)},
+          call.fault, call.refusal);
+    };
     if (format.is_float()) {
-      if (exists) store_float(format.id, row, index, value);
+      if (call.fault == nullptr && exists) store_float(format.id, row, index, value);
+      if (call.fault != nullptr && magnitude_bits(value) >= call.overflow_bits) blame();
       return;
     }
     const Quantized own = quantize(call, value);
     if (call.fault == nullptr) {
-      const int count = least(kUtilityThreads, call.from.size - first);
+      const int count = least(kUtilityThreads, call.to.size - first);
       write_blocks(format, own, count, row + format.row_bytes(first));
     } else if (exists && is_at_fault(format, own, value)) {
-      report(
-          {Fault::value, format.id, at.batch, at.head, at.token, index, std::bit_cast<Word>(value)},
-          call.fault, call.refusal);
+      blame();
     }
   }
 
@@ -80,11 +90,11 @@ class Convert {
   static KVATTN_DEVICE float rotated(const Arguments& call, float value) {
     const int i = thread_index();
     value *= call.before[i];
-    for (int distance = 1; distance < kRotationValues; distance *= 2) {
+    for (int distance = 1; distance < call.width; distance *= 2) {
       publish(others(), value);
       value = (i & distance) == 0 ? value + others()[i + distance] : others()[i - distance] - value;
     }
-    return value * (turbo::kInverseRoot * call.after[i]);
+    return value * call.after[i];
   }
 
   // The first value of the greatest magnitude.

@@ -7,9 +7,20 @@
 namespace kvattn::simt {
 namespace {
 
+// A sequence's tokens of Q.
+struct Tokens {
+  int first, count;
+
+  KVATTN_DEVICE Tokens(const Items& items, int batch) : first(0), count(items.queries) {
+    if (items.query_starts.data == nullptr) return;
+    first = wave_uniform(static_cast<int>(load_index(items.query_starts, batch)));
+    count = wave_uniform(static_cast<int>(load_index(items.query_starts, batch + 1))) - first;
+  }
+};
+
 struct Item {
   int batch, group;
-  int first_row, rows;  // of the group's, where heads run fastest
+  int first_row, rows;  // of the group's, where heads run fastest; a short sequence may have none
 
   // Late queries see the most keys, so they go first.
   KVATTN_DEVICE Item(const Items& items, int in_launch) {
@@ -18,8 +29,11 @@ struct Item {
     const auto later = static_cast<int>(sequence / items.batches);
     group = static_cast<int>(index - sequence * items.groups);
     batch = static_cast<int>(sequence - int64_t{later} * items.batches);
-    first_row = (items.items_per_group - 1 - later) * items.item_rows;
-    rows = least(items.item_rows, items.queries * items.group_size - first_row);
+    const Tokens tokens(items, batch);
+    const bool is_served = tokens.count >= items.fewest_queries && tokens.count <= items.queries;
+    const int before = (items.items_per_group - 1 - later) * items.item_rows;
+    first_row = tokens.first * items.group_size + before;
+    rows = is_served ? least(items.item_rows, tokens.count * items.group_size - before) : 0;
   }
 
   // Spare rows repeat the last one.
@@ -47,8 +61,9 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
     return indices.data != nullptr ? load_index(indices, item.batch) : otherwise;
   };
   const int64_t length = entry(sequences.key_lengths, sequences.keys);
-  const int64_t position = at.token +
-                           entry(sequences.query_positions, length - call.items.queries) -
+  const Tokens tokens(call.items, item.batch);
+  const int64_t query = at.token - tokens.first;
+  const int64_t position = query + entry(sequences.query_positions, length - tokens.count) -
                            entry(sequences.key_positions, 0);
   const auto within = [&](int64_t key) KVATTN_LAMBDA {
     return static_cast<int>(clamped<int64_t>(key, 0, length));
@@ -62,7 +77,7 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
   const auto head = static_cast<int>(at.head);
   if (call.mask.data != nullptr) {
     terms.mask_offset =
-        call.mask.offset(item.batch % call.mask_batches, head % call.mask_heads, at.token);
+        call.mask.offset(item.batch % call.mask_batches, head % call.mask_heads, query);
   }
   if (call.alibi_max_bias > 0)
     terms.slope = alibi_slope(call.alibi_max_bias, head, call.items.groups * call.items.group_size);

@@ -67,8 +67,9 @@ struct MergeSplits {
     const Items& items = call.items;
     const int number = group_index() / items.item_rows;
     const int row = group_index() % items.item_rows;
+    if (is_refused(call.refusal)) return;
     const Item item(items, number);
-    if (is_refused(call.refusal) || row >= item.rows) return;
+    if (row >= item.rows) return;
     const auto slot = [&](int split) KVATTN_LAMBDA {
       return slot_row(items, split * items.count + number, row, call.destination.output.size);
     };

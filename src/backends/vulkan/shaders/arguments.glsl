@@ -35,9 +35,11 @@ struct Destination {
 struct Items {
   int64_t first;
   int count;
-  int batches, groups, group_size, queries;
+  int batches, groups, group_size;
+  int fewest_queries, queries;
   int item_rows, items_per_group;
   int splits;
+  Indices query_starts;
   Address slots;
 };
 

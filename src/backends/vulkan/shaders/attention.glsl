@@ -103,8 +103,9 @@ int64_t entry_of(Indices indices, int64_t otherwise) {
 Row describe_row(int row) {
   const RowIndex at = index_of(row);
   const int64_t count = entry_of(call.sequences.key_lengths, call.sequences.keys);
-  const int64_t position = at.token +
-                           entry_of(call.sequences.query_positions, count - call.items.queries) -
+  const ivec2 tokens = tokens_of(call.items, item.batch);
+  const int64_t query = at.token - tokens.x;
+  const int64_t position = query + entry_of(call.sequences.query_positions, count - tokens.y) -
                            entry_of(call.sequences.key_positions, 0);
   const int64_t nearest = clamp(position, 0l, count);
   Row terms = Row(0, int(clamp(position - call.window_left, 0l, count)),
@@ -112,7 +113,7 @@ Row describe_row(int row) {
                   float(abs(position - nearest)), 1, 0, Weight(kHidden, 0));
   if (call.mask.data != 0) {
     terms.mask = row_of(call.mask, RowIndex(item.batch % call.mask_batches,
-                                            int(at.head) % call.mask_heads, at.token));
+                                            int(at.head) % call.mask_heads, query));
   }
   if (call.alibi_max_bias > 0) terms.slope = alibi_slope(int(at.head));
   if (call.logit_offsets.data != 0) terms.offset = load_scalar(call.logit_offsets, at);
@@ -120,10 +121,15 @@ Row describe_row(int row) {
   return terms;
 }
 
+// Returns whether this group has any work.
+bool find_item() {
+  item = item_at(call.items, int(gl_WorkGroupID.x) % call.items.count);
+  return !is_refused(call.refusal, call.items.slots) && item.rows > 0;
+}
+
 // Returns the first and the last-plus-one key that are this group's in this pass. Tiles start at
 // multiples of kKeys.
 ivec2 begin_item() {
-  item = item_at(call.items, int(gl_WorkGroupID.x) % call.items.count);
   if (thread_index() < kRows) rows[thread_index()] = describe_row(thread_index());
   if (key_formatLevelCount + value_formatLevelCount != 0) {
     for (int i = thread_index(); i < 32; i += kThreads) levels[i] = call.levels[i];

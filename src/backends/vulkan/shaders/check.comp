@@ -9,8 +9,9 @@ layout(local_size_x = kUtilityThreads) in;
 
 layout(std430, binding = 0) uniform Arguments {
   Sequences sequences;
+  Indices query_starts;
   int first_batch;
-  int64_t pages, max_position;
+  int64_t pages, max_position, tokens, max_queries;
   Address fault, refusal;
 } call;
 
@@ -20,7 +21,8 @@ bool holds(int kind, Indices indices, int64_t at, int64_t low, int64_t high, int
   if (indices.data == 0) return true;
   const int64_t found = load_index(indices, at);
   if (found >= low && found <= high) return true;
-  report(call.fault, call.refusal, kind, 0, RowIndex(batch, 0, key), 0, found, high);
+  const RowIndex place = RowIndex(kind == kStart ? at : batch, 0, key);
+  report(call.fault, call.refusal, kind, 0, place, 0, found, high);
   return false;
 }
 
@@ -28,6 +30,11 @@ void main() {
   const Sequences sequences = call.sequences;
   const int64_t far = call.max_position;
   batch = call.first_batch + int(gl_WorkGroupID.x);
+  const Indices starts = call.query_starts;
+  if (starts.data != 0 && holds(kStart, starts, batch, 0, call.tokens, 0)) {
+    const int64_t start = load_index(starts, batch);
+    holds(kStart, starts, batch + 1, start, min(start + call.max_queries, call.tokens), start);
+  }
   if (!holds(kQueryPosition, sequences.query_positions, batch, -far, far, 0) ||
       !holds(kKeyPosition, sequences.key_positions, batch, -far, far, 0) ||
       !holds(kKeyLength, sequences.key_lengths, batch, 0, sequences.keys, 0) ||

@@ -17,15 +17,17 @@ struct Codec {
 };
 
 layout(std430, binding = 0) uniform Arguments {
-  Operand from, to;
+  Operand from, to, centre;
+  Indices places;
   RowRange rows;
   Address fault, refusal;
-  int runs_per_row, rotates;
+  int runs_per_row;
+  uint overflow_bits;
+  int rotates, width;
   float signs[2 * kUtilityThreads];  // before, then after
   Codec from_codec, to_codec;
 } call;
 
-const float kInverseRoot = 0.08838834764831845;
 const float kNeverEncodable = 1e7;
 
 shared float values[kUtilityThreads], others[kUtilityThreads];
@@ -76,12 +78,12 @@ void publish(float value) {
 float rotated(float value) {
   const int i = thread_index();
   value = times(value, call.signs[i]);
-  [[dont_unroll]] for (int distance = 1; distance < kUtilityThreads; distance *= 2) {
+  [[dont_unroll]] for (int distance = 1; distance < call.width; distance *= 2) {
     publish(value);
     const uint sign = (i & distance) == 0 ? 0 : 0x80000000u;
     value = plus(others[i ^ distance], uintBitsToFloat(floatBitsToUint(value) ^ sign));
   }
-  return times(value, kInverseRoot * call.signs[kUtilityThreads + i]);
+  return times(value, call.signs[kUtilityThreads + i]);
 }
 
 // ---- Quantizing ----
@@ -213,25 +215,38 @@ void write_blocks(Format format, Quantized own, int count, Address to) {
   store_short(to + bytes_before(format, start) + at, pair);
 }
 
+Address destination_of(RowIndex at) {
+  const bool is_placed = call.places.data != 0;
+  const Indices places = Indices(is_placed ? call.places.data : call.from.data & ~Address(3),
+                                 is_placed ? call.places.width : 4);
+  const int64_t place = load_index(places, is_placed ? at.batch * call.rows.tokens + at.token : 0);
+  return row_of(call.to, at) + Address(is_placed ? place : 0);
+}
+
 void main() {
   if (call.fault == 0 && is_refused(call.refusal, call.from.data)) return;
   const RowIndex at = row_at(call.rows, int(gl_WorkGroupID.x) / call.runs_per_row);
   const int first = int(gl_WorkGroupID.x) % call.runs_per_row * kUtilityThreads;
   const int index = first + thread_index();
-  const bool exists = index < call.from.size;
-  float value = exists ? decode(row_of(call.from, at), index) : 0;
+  float value = index < call.from.size ? decode(row_of(call.from, at), index) : 0;
+  if (index < call.centre.size) value -= load_float(kF32, row_of(call.centre, at), index);
   if (call.rotates != 0) value = rotated(value);
 
   const Format format = call.to_codec.format;
-  const Address row = row_of(call.to, at);
+  const bool exists = index < call.to.size;
+  const Address row = destination_of(at);
+  bool is_faulty = magnitude_bits(value) >= call.overflow_bits;
   if (is_float(format)) {
-    if (exists) store_float(format.id, row, index, value);
-    return;
+    if (call.fault == 0 && exists) store_float(format.id, row, index, value);
+  } else {
+    const Quantized own = quantize(format, value);
+    if (call.fault == 0) {
+      write_blocks(format, own, call.to.size - first, row + bytes_before(format, first));
+    } else {
+      is_faulty = is_at_fault(format, own, value);
+    }
   }
-  const Quantized own = quantize(format, value);
-  if (call.fault == 0) {
-    write_blocks(format, own, call.from.size - first, row + bytes_before(format, first));
-  } else if (exists && is_at_fault(format, own, value)) {
+  if (call.fault != 0 && exists && is_faulty) {
     report(call.fault, call.refusal, kValue, format.id, at, index, int64_t(floatBitsToUint(value)),
            0);
   }

@@ -190,7 +190,7 @@ void write_row(int row, bool is_spoiled) {
 }
 
 void main() {
-  if (is_refused(call.refusal, call.items.slots)) return;
+  if (!find_item()) return;
   const ivec2 span = begin_item();
   const Address key_head = head_of(call.k);
   const Address value_head = head_of(call.v);

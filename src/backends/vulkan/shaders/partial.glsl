@@ -36,17 +36,30 @@ void store_log_sum_exp(Weight whole, Destination to, RowIndex at) {
 
 struct Item {
   int batch, group;
-  int first_row, rows;  // of the group's, where heads run fastest
+  int first_row, rows;  // of the group's, where heads run fastest; a short sequence may have none
 };
+
+// A sequence's first token of Q, and how many it has.
+ivec2 tokens_of(Items items, int batch) {
+  const bool is_ragged = items.query_starts.data != 0;
+  const Indices starts = Indices(is_ragged ? items.query_starts.data : items.slots,
+                                 is_ragged ? items.query_starts.width : 4);
+  const int first = int(load_index(starts, is_ragged ? batch : 0));
+  const int end = int(load_index(starts, is_ragged ? batch + 1 : 0));
+  return is_ragged ? ivec2(first, end - first) : ivec2(0, items.queries);
+}
 
 // Late queries see the most keys, so they go first.
 Item item_at(Items items, int in_launch) {
   const int64_t index = items.first + in_launch;
   const int64_t sequence = index / items.groups;
   const int later = int(sequence / items.batches);
-  const int first_row = (items.items_per_group - 1 - later) * items.item_rows;
-  return Item(int(sequence - int64_t(later) * items.batches), int(index - sequence * items.groups),
-              first_row, min(items.item_rows, items.queries * items.group_size - first_row));
+  const int batch = int(sequence - int64_t(later) * items.batches);
+  const ivec2 tokens = tokens_of(items, batch);
+  const bool is_served = tokens.y >= items.fewest_queries && tokens.y <= items.queries;
+  const int before = (items.items_per_group - 1 - later) * items.item_rows;
+  return Item(batch, int(index - sequence * items.groups), tokens.x * items.group_size + before,
+              is_served ? min(items.item_rows, tokens.y * items.group_size - before) : 0);
 }
 
 // Spare rows repeat the last one.

@@ -196,7 +196,7 @@ void write_results() {
 }
 
 void main() {
-  if (is_refused(call.refusal, call.items.slots)) return;
+  if (!find_item()) return;
   const ivec2 span = begin_item();
   key_head = head_of(call.k);
   value_head = head_of(call.v);

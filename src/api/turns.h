@@ -1,0 +1,33 @@
+// A lock that refuses a thread which already holds it: a callback would wait for itself for ever.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "core/error.h"
+
+namespace kvattn {
+
+class Turns {
+ public:
+  explicit Turns(const char* advice) : advice_(advice) {}
+
+  void lock() {
+    require(holder_ != std::this_thread::get_id(), "this thread is already within a call on this ",
+            advice_);
+    mutex_.lock();
+    holder_ = std::this_thread::get_id();
+  }
+  void unlock() {
+    holder_ = std::thread::id();
+    mutex_.unlock();
+  }
+
+ private:
+  const char* advice_;
+  std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
+};
+
+}  // namespace kvattn

@@ -1,0 +1,238 @@
+#include "cache/attend.h"
+
+#include "core/error.h"
+#include "core/job.h"
+
+namespace kvattn::cache {
+namespace {
+
+// The block table counts distances between pages in these. Every page is aligned to one.
+constexpr int64_t kTableUnit = 16;
+// Rotated queries and outputs need room, so a long prompt goes in steps.
+constexpr int64_t kStepQueries = 1024;
+
+void require_left_to_the_cache(const kva_attention& attention) {
+  const auto absent = [](const char* name, int32_t kind, const kva_buffer& data) {
+    require(kind == 0 && data.handle == nullptr, name,
+            " is given, but the cache supplies it; leave it zeroed");
+  };
+  absent("k", attention.k.format, attention.k.data);
+  absent("v", attention.v.format, attention.v.data);
+  absent("logit_offsets", attention.logit_offsets.format, attention.logit_offsets.data);
+  absent("key_lengths", attention.key_lengths.type, attention.key_lengths.data);
+  absent("key_positions", attention.key_positions.type, attention.key_positions.data);
+  absent("block_table", attention.block_table.type, attention.block_table.data);
+  absent("query_starts", attention.query_starts.type, attention.query_starts.data);
+}
+
+}  // namespace
+
+Attend::Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& attention,
+               Handles handles, int threads)
+    : scratch_(cache.scratch()),
+      threads_(threads),
+      given_{.q = view_of("q", attention.q, handles)},
+      batch_(cache.batch(batch, given_.q)),
+      layer_(batch_.layer) {
+  validate(attention, handles);
+  needs_offsets_ =
+      !layer_.mean.empty() && (given_.softcap != 0 || given_.sinks || given_.log_sum_exp);
+  lay_out_indices();
+  if (handles.required) scratch_.rows.reserve(room_bytes());
+}
+
+// Against stand-ins for K and V that have the sizes which the caller knows.
+void Attend::validate(const kva_attention& attention, Handles handles) {
+  require_left_to_the_cache(attention);
+  kva_attention options = attention;
+  int64_t longest = 0;
+  int64_t most_queries = 0;
+  for (int64_t i = 0; i < batch_.count; ++i) {
+    longest = std::max(longest, batch_.history(i).length);
+    most_queries = std::max(most_queries, batch_.tokens_of(i).size());
+  }
+  if (batch_.starts) options.max_queries = std::max<int64_t>(most_queries, 1);
+  given_.k = {
+      {batch_.count, layer_.heads, longest, layer_.keys.size}, "the cache's K", layer_.keys.format};
+  given_.v = {{batch_.count, layer_.heads, longest, layer_.values.size},
+              "the cache's V",
+              layer_.values.format};
+  given_.output = view_of("output", attention.output, handles);
+  given_.log_sum_exp = optional_view_of("log_sum_exp", attention.log_sum_exp, handles);
+  given_.mask = optional_view_of("mask", attention.mask, handles);
+  given_.sinks = optional_view_of("sinks", attention.sinks, handles);
+  given_.query_positions = optional_view_of("query_positions", attention.query_positions, {});
+  given_.query_starts = batch_.starts;
+  complete(given_, options);
+  if (layer_.window != 0) given_.window_left = std::min(given_.window_left, layer_.window - 1);
+  for (int64_t i = 0; i < batch_.count; ++i) {
+    check_position("query_positions", i, first_position(i));
+    check_ring(i);
+  }
+}
+
+int64_t Attend::first_position(int64_t i) const {
+  return given_.query_positions ? given_.query_positions[i]
+                                : batch_.history(i).length - batch_.tokens_of(i).size();
+}
+
+void Attend::check_ring(int64_t i) const {
+  const int64_t first = batch_.history(i).dropped * kPageTokens;
+  require(
+      first == 0 || batch_.tokens_of(i).empty() || first_position(i) - given_.window_left >= first,
+      "the first query of sequence ", batch_.sequence(i), " is at position ", first_position(i),
+      ", but the ring of layer ", batch_.layer_number, " has dropped the first ", first,
+      " tokens; attend after each append");
+}
+
+// The table leaves out what a ring has dropped. A mask's columns can only be moved all alike.
+int64_t Attend::skipped_pages(int64_t i) const {
+  return given_.mask ? least_dropped_ : batch_.history(i).dropped;
+}
+
+void Attend::lay_out_indices() {
+  for (int64_t i = 0; i < batch_.count; ++i)
+    least_dropped_ = std::min(least_dropped_, batch_.history(i).dropped);
+  int64_t shortest = INT64_MAX;
+  for (int64_t i = 0; i < batch_.count; ++i) {
+    const int64_t length = batch_.history(i).length - skipped_pages(i) * kPageTokens;
+    longest_ = std::max(longest_, length);
+    shortest = std::min(shortest, length);
+  }
+  int64_t total = 0;
+  const auto add = [&](bool is_needed, int64_t count) {
+    const int64_t begin = std::exchange(total, total + (is_needed ? count : 0));
+    return Range{begin, total};
+  };
+  table_ = add(true, batch_.count * ceil_div(longest_, kPageTokens));
+  lengths_ = add(shortest < longest_, batch_.count);
+  positions_ = add(given_.query_positions || step_count() > 1, batch_.count);
+  starts_ = add(static_cast<bool>(batch_.starts), batch_.count + 1);
+  entries_ = scratch_.indices.resize(total);
+}
+
+void Attend::fill_indices(Range tokens) {
+  std::ranges::fill(entries_, 0);
+  for (int64_t i = 0; i < batch_.count; ++i) {
+    const History& history = batch_.history(i);
+    int64_t entry = i * ceil_div(longest_, kPageTokens) + history.dropped - skipped_pages(i);
+    for (const Page* page : history.pages)
+      entries_[entry++] = layer_.pool.distance_to(*page) / kTableUnit;
+    const int64_t skipped = skipped_pages(i) * kPageTokens;
+    if (!lengths_.empty()) entries_[lengths_.begin + i] = history.length - skipped;
+    if (!positions_.empty())
+      entries_[positions_.begin + i] =
+          first_position(i) + tokens.begin - batch_.tokens.begin - skipped;
+    if (!starts_.empty()) entries_[starts_.begin + i + 1] = batch_.starts[i + 1] - tokens.begin;
+  }
+}
+
+int64_t Attend::step_count() const {
+  if (given_.q.batches * batch_.tokens.size() == 0) return 0;
+  const bool is_plain = layer_.keys.is_plain() && layer_.values.is_plain();
+  return is_plain || batch_.starts ? 1 : ceil_div(batch_.tokens.size(), kStepQueries);
+}
+
+Range Attend::step_tokens(int64_t number) const {
+  return step_count() == 1 ? batch_.tokens : piece(number, kStepQueries, batch_.tokens.size());
+}
+
+int64_t Attend::room_bytes() const {
+  const int64_t floats = (layer_.keys.is_plain() ? 0 : layer_.keys.padded) +
+                         (layer_.values.is_plain() ? 0 : layer_.values.padded) +
+                         (needs_offsets_ ? 2 : 0);
+  return checked_product("q", given_.q.batches * given_.q.heads * step_tokens(0).size(),
+                         formats::f32.row_bytes(floats));
+}
+
+// Attention to the mean alone has scale * dot(Q, mean) as its log-sum-exp.
+Problem Attend::offsets_of(const View& q, const View& spare, const View& offsets) const {
+  Problem problem{.q = q, .k = layer_.mean_view(), .output = spare, .log_sum_exp = offsets};
+  problem.k.batches = q.batches;
+  problem.v = problem.k;
+  problem.v.size = 1;
+  complete(problem, {.scale = given_.scale, .precision = KVA_PRECISION_EXACT});
+  return problem;
+}
+
+Attend::Step Attend::step(Range tokens) const {
+  Step step{given_};
+  Problem& main = step.main;
+  for (View* view : {&main.q, &main.output, &main.log_sum_exp}) *view = tokens_of(*view, tokens);
+  if (!batch_.starts) {
+    main.queries = main.max_queries = tokens.size();
+    main.mask = tokens_of(main.mask, tokens);
+  }
+  if (main.mask.data != nullptr)
+    main.mask.data += main.mask.format->row_bytes(least_dropped_ * kPageTokens);
+
+  const View q = main.q;
+  int64_t used = 0;
+  const auto take = [&](const char* name, int64_t size) {
+    View view = scratch_.rows.floats(name, {q.batches, q.heads, q.tokens, size}, used);
+    used += view.rows() * view.row_bytes();
+    if (batch_.starts) view.batch_stride = 0;
+    return view;
+  };
+  if (!layer_.keys.is_plain()) main.q = take("q", layer_.keys.padded);
+  if (!layer_.values.is_plain()) main.output = take("output", layer_.values.padded);
+  if (needs_offsets_) {
+    main.logit_offsets = take("logit_offsets", 1);
+    step.offsets = offsets_of(q, take("output", 1), main.logit_offsets);
+  }
+
+  main.k = layer_.page_view("k", layer_.keys);
+  main.v = layer_.page_view("v", layer_.values);
+  main.k.batch_stride = main.v.batch_stride = kTableUnit;
+  main.keys = longest_;
+  main.pages = layer_.pool.handles();
+  main.has_sound_indices = true;
+  const auto indices = [&](const char* name, Range entries) {
+    return entries.empty() ? IndexView{} : scratch_.indices.view(name, entries);
+  };
+  main.block_table = indices("block_table", table_);
+  main.key_lengths = indices("key_lengths", lengths_);
+  main.query_positions = indices("query_positions", positions_);
+  main.query_starts = indices("query_starts", starts_);
+  return step;
+}
+
+Plan Attend::plan() const {
+  Plan whole{.engine = "none"};
+  // All steps but the last are alike.
+  for (int64_t number = step_count() - 1; number >= 0; number = std::min<int64_t>(number, 1) - 1) {
+    const Step part = step(step_tokens(number));
+    const int64_t bytes = whole.workspace_bytes;
+    whole = Job(scratch_.backend, part.main, threads_).plan();
+    whole.workspace_bytes = std::max(whole.workspace_bytes, bytes);
+    if (!needs_offsets_) continue;
+    whole.workspace_bytes =
+        std::max(whole.workspace_bytes,
+                 Job(scratch_.backend, part.offsets, threads_).plan().workspace_bytes);
+  }
+  return whole;
+}
+
+Outcome Attend::run(const Execution& how) {
+  const Backend& backend = scratch_.backend;
+  const auto is_cancelled = [&](const Problem& problem) {
+    return Job(backend, problem, threads_).run(how) == Outcome::cancelled;
+  };
+  for (int64_t number = 0; number < step_count(); ++number) {
+    const Range tokens = step_tokens(number);
+    fill_indices(tokens);
+    scratch_.indices.upload(how.queue);
+    const auto [main, offsets] = step(tokens);
+    if (!layer_.keys.is_plain())
+      backend.convert(tokens_of(given_.q, tokens), main.q, {.rotation = layer_.keys.rotation},
+                      how.queue);
+    if ((needs_offsets_ && is_cancelled(offsets)) || is_cancelled(main)) return Outcome::cancelled;
+    if (layer_.values.is_plain()) continue;
+    backend.convert(main.output, tokens_of(given_.output, tokens),
+                    {.rotation = layer_.values.rotation, .direction = Direction::inverse},
+                    how.queue);
+  }
+  return Outcome::finished;
+}
+
+}  // namespace kvattn::cache

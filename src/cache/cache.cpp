@@ -1,0 +1,148 @@
+#include "cache/cache.h"
+
+#include "core/error.h"
+
+namespace kvattn::cache {
+namespace {
+
+constexpr int64_t kMaxSequences = 1 << 20;
+constexpr int64_t kMaxLength = int64_t{1} << 40;
+
+int64_t checked_sequences(const char* name, int64_t count) {
+  require(count >= 1 && count <= kMaxSequences, name, " is ", count, "; a cache has from 1 to ",
+          kMaxSequences, " sequences");
+  return count;
+}
+
+}  // namespace
+
+Cache::Cache(const Backend& backend, const kva_cache_options& options)
+    : sequences_(checked_sequences("sequences", options.sequences == 0 ? 1 : options.sequences)),
+      capacity_(options.capacity == 0 ? kMaxLength : std::min(options.capacity, kMaxLength)),
+      scratch_(backend) {
+  require(capacity_ > 0, "capacity is ", capacity_, "; it must be at least 1, or 0 for no limit");
+}
+
+Layer& Cache::layer_at(int64_t number) {
+  require(number >= 0 && number < std::ssize(layers_), "layer is ", number, ", but the cache has ",
+          layers_.size(), " layers");
+  return layers_[number];
+}
+
+void Cache::check_sequence(const char* name, int64_t sequence) const {
+  require(sequence >= 0 && sequence < sequences_, name, " names sequence ", sequence,
+          ", but the cache has ", sequences_);
+}
+
+void Cache::add_layer(const kva_cache_layer& description) {
+  layers_.emplace_back(scratch_.backend.device(), description, sequences_);
+}
+
+void Cache::reserve(int64_t length) {
+  require(length >= 0 && length <= capacity_, "length is ", length,
+          "; it must be from 0 to the capacity, ", capacity_);
+  const auto pages_of = [&](const Layer& layer) { return sequences_ * layer.pages_for(length); };
+  std::vector<int64_t> before;
+  try {
+    for (Layer& layer : layers_) {
+      checked_product("the reservation", pages_of(layer), layer.pool.page_bytes());
+      before.push_back(layer.pool.size());
+      layer.pool.grow(pages_of(layer), INT64_MAX);
+    }
+  } catch (...) {
+    for (size_t i = 0; i < before.size(); ++i) layers_[i].pool.shrink(before[i]);
+    throw;
+  }
+  for (Layer& layer : layers_) layer.reserved_pages = pages_of(layer);
+}
+
+kva_cache_info Cache::describe() const {
+  kva_cache_info info{.layers = std::ssize(layers_),
+                      .sequences = sequences_,
+                      .page_tokens = kPageTokens,
+                      .allocated_bytes = scratch_.rows.bytes() + scratch_.indices.device_bytes()};
+  for (const Layer& layer : layers_) {
+    info.token_bytes += layer.token_bytes();
+    info.used_bytes += layer.pool.used() * layer.pool.page_bytes();
+    info.allocated_bytes += layer.pool.size() * layer.pool.page_bytes() + layer.device_mean.bytes();
+  }
+  return info;
+}
+
+int64_t Cache::length(int64_t layer, int64_t sequence) {
+  check_sequence("the call", sequence);
+  return layer_at(layer).histories[sequence].length;
+}
+
+void Cache::truncate(int64_t sequence, int64_t length) {
+  if (sequence != KVA_ALL_SEQUENCES) check_sequence("the call", sequence);
+  require(length >= 0, "length is ", length, ", which is negative");
+  const Range chosen =
+      sequence == KVA_ALL_SEQUENCES ? Range{0, sequences_} : Range{sequence, sequence + 1};
+  for (int64_t number = 0; const Layer& layer : layers_) {
+    for (int64_t i = chosen.begin; length > 0 && i < chosen.end; ++i) {
+      const int64_t first = layer.histories[i].dropped * kPageTokens;
+      require(layer.window_start(length) >= first, "length is ", length, ", but the ring of layer ",
+              number, " has dropped the first ", first, " tokens of sequence ", i,
+              "; it can go back to ", first + layer.window - 1, ", or to 0");
+    }
+    ++number;
+  }
+  for (Layer& layer : layers_) {
+    for (int64_t i = chosen.begin; i < chosen.end; ++i) layer.truncate(layer.histories[i], length);
+  }
+}
+
+void Cache::copy(int64_t from, int64_t to) {
+  check_sequence("from", from);
+  check_sequence("to", to);
+  std::vector<History> copies;
+  for (const Layer& layer : layers_) copies.push_back(layer.histories[from]);
+  for (size_t i = 0; i < copies.size(); ++i)
+    layers_[i].replace(layers_[i].histories[to], std::move(copies[i]));
+}
+
+void Cache::reorder(const IndexView& sources) {
+  const int64_t count = checked_sequences("the count of sources", sources.count);
+  std::vector<std::vector<History>> all(layers_.size(), std::vector<History>(count));
+  for (int64_t i = 0; i < count; ++i) {
+    if (sources[i] == -1) continue;
+    check_sequence("sources", sources[i]);
+    for (size_t number = 0; number < all.size(); ++number)
+      all[number][i] = layers_[number].histories[sources[i]];
+  }
+  for (size_t number = 0; number < all.size(); ++number) {
+    Layer& layer = layers_[number];
+    for (const History& history : all[number]) {
+      for (Page* page : history.pages) ++page->owners;
+    }
+    for (History& history : layer.histories) layer.truncate(history, 0);
+    layer.histories = std::move(all[number]);
+  }
+  sequences_ = count;
+}
+
+Batch Cache::batch(const kva_cache_batch& given, const View& rows) {
+  Batch batch{given.layer,
+              layer_at(given.layer),
+              optional_view_of("sequences", given.sequences, {}),
+              optional_view_of("starts", given.starts, {}),
+              rows.batches,
+              {0, rows.tokens}};
+  if (batch.starts) {
+    batch.count = count_ragged_sequences(batch.starts, rows);
+    check_starts(batch.starts, rows.tokens, rows.tokens);
+    batch.tokens = {batch.starts[0], batch.starts[batch.count]};
+  }
+  if (!batch.sequences) {
+    require(batch.count <= sequences_, rows.name, " has ", batch.count,
+            " sequences, but the cache has ", sequences_);
+    return batch;
+  }
+  require(batch.sequences.count == batch.count, "sequences has ", batch.sequences.count,
+          " entries, but ", rows.name, " has ", batch.count, " sequences");
+  for (int64_t i = 0; i < batch.count; ++i) check_sequence("sequences", batch.sequences[i]);
+  return batch;
+}
+
+}  // namespace kvattn::cache

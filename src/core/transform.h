@@ -1,0 +1,44 @@
+// What happens to a row between its decoding and its encoding.
+#pragma once
+
+#include "core/view.h"
+#include "formats/rotation.h"
+
+namespace kvattn {
+
+// In this order: subtract the centre, pad with zeros, rotate, cut. The two sizes may differ only
+// within a row's last run of 128 values.
+struct Transform {
+  View centre;       // optional: a row of f32 for each head, and no other stride
+  int rotation = 0;  // how many values are rotated together: 32, 64, 128, or 0 for no rotation
+  Direction direction = Direction::forward;
+
+  // To some of a row's values, which start at a multiple of 128. Those from `given` on are padding.
+  void apply(int64_t head, Range columns, int64_t given, float* values) const;
+};
+
+// Rows on their way to scattered cells.
+struct Storing {
+  View values;
+  Transform transform;
+  View cells;        // has no stride for the batch or the token
+  IndexView places;  // for each [batch][token] of `values`, an offset in bytes into `cells`
+
+  [[nodiscard]] std::byte* cell(const RowIndex& at) const {
+    return cells.row(at) + places[at.batch * values.tokens + at.token];
+  }
+};
+
+// Orders values by magnitude, with NaN on top.
+constexpr uint32_t magnitude_rank(float value) { return std::bit_cast<uint32_t>(value) << 1; }
+
+// The bits of the least f32 magnitude that is not finite once it is rounded to a float format.
+constexpr uint32_t overflow_bits(const Format& format) {
+  if (format.encoding == Encoding::f16) return 0x477FF000;  // 65,520
+  return format.encoding == Encoding::bf16 ? 0x7F7F8000 : 0x7F800000;
+}
+
+// Whether whole blocks stay finite in a format, be it a float or a block format.
+bool stays_finite(const Format& format, const float* values, int64_t count);
+
+}  // namespace kvattn

@@ -1,0 +1,438 @@
+// The KV cache, against plain attention over what was appended to it.
+#include <random>
+
+#include "support.h"
+
+namespace kvattn::testing {
+namespace {
+
+KVATTN_TEST_SUITE(Cache, kCpu | kGpus);
+// What is the host's doing, and so the same on every backend.
+KVATTN_TEST_SUITE(CacheOnHost, kReference);
+
+constexpr uint32_t kPlain = KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN;
+constexpr int64_t kHeads = 2;
+constexpr int64_t kQueryHeads = 4;
+
+using Numbers = std::vector<int64_t>;
+
+kva_indices indices_of(const Numbers& numbers) {
+  return numbers.empty() ? kva_indices{} : kva::indices(numbers.data(), std::ssize(numbers));
+}
+
+// Which sequences a call is about, and how many tokens each has in it.
+struct Selection {
+  Numbers sequences, starts;
+  int64_t tokens = 0;
+
+  static Selection even(Numbers sequences, int64_t tokens) {
+    return {std::move(sequences), {}, tokens};
+  }
+  static Selection ragged(Numbers sequences, Numbers starts) {
+    const int64_t tokens = starts.back() + 1;
+    return {std::move(sequences), std::move(starts), tokens};
+  }
+
+  [[nodiscard]] int64_t batches() const { return starts.empty() ? std::ssize(sequences) : 1; }
+  [[nodiscard]] kva_cache_batch batch() const {
+    return {sizeof(kva_cache_batch), 0, indices_of(sequences), indices_of(starts)};
+  }
+  [[nodiscard]] kva_tensor part(kva_tensor tensor, int64_t i) const {
+    if (!starts.empty()) return token_range(tensor, starts[i], starts[i + 1] - starts[i]);
+    tensor.data.offset += offset_of(tensor, {.batch = i});
+    tensor.batches = 1;
+    return tensor;
+  }
+};
+
+// A cache of one layer, beside a plain record of what it should hold.
+class Subject {
+ public:
+  struct Record {
+    std::vector<float> keys, values;  // [token][head][size]
+  };
+
+  Subject(const kva::Context& given, kva_cache_layer description, int64_t sequences = 1,
+          int64_t capacity = 0)
+      : context(given),
+        layer(description),
+        cache(given, {sizeof(kva_cache_options), sequences, capacity}),
+        records(sequences) {
+    layer.struct_size = sizeof layer;
+    layer.heads = kHeads;
+    cache.add_layer(layer);
+  }
+
+  Array random(const Selection& chosen, int64_t heads, int64_t size,
+               const Generator& add = nullptr) {
+    Array array(KVA_FORMAT_F32, {chosen.batches(), heads, chosen.tokens, size}, KVA_HEAD_MAJOR);
+    fill(array.tensor(), [&](const Index& at) { return normal_(engine_) + (add ? add(at) : 0); });
+    return array;
+  }
+
+  void append(const Selection& chosen, const Generator& key_bias = nullptr,
+              const Generator& value_bias = nullptr) {
+    const Array keys = random(chosen, kHeads, layer.key_size, key_bias);
+    const Array values = random(chosen, kHeads, layer.value_size, value_bias);
+    DeviceCopies copies(context);
+    cache.append(chosen.batch(), copies.of(keys.tensor()), copies.of(values.tensor()));
+    for (size_t i = 0; i < chosen.sequences.size(); ++i) {
+      note(chosen.part(keys.tensor(), i), records[chosen.sequences[i]].keys);
+      note(chosen.part(values.tensor(), i), records[chosen.sequences[i]].values);
+    }
+  }
+
+  void truncate(int64_t sequence, int64_t length) {
+    cache.truncate(sequence, length);
+    records[sequence].keys.resize(length * kHeads * layer.key_size);
+    records[sequence].values.resize(length * kHeads * layer.value_size);
+  }
+
+  // The greatest errors of any sequence. `options` has no operands but a mask and sinks.
+  Errors errors(const Selection& chosen, kva_attention options = {},
+                bool wants_log_sum_exp = false) {
+    const Array q = random(chosen, kQueryHeads, layer.key_size);
+    const Array output(KVA_FORMAT_F32,
+                       {chosen.batches(), kQueryHeads, chosen.tokens, layer.value_size});
+    const Array log_sum_exp(KVA_FORMAT_F32, {chosen.batches(), kQueryHeads, chosen.tokens, 1});
+    options.struct_size = sizeof options;
+    options.scale = kva_usual_scale(layer.key_size);
+    options.window = KVA_WINDOW_CAUSAL;
+    options.q = q.tensor();
+    options.output = output.tensor();
+    if (wants_log_sum_exp) options.log_sum_exp = log_sum_exp.tensor();
+    DeviceCopies copies(context);
+    kva_attention call = copies.of(options);
+    call.query_positions = options.query_positions;
+    cache.attend(chosen.batch(), call);
+    copies.fetch(options.output);
+    copies.fetch(options.log_sum_exp);
+
+    Errors worst;
+    for (size_t i = 0; i < chosen.sequences.size(); ++i) {
+      const Answer expected = expect(options, chosen, i);
+      const Errors own =
+          compare({values_of(chosen.part(output.tensor(), i)),
+                   wants_log_sum_exp ? values_of(chosen.part(log_sum_exp.tensor(), i))
+                                     : expected.log_sum_exp,
+                   expected.size},
+                  expected);
+      worst = {std::max(worst.mean, own.mean), std::max(worst.worst, own.worst),
+               std::max(worst.log_sum_exp, own.log_sum_exp)};
+    }
+    return worst;
+  }
+
+  const kva::Context& context;
+  kva_cache_layer layer;
+  kva::Cache cache;
+  std::vector<Record> records;
+
+ private:
+  static void note(const kva_tensor& rows, std::vector<float>& record) {
+    const size_t before = record.size();
+    record.resize(before + rows.tokens * rows.heads * rows.size);
+    reference().decode(rows, kva::tensor(record.data() + before, KVA_FORMAT_F32, shape_of(rows)));
+  }
+
+  Answer expect(kva_attention plain, const Selection& chosen, int64_t i) const {
+    const Record& record = records[chosen.sequences[i]];
+    const int64_t length = std::ssize(record.keys) / kHeads / layer.key_size;
+    plain.q = chosen.part(plain.q, i);
+    plain.k = kva::tensor(record.keys.data(), KVA_FORMAT_F32, {1, kHeads, length, layer.key_size});
+    plain.v =
+        kva::tensor(record.values.data(), KVA_FORMAT_F32, {1, kHeads, length, layer.value_size});
+    if (plain.query_positions.count != 0)
+      plain.query_positions = {
+          {.handle = plain.query_positions.data.handle, .offset = 8 * i}, KVA_INDEX_I64, 1};
+    if (layer.window != 0) {
+      plain.window = KVA_WINDOW_SLIDING;
+      plain.window_left = layer.window - 1;
+    }
+    return solve(reference(), plain);
+  }
+
+  std::mt19937 engine_;
+  std::normal_distribution<float> normal_;
+};
+
+kva_cache_layer layer_of(kva_format format, int64_t size = 32, uint32_t flags = 0,
+                         int64_t window = 0) {
+  return {.key_size = size,
+          .value_size = size,
+          .key_format = format,
+          .value_format = format,
+          .window = window,
+          .flags = flags};
+}
+
+Selection one(int64_t tokens) { return Selection::even({0}, tokens); }
+
+// For a cache in f32, where any wrong key shows.
+void expect_exact(Subject& subject, const Selection& chosen, kva_attention options = {}) {
+  options.precision = KVA_PRECISION_EXACT;
+  EXPECT_LE(subject.errors(chosen, options, true).share_of(1e-10), 1);
+}
+
+// Twice the error that a format adds to normal data as K and as V; see docs/formats.md.
+double bound_for(kva_format format) {
+  const kva_format_info info = kva::describe(format);
+  const double bits = 8.0 * info.block_bytes / info.block_values;
+  return bits > 8 ? 1.5e-4 : bits > 5 ? 8e-3 : bits > 4 ? 7e-2 : bits > 3 ? 0.14 : 0.45;
+}
+
+TEST_P(Cache, TakesPlainRowsOfAnySizeInEveryFormat) {
+  const Numbers sizes{64, 80, 128, 136, 24};
+  for (const kva_format format : kva::formats()) {
+    if (!takes_next_case()) continue;
+    kva_cache_layer layer = layer_of(format, sizes[format % 5], format % 3 == 2 ? kPlain : 0);
+    layer.value_size = sizes[(format + 1) % 5];
+    Subject subject(context(), layer);
+    subject.append(one(120));
+    subject.append(one(11));
+    EXPECT_LE(subject.errors(one(3)).mean, bound_for(format)) << kva::describe(format).name;
+  }
+}
+
+TEST_P(Cache, ServesSequencesOfDifferentLengthsInOneCall) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32), 4);
+  subject.append(Selection::even({3, 1}, 127));
+  const Selection mixed = Selection::ragged({1, 0, 2, 3}, {1, 2, 22, 22, 25});
+  subject.append(mixed);
+  expect_exact(subject, mixed);
+  expect_exact(subject, Selection::even({3, 2, 0, 3}, 1));
+  EXPECT_EQ(subject.cache.length(0, 3), 130);
+  EXPECT_EQ(subject.cache.length(0, 2), 0);
+
+  const Numbers positions{40, -2};
+  expect_exact(subject, Selection::even({1, 0}, 4), {.query_positions = indices_of(positions)});
+}
+
+TEST_P(Cache, CopiesSharePagesUntilTheyAreWritten) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32), 3);
+  subject.append(one(150));
+  const int64_t page_bytes = subject.cache.info().token_bytes * subject.cache.info().page_tokens;
+  subject.cache.copy(0, 2);
+  subject.records[2] = subject.records[0];
+  EXPECT_EQ(subject.cache.info().used_bytes, 2 * page_bytes);
+
+  subject.truncate(2, 140);
+  subject.append(Selection::even({2}, 5));
+  EXPECT_EQ(subject.cache.info().used_bytes, 3 * page_bytes);
+  expect_exact(subject, Selection::even({0, 2}, 1));
+
+  subject.cache.reorder(indices_of({2, 2, -1, 0}));
+  subject.records = {subject.records[2], subject.records[2], {}, subject.records[0]};
+  subject.truncate(3, 100);
+  subject.append(Selection::even({0, 1, 2, 3}, 2));
+  expect_exact(subject, Selection::even({0, 1, 2, 3}, 1));
+  subject.cache.truncate(KVA_ALL_SEQUENCES, 0);
+  EXPECT_EQ(subject.cache.info().used_bytes, 0);
+}
+
+TEST_P(Cache, ARingKeepsItsWindowAndGivesBackTheRest) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32, 32, 0, 50), 2);
+  subject.append(one(1200));
+  const int64_t filled = subject.cache.info().allocated_bytes;
+  subject.append(Selection::even({1}, 400));
+  subject.append(Selection::even({0, 1}, 3));
+  EXPECT_LE(subject.cache.info().used_bytes, 6 * 128 * subject.cache.info().token_bytes);
+  expect_exact(subject, Selection::even({0, 1}, 3));
+
+  const Array mask(KVA_FORMAT_F32, {.tokens = 3, .size = 1203});
+  fill(mask.tensor(),
+       [](const Index& at) { return (at.i + at.token) % 3 == 0 ? -INFINITY : 0.001F * at.i; });
+  expect_exact(subject, Selection::even({0, 1}, 3), {.mask = mask.tensor()});
+
+  subject.truncate(0, 1200 - 128);
+  subject.append(one(1));
+  expect_exact(subject, one(1));
+  expect_refusal([&] { subject.cache.truncate(0, 500); }, "it can go back to 945, or to 0");
+  expect_refusal([&] { subject.errors(one(300)); }, "has dropped the first 896 tokens");
+  subject.truncate(1, 0);
+  subject.append(one(1));
+  EXPECT_LT(subject.cache.info().allocated_bytes - 300 * 1024, filled);
+}
+
+// Three channels of every key are far from zero, as in many real models.
+float large_bias(const Index& at) { return at.i % 11 == 0 ? 20.0F + at.head : 0; }
+
+TEST_P(Cache, TheKeyMeanLeavesCapsSinksAndLogSumExpsAsTheyWere) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q8_0));
+  subject.append(one(140), large_bias);
+  const Array sinks(KVA_FORMAT_F32, {.heads = kQueryHeads});
+  fill_with(sinks.tensor(), 4);
+  const double bound = bound_for(KVA_FORMAT_Q8_0);
+  EXPECT_LE(subject.errors(one(3)).mean, bound);
+  EXPECT_LE(subject.errors(one(3), {.softcap = 5}).mean, bound);
+  EXPECT_LE(subject.errors(one(3), {.sinks = sinks.tensor()}).mean, bound);
+  EXPECT_LE(subject.errors(Selection::ragged({0, 0}, {1, 2, 4}), {}, true).log_sum_exp, 2e-3);
+}
+
+TEST_P(Cache, ABadValueIsRefusedWithItsPlaceAndChangesNothing) {
+  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q4_0}) {
+    Subject subject(context(), layer_of(format, 64), 2);
+    subject.append(one(126));
+    subject.cache.copy(0, 1);
+    subject.records[1] = subject.records[0];
+    const int64_t used = subject.cache.info().used_bytes;
+    for (const auto& [value, text] :
+         {std::pair(NAN, "nan"), {-INFINITY, "-inf"}, {9e6F, "9e+06"}}) {
+      const Generator fault = [bad = value](const Index& at) {
+        return at.batch == 1 && at.head == 1 && at.token == 3 && at.i == 41 ? bad : 0;
+      };
+      const std::string place =
+          std::string(" holds ") + text +
+          " at batch 1, head 1, token 3, index 41 (position 129 of sequence 0 in layer 0)";
+      expect_refusal([&] { subject.append(Selection::even({1, 0}, 5), fault); }, "keys" + place);
+      expect_refusal(
+          [&] {
+            subject.append(Selection::even({1, 0}, 5), nullptr, fault);
+          },
+          "values" + place);
+    }
+    context().synchronize();  // has nothing left to report
+    EXPECT_EQ(subject.cache.info().used_bytes, used);
+    EXPECT_EQ(subject.cache.length(0, 1), 126);
+    subject.append(Selection::even({1, 0}, 1));
+    EXPECT_LE(subject.errors(Selection::even({0, 1}, 3)).mean, bound_for(format));
+  }
+}
+
+TEST_P(CacheOnHost, RotationAndTheKeyMeanEachRescueBiasedKeys) {
+  const auto error_with = [&](uint32_t flags) {
+    Subject subject(context(), layer_of(KVA_FORMAT_Q4_0, 64, flags));
+    subject.append(one(200), [](const Index& at) { return at.i % 32 == 7 ? 12.0F : 0; });
+    return subject.errors(one(30)).mean;
+  };
+  const double plain = error_with(kPlain);
+  EXPECT_LT(error_with(KVA_CACHE_NO_KEY_MEAN), plain / 2);
+  EXPECT_LT(error_with(KVA_CACHE_NO_ROTATION), plain / 4);
+  EXPECT_LT(error_with(0), plain / 4);
+}
+
+TEST_P(CacheOnHost, AChannelThatTurnsIsNotCentred) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q8_0));
+  subject.append(one(64), [](const Index& at) {
+    return at.i != 0 ? 0 : at.token < 32 ? 400.0F : -100.0F;
+  });
+  subject.cache.reorder(indices_of({0, -1}));
+  subject.records.emplace_back();
+  subject.append(Selection::even({1}, 100));
+  EXPECT_LE(subject.errors(Selection::even({1}, 9)).mean, bound_for(KVA_FORMAT_Q8_0));
+}
+
+TEST_P(CacheOnHost, ALongPromptGoesInStepsOfTheSameRoom) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q8_0, 8, 0, 40));
+  subject.append(one(2100), large_bias);
+  const Array mask(KVA_FORMAT_F16, {.tokens = 2100, .size = 2100});
+  fill(mask.tensor(), [](const Index& at) { return (at.i + at.token) % 5 == 1 ? -INFINITY : 0; });
+  subject.errors(one(1024), {}, true);
+  const int64_t allocated = subject.cache.info().allocated_bytes;
+  EXPECT_LE(subject.errors(one(2100), {.mask = mask.tensor()}, true).mean,
+            bound_for(KVA_FORMAT_Q8_0));
+  EXPECT_EQ(subject.cache.info().allocated_bytes, allocated);
+}
+
+TEST_P(CacheOnHost, AnyRunOfOperationsKeepsWhatWasAppended) {
+  for (const int64_t window : {0, 70}) {
+    Subject subject(context(), layer_of(KVA_FORMAT_F32, 2, 0, window), 3);
+    std::mt19937 engine(window);
+    for (int turn = 0; turn < 300; ++turn) {
+      const auto a = static_cast<int64_t>(engine() % 3);
+      const int64_t b = (a + 1 + engine() % 2) % 3;
+      const Selection chosen = Selection::even({a, b}, 1 + engine() % (turn % 4 == 0 ? 200 : 3));
+      subject.append(chosen);
+      expect_exact(subject, Selection::even({b, a}, 1));
+      if (engine() % 3 == 0)
+        subject.truncate(
+            a, std::max<int64_t>(subject.cache.length(0, a) - engine() % chosen.tokens, 0));
+      if (engine() % 5 != 0) continue;
+      subject.cache.copy(a, b);
+      subject.records[b] = subject.records[a];
+    }
+    subject.cache.truncate(KVA_ALL_SEQUENCES, 0);
+    EXPECT_EQ(subject.cache.info().used_bytes, 0);
+  }
+}
+
+TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F16, 80), 2, 300);
+  subject.cache.add_layer({sizeof(kva_cache_layer), 3, 80, 64, KVA_FORMAT_Q4_0, KVA_FORMAT_TURBO3});
+  constexpr int64_t kFirst = 2 * (160 + 160);
+  constexpr int64_t kBoth = kFirst + 3 * (3 * 18 + 50);
+  EXPECT_EQ(subject.cache.info().token_bytes, kBoth);
+  EXPECT_EQ(subject.cache.info().allocated_bytes, 0);
+  subject.append(one(100));
+  expect_refusal([&] { subject.append(one(100), [](const Index&) { return NAN; }); }, "holds nan");
+  EXPECT_EQ(subject.cache.info().used_bytes, 128 * kFirst);
+
+  subject.cache.reserve(300);
+  const int64_t reserved = subject.cache.info().allocated_bytes;
+  const int64_t scratch = 100 * 2 * 80 * 4;  // for explaining the refusal
+  EXPECT_EQ(reserved, 2 * 384 * kBoth + scratch);
+  subject.append(Selection::even({0, 1}, 199));
+  expect_refusal(
+      [&] {
+        subject.append(Selection::even({1, 0}, 2));
+      },
+      "sequence 0 of layer 0 is at position 299, so 2 more tokens would pass the capacity of 300",
+      KVA_CACHE_FULL);
+  EXPECT_EQ(subject.cache.length(0, 1), 199);
+  EXPECT_EQ(subject.cache.info().allocated_bytes, reserved);
+}
+
+TEST_P(CacheOnHost, NamesItsKernelAndRefusesBadArguments) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q5_0), 2);
+  const kva::Cache& cache = subject.cache;
+  const Array q = subject.random(one(1), kQueryHeads, 32);
+  const Array output = subject.random(one(1), kQueryHeads, 32);
+  const kva_attention sound = kva::attention(q.tensor(), {}, {}, output.tensor());
+  EXPECT_THAT(cache.plan(kva::in_layer(0), sound).kernel, HasSubstr("K=q5_0"));
+  cache.attend(kva::in_layer(0), sound);
+  EXPECT_THAT(values_of(output.tensor()), Each(0));
+
+  kva_attention with_keys = sound;
+  with_keys.k = q.tensor();
+  const Array narrow = subject.random(one(1), kQueryHeads, 16);
+  for (const auto& [call, message] : std::vector<std::pair<std::function<void()>, std::string>>{
+           {[&] { cache.attend(kva::in_layer(1), sound); }, "layer is 1, but the cache has 1"},
+           {[&] { cache.attend(kva::in_layer(0), with_keys); }, "k is given, but the cache"},
+           {[&] {
+              cache.attend(kva::in_layer(0),
+                           kva::attention(narrow.tensor(), {}, {}, output.tensor()));
+            },
+            "has head size 32, but q has 16"},
+           {[&] { cache.append(kva::in_layer(0), q.tensor(), q.tensor()); }, "keys has shape"},
+           {[&] {
+              subject.append(Selection::even({1, 1}, 1));
+            },
+            "sequences names 1 twice"},
+           {[&] { subject.append(Selection::even({2}, 1)); },
+            "names sequence 2, but the cache has 2"},
+           {[&] {
+              subject.append(Selection::ragged({0, 1}, {0, 3, 2}));
+            },
+            "starts[2] is 2"},
+           {[&] { cache.truncate(0, -1); }, "length is -1"},
+           {[&] { cache.copy(0, 2); }, "to names sequence 2"},
+           {[&] {
+              cache.reorder(indices_of({0, -2}));
+            },
+            "sources names sequence -2"},
+           {[&] {
+              cache.add_layer({sizeof(kva_cache_layer), 1, 32, 0, 1, 1});
+            },
+            "value_size is 0"},
+           {[&] {
+              kva::Cache(context(), {sizeof(kva_cache_options), -1});
+            },
+            "sequences is -1"}}) {
+    expect_refusal(call, message);
+  }
+  EXPECT_EQ(cache.info().layers, 1);
+  EXPECT_EQ(cache.info().sequences, 2);
+}
+
+}  // namespace
+}  // namespace kvattn::testing
