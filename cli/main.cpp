@@ -57,6 +57,10 @@ int parse_and_run(int argc, char** argv) {
       "Also take attention on CUDA, ROCm and Metal devices");
   run_command->footer("Example: kvattn run -- llama-server -m model.gguf -ctk q8_0 -ctv q4_0");
 
+  CLI::App* advise_command =
+      app.add_subcommand("advise", "Measure which cache formats a Hugging Face model can take");
+  advise_command->prefix_command()->set_help_flag();
+
   BenchOptions options;
   add_bench_options(*bench_command, options);
   for (CLI::App* command : {bench_command, check_command}) {
@@ -87,6 +91,11 @@ int parse_and_run(int argc, char** argv) {
   if (check_command->parsed())
     return check(options.backend, options.device, options.threads, options.json);
   if (run_command->parsed()) return run({}, false);
+  if (advise_command->parsed()) {
+    throw std::runtime_error(
+        "advise is in the Python package's kvattn command; in the source directory, run: "
+        "pip install '.[advise]'");
+  }
   fmt::print(stderr, "{}", app.help());
   return 2;
 }

@@ -1,10 +1,13 @@
 # What differs between Linux and macOS in the build.
 
-# The suffix of the sources that each has its own version of.
+# The suffix of the sources that each has its own version of, and how a library path names the
+# directory of the file that holds it.
 if(APPLE)
   set(KVATTN_SYSTEM macos)
+  set(KVATTN_ORIGIN @loader_path)
 else()
   set(KVATTN_SYSTEM linux)
+  set(KVATTN_ORIGIN $ORIGIN)
 endif()
 
 # Exports only the C symbols that match the patterns.

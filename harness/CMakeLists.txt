@@ -2,12 +2,15 @@
 if(CMAKE_CROSSCOMPILING)
   add_library(fmt::fmt INTERFACE IMPORTED)  # from the build machine's headers
   target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+  set(fmt fmt::fmt)
 else()
   find_package(fmt REQUIRED)
+  # A wheel goes to machines that lack the library.
+  set(fmt $<IF:$<BOOL:${SKBUILD}>,fmt::fmt-header-only,fmt::fmt>)
 endif()
 
 add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp
                                   on_device.cpp workload.cpp)
 target_include_directories(kvattn_harness PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kvattn_harness PUBLIC kvattn_headers fmt::fmt PRIVATE kvattn_threading)
+target_link_libraries(kvattn_harness PUBLIC kvattn_headers ${fmt} PRIVATE kvattn_threading)
 set_source_files_properties(ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

@@ -233,7 +233,6 @@ TEST_P(Cache, CopiesSharePagesUntilTheyAreWritten) {
 TEST_P(Cache, ARingKeepsItsWindowAndGivesBackTheRest) {
   Subject subject(context(), layer_of(KVA_FORMAT_F32, 32, 0, 50), 2);
   subject.append(one(1200));
-  const int64_t filled = subject.cache.info().allocated_bytes;
   subject.append(Selection::even({1}, 400));
   subject.append(Selection::even({0, 1}, 3));
   EXPECT_LE(subject.cache.info().used_bytes, 6 * 128 * subject.cache.info().token_bytes);
@@ -249,9 +248,29 @@ TEST_P(Cache, ARingKeepsItsWindowAndGivesBackTheRest) {
   expect_exact(subject, one(1));
   expect_refusal([&] { subject.cache.truncate(0, 500); }, "it can go back to 945, or to 0");
   expect_refusal([&] { subject.errors(one(300)); }, "has dropped the first 896 tokens");
-  subject.truncate(1, 0);
+}
+
+TEST_P(Cache, ARingFreesThePagesOfALongPrompt) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32, 32, 0, 50));
+  subject.append(one(4000));
+  const int64_t filled = subject.cache.info().allocated_bytes;
   subject.append(one(1));
-  EXPECT_LT(subject.cache.info().allocated_bytes - 300 * 1024, filled);
+  EXPECT_LT(subject.cache.info().allocated_bytes, filled / 2);
+}
+
+TEST_P(Cache, ALayerThatTheDeviceCannotAttendToIsRefusedAtOnce) {
+  const kva::Cache cache(context());
+  kva_cache_layer layer = layer_of(KVA_FORMAT_TURBO4, 576);
+  layer.struct_size = sizeof layer;
+  layer.heads = 8;
+  const auto add = [&] { cache.add_layer(layer); };
+  if (context().info().memory == KVA_MEMORY_HOST) {
+    add();
+    expect_refusal([&] { cache.reserve(int64_t{1} << 40); }, "more than the device has",
+                   KVA_OUT_OF_MEMORY);
+  } else {
+    expect_refusal(add, "K, in whole blocks, has head size 640", KVA_UNSUPPORTED);
+  }
 }
 
 // Three channels of every key are far from zero, as in many real models.

@@ -494,8 +494,8 @@ KVA_API kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* bat
 
 /* These work on all layers. A copy shares its pages, and the last is copied when it is written. */
 #define KVA_ALL_SEQUENCES INT64_C(-1)
-/* Drops the tokens from `length` on, if there are any. A ring can go back to 0, or else by its
- * latest append and at least page_tokens more. */
+/* Drops the tokens from `length` on, if there are any. A ring can go back to 0, or to
+ * page_tokens before the furthest position at which an append has begun. */
 KVA_API kva_status kva_cache_truncate(kva_cache* cache, int64_t sequence, int64_t length);
 KVA_API kva_status kva_cache_copy(kva_cache* cache, int64_t from, int64_t to);
 /* Sequence i becomes what sources[i] was, or empty for -1. The array is in host memory, and its

@@ -74,9 +74,16 @@ class Append {
     if (least <= pool.size()) return;
     const int64_t full = std::ssize(layer_.histories) * layer_.pages_for(capacity_);
     const int64_t wanted = std::min(pool.size() + pool.size() / kGrowthDivisor, full);
-    pool.grow(std::max(least, wanted), layer_.window == 0 ? INT64_MAX
-                                                          : std::max(layer_.pages_for(capacity_),
-                                                                     needed / kMostSlabsPerAppend));
+    const int64_t slab = layer_.window == 0
+                             ? INT64_MAX
+                             : std::max({layer_.pages_for(capacity_), needed / kMostSlabsPerAppend,
+                                         pool.size() / kGrowthDivisor});
+    try {
+      pool.grow(std::max(least, wanted), slab);
+    } catch (const Error& error) {
+      if (error.status != KVA_OUT_OF_MEMORY || least >= wanted) throw;
+      pool.grow(least, slab);
+    }
   }
 
   // Also lists the place of every token: those in K, and then those in V.
@@ -123,7 +130,7 @@ class Append {
 
   // A turbo format's encoder does its own rotation.
   [[nodiscard]] Transform transform_of(const Side& side) const {
-    return {&side == &layer_.keys ? layer_.mean_view() : View{},
+    return {&side == &layer_.keys && !layer_.mean.empty() ? layer_.mean_view() : View{},
             side.format->encoding == Encoding::rotated ? 0 : side.rotation};
   }
 
@@ -183,7 +190,9 @@ class Append {
       layer_.drop_before(history, before);
     }
     // A ring keeps enough for more appends like this one.
-    const int64_t busy = layer_.pool.used() + 2 * (std::ssize(scratch_.pages) + batch_.count);
+    const int64_t used = layer_.pool.used();
+    const int64_t busy =
+        used + used / kGrowthDivisor + 2 * (std::ssize(scratch_.pages) + batch_.count);
     pages_to_keep_ =
         layer_.window == 0 ? layer_.pool.size() : std::max(busy, layer_.reserved_pages);
     scratch_.pages.clear();

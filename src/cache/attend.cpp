@@ -35,8 +35,9 @@ Attend::Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& 
       batch_(cache.batch(batch, given_.q)),
       layer_(batch_.layer) {
   validate(attention, handles);
-  needs_offsets_ =
-      !layer_.mean.empty() && (given_.softcap != 0 || given_.sinks || given_.log_sum_exp);
+  // A plan may be made before the append that chooses the mean.
+  const bool has_mean = handles.required ? !layer_.mean.empty() : layer_.wants_mean;
+  needs_offsets_ = has_mean && (given_.softcap != 0 || given_.sinks || given_.log_sum_exp);
   lay_out_indices();
   if (handles.required) scratch_.rows.reserve(room_bytes());
 }
@@ -63,7 +64,12 @@ void Attend::validate(const kva_attention& attention, Handles handles) {
   given_.sinks = optional_view_of("sinks", attention.sinks, handles);
   given_.query_positions = optional_view_of("query_positions", attention.query_positions, {});
   given_.query_starts = batch_.starts;
+  given_.query_positions.is_elsewhere = given_.query_starts.is_elsewhere =
+      handles.memory != KVA_MEMORY_HOST;
   complete(given_, options);
+  // The kernel for attention may never see these two, and the output's comes last.
+  scratch_.backend.require_usable(given_.q);
+  scratch_.backend.require_usable(given_.output);
   if (layer_.window != 0) given_.window_left = std::min(given_.window_left, layer_.window - 1);
   for (int64_t i = 0; i < batch_.count; ++i) {
     check_position("query_positions", i, first_position(i));

@@ -1,5 +1,7 @@
 #include "cache/cache.h"
 
+#include <unistd.h>
+
 #include "core/error.h"
 
 namespace kvattn::cache {
@@ -12,6 +14,10 @@ int64_t checked_sequences(const char* name, int64_t count) {
   require(count >= 1 && count <= kMaxSequences, name, " is ", count, "; a cache has from 1 to ",
           kMaxSequences, " sequences");
   return count;
+}
+
+double host_bytes() {
+  return static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
 }
 
 }  // namespace
@@ -35,17 +41,26 @@ void Cache::check_sequence(const char* name, int64_t sequence) const {
 }
 
 void Cache::add_layer(const kva_cache_layer& description) {
-  layers_.emplace_back(scratch_.backend.device(), description, sequences_);
+  layers_.emplace_back(scratch_.backend, description, sequences_);
 }
 
 void Cache::reserve(int64_t length) {
   require(length >= 0 && length <= capacity_, "length is ", length,
           "; it must be from 0 to the capacity, ", capacity_);
   const auto pages_of = [&](const Layer& layer) { return sequences_ * layer.pages_for(length); };
+  double bytes = 0;
+  for (const Layer& layer : layers_)
+    bytes += static_cast<double>(pages_of(layer)) * static_cast<double>(layer.pool.page_bytes());
+  // The host promises any amount of memory that is not touched yet.
+  if (const double most =
+          scratch_.backend.device().memory() == KVA_MEMORY_HOST ? host_bytes() : 0x1p62;
+      bytes > most) {
+    fail(KVA_OUT_OF_MEMORY, "length is ", length, ", which takes ", bytes / 0x1p30,
+         " GiB; that is more than the device has");
+  }
   std::vector<int64_t> before;
   try {
     for (Layer& layer : layers_) {
-      checked_product("the reservation", pages_of(layer), layer.pool.page_bytes());
       before.push_back(layer.pool.size());
       layer.pool.grow(pages_of(layer), INT64_MAX);
     }

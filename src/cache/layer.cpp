@@ -26,7 +26,7 @@ Side side_of(const char* size_name, int64_t size, const Format& format, uint32_t
 
 }  // namespace
 
-Layer::Layer(const Device& device, const kva_cache_layer& description, int64_t sequences)
+Layer::Layer(const Backend& backend, const kva_cache_layer& description, int64_t sequences)
     : heads(checked_heads(description)),
       keys(side_of("key_size", description.key_size,
                    format_of("key_format", description.key_format), description.flags, 0)),
@@ -35,14 +35,16 @@ Layer::Layer(const Device& device, const kva_cache_layer& description, int64_t s
                      kPageTokens * heads * keys.row_bytes())),
       window(std::min(description.window, kMaxPosition)),
       wants_mean(!keys.format->is_float() && (description.flags & KVA_CACHE_NO_KEY_MEAN) == 0),
-      pool(device, values.offset + kPageTokens * heads * values.row_bytes()),
+      pool(backend.device(), values.offset + kPageTokens * heads * values.row_bytes()),
       histories(sequences),
-      device_mean(device) {
+      device_mean(backend.device()) {
   require(window >= 0, "window is ", window, "; it must be at least 1, or 0 for no ring");
   if (description.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN)) {
     fail(KVA_UNSUPPORTED, "flags is ", description.flags,
          "; this version has KVA_CACHE_NO_ROTATION and KVA_CACHE_NO_KEY_MEAN");
   }
+  backend.require_usable(page_view("K, in whole blocks,", keys));
+  backend.require_usable(page_view("V, in whole blocks,", values));
 }
 
 View Layer::page_view(const char* name, const Side& side) const {
@@ -56,7 +58,6 @@ View Layer::page_view(const char* name, const Side& side) const {
 }
 
 View Layer::mean_view() const {
-  if (mean.empty()) return {};
   View view = device_mean.floats("the key mean", {1, heads, 1, keys.size});
   view.batch_stride = view.token_stride = 0;
   return view;

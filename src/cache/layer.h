@@ -28,7 +28,7 @@ struct History {
 
 struct Layer {
   // Throws for a description that breaks a rule.
-  Layer(const Device& device, const kva_cache_layer& description, int64_t sequences);
+  Layer(const Backend& backend, const kva_cache_layer& description, int64_t sequences);
 
   [[nodiscard]] int64_t token_bytes() const { return pool.page_bytes() / kPageTokens; }
   // Strides within a page, from the pool's origin.

@@ -84,6 +84,9 @@ class Backend {
   // With more queries than this, a sequence takes a kernel for prefill.
   [[nodiscard]] virtual int64_t most_decode_queries(int64_t /*group_size*/) const { return 0; }
 
+  // Throws for rows that are valid, but too long or too oddly placed for this backend's attention.
+  virtual void require_usable(const View& /*rows*/) const {}
+
   [[nodiscard]] virtual Plan plan(const Problem& problem, int threads) const = 0;
   virtual void prepare(const Plan& plan) const = 0;
   virtual Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const = 0;

@@ -197,6 +197,7 @@ void require_apart_from_inputs(const View& written, const Problem& problem) {
   for (const IndexView* array :
        {&problem.key_lengths, &problem.query_positions, &problem.key_positions,
         &problem.block_table, &problem.query_starts}) {
+    if (array->is_elsewhere) continue;
     const View bytes = view_of_bytes(array->name, array->data, array->count * array->width);
     require_apart(written, {&bytes});
   }

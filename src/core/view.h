@@ -65,6 +65,7 @@ struct IndexView {
   int width = 0;  // in bytes; 0 if the operand is absent
   int64_t count = 0;
   void* handle = nullptr;
+  bool is_elsewhere = false;  // on the host, while the other operands have a device's addresses
 
   explicit operator bool() const { return width != 0; }
   int64_t operator[](int64_t i) const {

@@ -18,7 +18,7 @@ function(add_emulator name type)
   target_compile_options(${name} PRIVATE -O2 -fno-strict-aliasing)
 endfunction()
 
-# ---- emulated/lib: the plug-in over the emulator, and a stand-in for llama.cpp's GPU ----
+# ---- emulated/lib: the products over the emulator, and a stand-in for llama.cpp's GPU ----
 
 add_emulator(kvattn_emulator SHARED)
 
@@ -34,7 +34,11 @@ add_executable(kvattn_emulated_cli EXCLUDE_FROM_ALL modules.cpp ${KVATTN_OBJECTS
 target_link_libraries(kvattn_emulated_cli PRIVATE kvattn_commands kvattn_emulator)
 set_target_properties(kvattn_emulated_cli PROPERTIES OUTPUT_NAME kvattn)
 
-set(products kvattn_emulator ggml-kvattn-emulated ggml-stand-in kvattn_emulated_cli)
+add_library(kvattn_emulated_library SHARED EXCLUDE_FROM_ALL modules.cpp ${KVATTN_OBJECTS_BUT_MODULES})
+target_link_libraries(kvattn_emulated_library PRIVATE kvattn_emulator)
+set_target_properties(kvattn_emulated_library PROPERTIES OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR})
+
+set(products kvattn_emulator kvattn_emulated_library ggml-kvattn-emulated ggml-stand-in kvattn_emulated_cli)
 set_target_properties(${products} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated/lib
                                              RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated/bin)
 add_custom_target(emulated DEPENDS ${products})

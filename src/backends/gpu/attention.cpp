@@ -77,13 +77,17 @@ Refusal check_indices(const Gpu& gpu, const Problem& problem, const AttentionArg
 
 }  // namespace
 
-void require_supported(const Problem& problem) {
-  for (const View* cache : {&problem.k, &problem.v}) {
-    if (cache->size > kMaxSize) {
-      fail(KVA_UNSUPPORTED, cache->name, " has head size ", cache->size, "; on a GPU the limit is ",
-           kMaxSize);
-    }
+void require_supported(const View& rows) {
+  if (rows.size > kMaxSize) {
+    fail(KVA_UNSUPPORTED, rows.name, " has head size ", rows.size, "; on a GPU the limit is ",
+         kMaxSize);
   }
+  operand_of(rows);
+}
+
+void require_supported(const Problem& problem) {
+  require_supported(problem.k);
+  require_supported(problem.v);
   arguments_of(problem);
 }
 

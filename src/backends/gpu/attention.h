@@ -31,6 +31,7 @@ struct AttentionKernel {
 };
 
 // Throws if no GPU kernel can take the call.
+void require_supported(const View& rows);
 void require_supported(const Problem& problem);
 
 Plan plan_attention(const Gpu& gpu, const Problem& problem, const AttentionKernel& kernel);

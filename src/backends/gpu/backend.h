@@ -19,6 +19,7 @@ class GpuBackend : public Backend {
     return kMaxDecodeRows / group_size;
   }
 
+  void require_usable(const View& rows) const final { require_supported(rows); }
   void prepare(const Plan& /*plan*/) const final {}
 
   Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const final {

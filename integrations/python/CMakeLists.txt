@@ -1,0 +1,44 @@
+# The native module, and the layout of the wheel:
+#
+#   kvattn/_native.*.so
+#   kvattn/lib/     the library, the plug-in and any GPU modules
+#   kvattn/bin/     the command, which finds the plug-in in ../lib
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(kvattn_python NB_SUPPRESS_WARNINGS NB_DOMAIN kvattn NOMINSIZE
+  native/arguments.cpp
+  native/array.cpp
+  native/cache.cpp
+  native/call.cpp
+  native/module.cpp
+  native/operations.cpp
+  native/query.cpp)
+target_compile_options(nanobind-static PRIVATE -w)  # its warnings are not ours to fix
+target_link_libraries(kvattn_python PRIVATE kvattn)
+set_target_properties(kvattn_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH ${KVATTN_ORIGIN}/lib)
+
+if(NOT SKBUILD)
+  return()
+endif()
+
+# A wheel cannot hold links, so the library's file has the name that programs ask for.
+set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(kvattn_cli PROPERTIES INSTALL_RPATH ${KVATTN_ORIGIN}/../lib)
+install(TARGETS kvattn_python LIBRARY DESTINATION kvattn COMPONENT wheel)
+install(TARGETS kvattn ggml-kvattn kvattn_cli
+        LIBRARY DESTINATION kvattn/lib COMPONENT wheel NAMELINK_SKIP
+        RUNTIME DESTINATION kvattn/bin COMPONENT wheel)
+add_custom_target(wheel DEPENDS kvattn_python ggml-kvattn kvattn_cli)
+if(APPLE)
+  install(TARGETS kvattn-interpose LIBRARY DESTINATION kvattn/lib COMPONENT wheel)
+endif()
+foreach(module kvattn-cuda kvattn-hip)
+  if(TARGET ${module})
+    add_dependencies(wheel ${module})
+    install(PROGRAMS ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lib${module}.so DESTINATION kvattn/lib
+            COMPONENT wheel)
+  endif()
+endforeach()

@@ -1,0 +1,29 @@
+"""Flash attention that reads any KV cache format in place.
+
+Arrays are NumPy's or PyTorch's, shaped (batch, head, token, size), and are never copied.
+`kvattn.transformers` has the attention and the cache for Hugging Face's models.
+"""
+
+from kvattn._attention import attention, merge
+from kvattn._cache import KVCache
+from kvattn._formats import FORMATS, Format, Quantized, dequantize, quantize
+from kvattn._llama_cpp import enable_llama_cpp, plugin_path
+from kvattn._native import CacheFullError, get_num_threads, set_num_threads
+from kvattn._native import version as __version__
+
+__all__ = [
+    "FORMATS",
+    "CacheFullError",
+    "Format",
+    "KVCache",
+    "Quantized",
+    "__version__",
+    "attention",
+    "dequantize",
+    "enable_llama_cpp",
+    "get_num_threads",
+    "merge",
+    "plugin_path",
+    "quantize",
+    "set_num_threads",
+]

@@ -1,0 +1,114 @@
+"""A report as one HTML page that needs no other file."""
+
+import base64
+import io
+from pathlib import Path
+
+import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kvattn._advise import wording
+from kvattn._advise.report import Report
+
+_MIB = 2**20
+_BLUE, _ORANGE, _GREY = "#2563a8", "#d1600f", "#6b7280"
+
+
+def _axes(x_label: str, y_label: str, height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(9, height), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e7eb")
+    return figure, axes
+
+
+def _image(figure: Figure) -> str:
+    data = io.BytesIO()
+    figure.savefig(data, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+def _label(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -> None:
+    """Puts each name beside its point, or a little higher or lower if another is there."""
+    figure.draw_without_rendering()
+    taken = [
+        axes.annotate("o", point[:2], ha="center", va="center", alpha=0).get_window_extent()
+        for point in points
+    ]
+    for x, y, name in points:
+        label = axes.annotate(
+            name, (x, y), (7, 0), textcoords="offset points", fontsize=8, va="center"
+        )
+        for across, up in ((7, 0), (-7, 0), (6, 9), (6, -9), (-6, 9), (-6, -9), (7, 0)):
+            label.xyann = (across, up)
+            label.set_horizontalalignment("left" if across > 0 else "right")
+            if not label.get_window_extent().count_overlaps(taken):
+                break
+        taken.append(label.get_window_extent())
+
+
+def _quality_plot(report: Report) -> str:
+    figure, axes = _axes(f"Cache at {report.context:,} tokens (MiB)", "KL divergence from f16", 5.5)
+    points = []
+    for choices, style, colour, label in (
+        (report.pairs, "o", _BLUE, "K/V pair"),
+        ([report.plan], "D", _ORANGE, "Per-layer plan"),
+    ):
+        # f16 is the reference, and its 0 has no place on a logarithmic axis.
+        shown = [
+            (one.context_bytes / _MIB, one.quality.kl_divergence, wording.name_of(one))
+            for one in choices
+            if one.quality.kl_divergence > 0
+        ]
+        axes.plot([p[0] for p in shown], [p[1] for p in shown], style, color=colour, label=label)
+        points += shown
+    axes.axvline(
+        report.budget_bytes / _MIB,
+        color=_GREY,
+        linestyle="--",
+        linewidth=1,
+        label="Budget",
+        zorder=1,
+    )
+    axes.set_yscale("log")
+    axes.margins(x=0.14)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    _label(figure, axes, points)
+    return _image(figure)
+
+
+def _sensitivity_plot(report: Report) -> str:
+    figure, axes = _axes("Layer", "KL divergence with only it in q4_0", 3.6)
+    layers = report.layers
+    axes.bar(
+        [one.layer - 0.2 for one in layers],
+        [one.key for one in layers],
+        0.4,
+        color=_BLUE,
+        label="K",
+    )
+    axes.bar(
+        [one.layer + 0.2 for one in layers],
+        [one.value for one in layers],
+        0.4,
+        color=_ORANGE,
+        label="V",
+    )
+    axes.locator_params(axis="x", integer=True)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return _image(figure)
+
+
+def render(report: Report) -> str:
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+        source
+    )
+    return template.render(
+        report=report,
+        wording=wording,
+        quality_plot=_quality_plot(report),
+        sensitivity_plot=_sensitivity_plot(report),
+    )

@@ -1,0 +1,93 @@
+"""The little that differs between NumPy and PyTorch. The latter is used only if a caller has."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+
+class Array(Protocol):
+    """An array that DLPack can share."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
+Indices: TypeAlias = Array | Sequence[int] | int
+
+CPU = (1, 0)  # as DLPack numbers it
+
+
+def shape_of(name: str, array: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] | None = getattr(array, "shape", None)
+    if shape is None:
+        raise TypeError(f"{name} has type {type(array).__name__}; it must be an array")
+    if not shape:
+        raise ValueError(f"{name} is a scalar; it must have at least one axis")
+    return shape
+
+
+def empty(like: Any, shape: tuple[int, ...], dtype: Any = None) -> Any:
+    """An array of the same library and device. `dtype` may be a name."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, like.dtype if dtype is None else dtype)
+    torch = _torch_of(like)
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, dtype)
+    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+
+
+def _torch_of(array: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        raise TypeError(
+            f"kvattn cannot create an array of type {type(array).__name__}; "
+            "use NumPy or PyTorch, or pass the result's array as out"
+        )
+    return torch
+
+
+def indices(name: str, given: Any, like: Any) -> Any:
+    """Plain integers as an array on the device of `like`. Arrays pass as they are."""
+    if given is None or hasattr(given, "__dlpack__"):
+        return given
+    try:
+        entries = [operator.index(entry) for entry in np.array(given, dtype=object).flat]
+        packed = np.array(entries, np.int64).reshape(np.shape(given))
+    except TypeError as error:
+        raise TypeError(f"{name} must hold integers, in rows of one length: {error}") from None
+    except OverflowError:
+        raise ValueError(f"an entry of {name} does not fit 64 bits") from None
+    if like.__dlpack_device__() == CPU:
+        return packed
+    return _torch_of(like).as_tensor(packed, device=like.device)
+
+
+def additive(mask: Any) -> Any:
+    """A boolean mask as 0 and -inf. Others pass as they are."""
+    if str(getattr(mask, "dtype", "")) not in ("bool", "torch.bool"):
+        return mask
+    is_numpy = isinstance(mask, np.ndarray)
+    strides = mask.strides if is_numpy else mask.stride()
+    # What was only broadcast stays small.
+    mask = mask[tuple(slice(None if stride else 1) for stride in strides[:-1])]
+    if is_numpy:
+        return np.ascontiguousarray(np.where(mask, np.float16(0), np.float16(-np.inf)))
+    return empty(mask, mask.shape, "float16").fill_(-np.inf).masked_fill_(mask, 0)
+
+
+def dlpack_device(device: Any) -> tuple[int, int]:
+    """From anything that `torch.device` takes, or from an array."""
+    if not hasattr(device, "__dlpack_device__"):
+        if device is None or str(device) == "cpu":
+            return CPU
+        import torch
+
+        device = torch.empty(0, device=device)
+    kind, number = device.__dlpack_device__()
+    return int(kind), number

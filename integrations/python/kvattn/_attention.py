@@ -1,0 +1,179 @@
+"""Attention over arrays that the caller owns."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+
+from kvattn import _native
+from kvattn._arrays import Array, ArrayT, Indices, additive, empty, indices, shape_of
+from kvattn._formats import Quantized
+from kvattn._results import allocate, present
+
+Stored: TypeAlias = Array | Quantized[Any]
+Window: TypeAlias = tuple[int | None, int | None]
+Precision: TypeAlias = Literal["default", "exact"]
+
+
+class Options(TypedDict, total=False):
+    """What `attention` and `KVCache.attend` share."""
+
+    scale: float | None
+    window: Window | None
+    softcap: float
+    alibi_max_bias: float
+    sinks: Array | None
+    query_positions: Indices | None
+    precision: Precision
+
+
+class _ArrayOptions(Options, total=False):
+    enable_gqa: bool
+    key_lengths: Indices | None
+    key_positions: Indices | None
+    block_table: Array | Sequence[Sequence[int]] | None
+    query_starts: Indices | None
+    max_queries: int
+
+
+@overload
+def attention(
+    query: ArrayT,
+    key: Stored,
+    value: Stored,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[False] = False,
+    out: ArrayT | None = None,
+    **options: Unpack[_ArrayOptions],
+) -> ArrayT: ...
+@overload
+def attention(
+    query: ArrayT,
+    key: Stored,
+    value: Stored,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[True],
+    out: ArrayT | None = None,
+    **options: Unpack[_ArrayOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    window: Window | None = None,
+    softcap: float = 0.0,
+    alibi_max_bias: float = 0.0,
+    sinks: Any = None,
+    key_lengths: Any = None,
+    query_positions: Any = None,
+    key_positions: Any = None,
+    block_table: Any = None,
+    query_starts: Any = None,
+    max_queries: int = 0,
+    precision: Precision = "default",
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Like PyTorch's `scaled_dot_product_attention`, but K and V may be `Quantized`.
+
+    Args:
+        query: (batch, head, token, size); leading axes may be left out. The output has its
+            library, device and dtype.
+        key, value: Their heads divide the query's, whatever `enable_gqa` says.
+        attn_mask: Added to the logits, or boolean with True for the keys that are seen.
+        dropout_p: Must be 0.
+        is_causal: Unlike in PyTorch, the last query lines up with the last key.
+        scale: 1 / sqrt(size) by default.
+        window: (left, right): how many keys before and after its own a query sees. None is all.
+        softcap: If not 0, logits become `softcap * tanh(logit / softcap)` ahead of the mask.
+        alibi_max_bias: If positive, switches on ALiBi.
+        sinks: One float32 logit for each head, which joins the softmax's denominator.
+        key_lengths: How many keys each sequence has.
+        query_positions, key_positions: Of each sequence's first query and first key.
+        block_table: A row of page numbers for each sequence. K and V are then pools of shape
+            (page, head, token, size).
+        query_starts: For a ragged batch in one row of `query`: each sequence's first token, and
+            then the end of the last.
+        max_queries: Of any one ragged sequence. A tight bound is faster on a GPU.
+        precision: "exact" computes in float32 throughout.
+        return_lse: Also return each row's log-sum-exp, for `merge`.
+        out: Receives the output.
+    """
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p is {dropout_p!r}, but kvattn is for inference; it must be 0")
+    value_size = shape_of("value", value)[-1]
+    out, lse = allocate(query, value_size, out, return_lse, query_starts is not None)
+    result = out
+    if isinstance(key, Quantized):
+        if key.is_rotated:
+            plain, query = query, empty(query, query.shape, "float32")
+            _native.rotate(plain, query, False)
+        key = (key.data, key.format)
+    if isinstance(value, Quantized):
+        if value.is_rotated:
+            result = empty(query, shape_of("out", out), "float32")
+            result[...] = 0
+        value = (value.data, value.format)
+    mask = None if attn_mask is None else additive(attn_mask)
+    logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
+    layout = (
+        indices("key_lengths", key_lengths, query),
+        indices("query_positions", query_positions, query),
+        indices("key_positions", key_positions, query),
+        indices("block_table", block_table, query),
+        indices("query_starts", query_starts, query),
+        max_queries,
+    )
+    _native.attend((query, result, lse, *logits, precision), key, value, layout)
+    if result is not out:
+        _native.rotate(result, out, True)
+    return present(out, lse)
+
+
+@overload
+def merge(
+    outputs: Sequence[ArrayT] | ArrayT,
+    lses: Sequence[ArrayT] | ArrayT,
+    *,
+    sinks: Array | None = None,
+    return_lse: Literal[False] = False,
+    out: ArrayT | None = None,
+) -> ArrayT: ...
+@overload
+def merge(
+    outputs: Sequence[ArrayT] | ArrayT,
+    lses: Sequence[ArrayT] | ArrayT,
+    *,
+    sinks: Array | None = None,
+    return_lse: Literal[True],
+    out: ArrayT | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+def merge(
+    outputs: Any, lses: Any, *, sinks: Any = None, return_lse: bool = False, out: Any = None
+) -> Any:
+    """Joins results over disjoint sets of keys into the result over all of them.
+
+    The parts come from `return_lse=True`, as lists or stacked along a first axis. Give `sinks`
+    either here or to exactly one of the parts.
+    """
+    parts, weights = tuple(outputs), tuple(lses)
+    if not parts or len(parts) != len(weights):
+        raise ValueError(
+            f"outputs has {len(parts)} entries and lses has {len(weights)}; "
+            "they must have as many, and at least one"
+        )
+    for weight in weights:
+        shape_of("an entry of lses", weight)
+    out, lse = allocate(parts[0], shape_of("an entry of outputs", parts[0])[-1], out, return_lse)
+    _native.merge(parts, tuple(weight[..., None] for weight in weights), sinks, out, lse)
+    return present(out, lse)

@@ -1,0 +1,229 @@
+"""A KV cache that encodes what it is given, and attends to it in place."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack, overload
+
+from kvattn import _native
+from kvattn._arrays import Array, ArrayT, Indices, additive, dlpack_device
+from kvattn._attention import Options, Precision, Window
+from kvattn._formats import split_pair
+from kvattn._results import allocate, present
+
+
+def per_layer(name: str, given: object, layers: int) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * layers
+    if len(given) != layers:
+        raise ValueError(
+            f"{name} has {len(given)} entries, but there are {layers} layers; "
+            "give one for each, or a single one for all"
+        )
+    return list(given)
+
+
+def _limit(name: str, given: int | None) -> int:
+    """The library's way to say None is 0."""
+    if given == 0:
+        raise ValueError(f"{name} is 0; it must be at least 1, or None")
+    return 0 if given is None else given
+
+
+class KVCache:
+    """Layers of K and V for some sequences. It takes plain arrays, and pads, rotates and encodes.
+
+    It grows a page at a time and never moves what it holds. A refused call changes nothing.
+
+    Args:
+        layers: How many to start with; `add_layer` adds others.
+        heads, head_size, value_size: Of K and V. Sizes need not be whole blocks.
+        formats: A name such as "q8_0", K's and V's as in "q8_0/q4_0", or one entry for each layer.
+        sequences: How many it holds side by side.
+        capacity: The greatest length of a sequence; beyond it, `append` raises `CacheFullError`.
+        window: Makes all layers, or each, a ring: a query sees this many keys up to its own.
+        rotate: Apply a Hadamard rotation ahead of encoding, which spreads outliers.
+        key_mean: Subtract from a layer's keys the mean of its first append.
+        device: As for `torch.device`, or an array that is on it.
+    """
+
+    def __init__(
+        self,
+        layers: int = 0,
+        heads: int | None = None,
+        head_size: int | None = None,
+        formats: str | Sequence[str] = "q8_0",
+        *,
+        value_size: int | None = None,
+        sequences: int = 1,
+        capacity: int | None = None,
+        window: int | Sequence[int | None] | None = None,
+        rotate: bool = True,
+        key_mean: bool = True,
+        device: object = None,
+    ) -> None:
+        if layers < 0:
+            raise ValueError(f"layers is {layers}, which is negative")
+        if sequences == 0:
+            raise ValueError("sequences is 0; it must be at least 1")
+        self._native = _native.Cache(dlpack_device(device), sequences, _limit("capacity", capacity))
+        self._value_sizes: dict[int, int] = {}
+        if layers == 0:
+            return
+        if heads is None or head_size is None:
+            raise TypeError(f"a cache with {layers} layers needs heads and head_size")
+        windows = per_layer("window", window, layers)
+        for pair, ring in zip(per_layer("formats", formats, layers), windows, strict=True):
+            self.add_layer(
+                heads,
+                head_size,
+                pair,
+                value_size=value_size,
+                window=ring,
+                rotate=rotate,
+                key_mean=key_mean,
+            )
+
+    def add_layer(
+        self,
+        heads: int,
+        head_size: int,
+        formats: str = "q8_0",
+        *,
+        value_size: int | None = None,
+        window: int | None = None,
+        rotate: bool = True,
+        key_mean: bool = True,
+    ) -> int:
+        """Returns its number."""
+        sizes = (head_size, head_size if value_size is None else value_size)
+        ring = _limit("window", window)
+        layer = self._native.add_layer(
+            heads, *sizes, *split_pair(formats), ring, bool(rotate), bool(key_mean)
+        )
+        self._value_sizes[layer] = sizes[1]
+        return layer
+
+    def append(
+        self,
+        layer: int,
+        key: Array,
+        value: Array,
+        *,
+        sequences: Indices | None = None,
+        starts: Indices | None = None,
+    ) -> None:
+        """Adds (batch, head, token, size) to the sequences 0, 1, 2 ..., or to those named.
+
+        With `starts`, the batch is ragged: one row holds all its tokens, and `starts` has each
+        sequence's first, and then the end of the last. NaN, infinity and overflow are refused.
+        """
+        self._native.append(layer, sequences, starts, key, value)
+
+    @overload
+    def attend(
+        self,
+        layer: int,
+        query: ArrayT,
+        attn_mask: Array | None = None,
+        *,
+        is_causal: bool = True,
+        sequences: Indices | None = None,
+        starts: Indices | None = None,
+        return_lse: Literal[False] = False,
+        out: ArrayT | None = None,
+        **options: Unpack[Options],
+    ) -> ArrayT: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        query: ArrayT,
+        attn_mask: Array | None = None,
+        *,
+        is_causal: bool = True,
+        sequences: Indices | None = None,
+        starts: Indices | None = None,
+        return_lse: Literal[True],
+        out: ArrayT | None = None,
+        **options: Unpack[Options],
+    ) -> tuple[ArrayT, ArrayT]: ...
+    def attend(
+        self,
+        layer: int,
+        query: Any,
+        attn_mask: Any = None,
+        *,
+        is_causal: bool = True,
+        sequences: Any = None,
+        starts: Any = None,
+        scale: float | None = None,
+        window: Window | None = None,
+        softcap: float = 0.0,
+        alibi_max_bias: float = 0.0,
+        sinks: Any = None,
+        query_positions: Any = None,
+        precision: Precision = "default",
+        return_lse: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """As `kvattn.attention`, but causal by default, since the queries are the latest tokens.
+
+        `sequences` and `starts` are as in `append`.
+        """
+        value_size = self._value_sizes.get(layer, 1)  # the library refuses an unknown layer
+        out, lse = allocate(query, value_size, out, return_lse, starts is not None)
+        mask = None if attn_mask is None else additive(attn_mask)
+        logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
+        fields = (query, out, lse, *logits, precision)
+        self._native.attend(layer, sequences, starts, fields, query_positions)
+        return present(out, lse)
+
+    def length(self, layer: int = 0, sequence: int = 0) -> int:
+        """Counts the tokens that a ring has dropped, too."""
+        return self._native.length(layer, sequence)
+
+    def reserve(self, length: int) -> None:
+        """Allocates now what every sequence needs to reach this length."""
+        self._native.reserve(length)
+
+    def truncate(self, length: int, sequence: int | None = None) -> None:
+        """Drops the tokens from `length` on, in one sequence or in all."""
+        self._native.truncate(length, sequence)
+
+    def copy_sequence(self, source: int, target: int) -> None:
+        """The two share their pages until one of them changes."""
+        self._native.copy(source, target)
+
+    def reorder(self, sources: Indices) -> None:
+        """Sequence i becomes what `sources[i]` was, or empty for -1. Their number may change."""
+        self._native.reorder(sources)
+
+    @property
+    def layers(self) -> int:
+        return self._native.describe()["layers"]
+
+    @property
+    def sequences(self) -> int:
+        return self._native.describe()["sequences"]
+
+    @property
+    def page_tokens(self) -> int:
+        return self._native.describe()["page_tokens"]
+
+    @property
+    def token_bytes(self) -> int:
+        """For one token of one sequence, in all layers."""
+        return self._native.describe()["token_bytes"]
+
+    @property
+    def used_bytes(self) -> int:
+        """In pages that hold tokens. A shared page counts once."""
+        return self._native.describe()["used_bytes"]
+
+    @property
+    def allocated_bytes(self) -> int:
+        """Those, spare pages and scratch."""
+        return self._native.describe()["allocated_bytes"]
+
+    def __repr__(self) -> str:
+        fields = " ".join(f"{name}={count}" for name, count in self._native.describe().items())
+        return f"<kvattn.KVCache {fields}>"

@@ -1,0 +1,96 @@
+"""The cache formats, and arrays in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Generic
+
+from kvattn import _native
+from kvattn._arrays import ArrayT, empty, shape_of
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    block_values: int
+    """A row is a whole number of blocks."""
+    block_bytes: int
+    rotation_values: int
+    """Not 0 if the format stores rotated values, as the turbo ones do."""
+
+    @property
+    def bits_per_value(self) -> float:
+        return 8 * self.block_bytes / self.block_values
+
+
+FORMATS: Mapping[str, Format] = MappingProxyType(
+    {fields[0]: Format(*fields) for fields in _native.formats()}
+)
+
+
+def split_pair(pair: str) -> tuple[str, str]:
+    """The formats of K and V, from "q8_0/q4_0" or from one name for both."""
+    if not isinstance(pair, str):
+        raise TypeError(f"a format has type {type(pair).__name__}; it must be like 'q8_0/q4_0'")
+    key, slash, value = (part.strip() for part in pair.partition("/"))
+    return _native.format_name(key), _native.format_name(value if slash else key)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized(Generic[ArrayT]):
+    """Rows of a cache format, as bytes. They are ggml's, so existing ones can be wrapped."""
+
+    data: ArrayT
+    """Of uint8, with one row's bytes along the last axis."""
+    format: str
+
+    def __post_init__(self) -> None:
+        shape_of("data", self.data)
+        object.__setattr__(self, "format", _native.format_name(self.format))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values that it holds."""
+        *rows, row_bytes = self.data.shape
+        known = FORMATS[self.format]
+        return (*rows, row_bytes // known.block_bytes * known.block_values)
+
+    @property
+    def is_rotated(self) -> bool:
+        return FORMATS[self.format].rotation_values != 0
+
+    def __getitem__(self, index: Any) -> "Quantized[ArrayT]":
+        """Picks rows; the last axis cannot be indexed."""
+        data: Any = self.data
+        rows = index if isinstance(index, tuple) else (index,)
+        return Quantized(data[(*rows, slice(None))], self.format)
+
+
+def quantize(values: ArrayT, format: str, *, out: ArrayT | None = None) -> Quantized[ArrayT]:
+    """Encodes along the last axis, which must be a whole number of the format's blocks.
+
+    A block format refuses NaN, infinity and values that overflow its scale.
+    """
+    *rows, size = shape_of("values", values)
+    if out is None:
+        out = empty(values, (*rows, _native.row_bytes(format, size)), "uint8")
+    _native.encode(values, (out, format))
+    return Quantized(out, format)
+
+
+def dequantize(
+    quantized: Quantized[ArrayT], dtype: Any = "float32", *, out: ArrayT | None = None
+) -> ArrayT:
+    """The inverse of `quantize`, but for rounding. It undoes a turbo format's rotation."""
+    if not isinstance(quantized, Quantized):
+        raise TypeError(f"quantized has type {type(quantized).__name__}; it must be Quantized")
+    if out is None:
+        out = empty(quantized.data, quantized.shape, dtype)
+    blocks = (quantized.data, quantized.format)
+    if quantized.is_rotated:
+        rotated = empty(quantized.data, quantized.shape, "float32")
+        _native.decode(blocks, rotated)
+        _native.rotate(rotated, out, True)
+    else:
+        _native.decode(blocks, out)
+    return out

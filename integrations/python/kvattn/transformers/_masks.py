@@ -1,0 +1,111 @@
+"""Masks that take no memory: the usual patterns become kvattn's options."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from types import FunctionType
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from kvattn._arrays import additive
+from kvattn._attention import Window
+
+
+@dataclass(frozen=True)
+class Pattern:
+    is_causal: bool = False
+    window: Window | None = None
+    bias: torch.Tensor | None = None
+
+
+class ImplicitMask(torch.Tensor):
+    """Stands for an additive mask, which is built only if a model computes with it."""
+
+    pattern: Pattern
+    dense: Callable[[], torch.Tensor]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether two closures have the same code and the same captured values."""
+    if isinstance(one, FunctionType) and isinstance(other, FunctionType):
+        captured = [tuple(cell.cell_contents for cell in f.__closure__ or ()) for f in (one, other)]
+        return one.__code__ is other.__code__ and _is_same(*captured)
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return isinstance(one, int) and one == other
+
+
+def _recognise(function: Any, size: int | None) -> Pattern | None:
+    if function is masking_utils.causal_mask_function:
+        return Pattern(is_causal=True)
+    if function is masking_utils.bidirectional_mask_function:
+        return Pattern()
+    if size is None:
+        return None
+    if _is_same(function, masking_utils.sliding_window_causal_mask_function(size)):
+        return Pattern(is_causal=True, window=(size - 1, 0))
+    if _is_same(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
+        return Pattern(window=(size, size))
+    return None
+
+
+@cache
+def _require_replaceable_attention(config_class: type) -> None:
+    """Older models accept any attn_implementation, and then compute attention themselves."""
+    module = sys.modules.get(config_class.__module__.replace(".configuration_", ".modeling_"))
+    for member in vars(module).values() if module else ():
+        is_own = getattr(member, "__module__", None) == getattr(module, "__name__", "")
+        if is_own and not getattr(member, "_can_set_attn_implementation", lambda: True)():
+            raise ValueError(
+                f"{config_class.__name__.removesuffix('Config')} models have attention of their "
+                "own, which kvattn cannot replace; leave out attn_implementation"
+            )
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    mask_function: Any = masking_utils.causal_mask_function,
+    attention_mask: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor | None:
+    """Takes what `masking_utils.eager_mask` takes, and means the same."""
+    config_class: type = type(options.get("config"))
+    _require_replaceable_attention(config_class)
+    options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    extents = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    dense: Any = partial(
+        masking_utils.eager_mask, *extents, mask_function, attention_mask, **options
+    )
+    pattern = _recognise(mask_function, options.get("local_size"))
+    # kvattn lines up the last query with the last key, which a static cache does not.
+    if pattern is None or (pattern != Pattern() and q_offset + q_length != kv_offset + kv_length):
+        return dense()  # type: ignore[no-any-return]
+
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if padding is not None:
+        seen = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
+        pattern = Pattern(pattern.is_causal, pattern.window, None if seen.all() else additive(seen))
+    shape = (batch_size, 1, q_length, kv_length)
+    mask = ImplicitMask(shape, options.get("dtype", torch.float32), options.get("device", "cpu"))
+    mask.pattern, mask.dense = pattern, cache(dense)
+    return mask

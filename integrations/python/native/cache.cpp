@@ -1,0 +1,160 @@
+#include <nanobind/stl/pair.h>
+
+#include "module.h"
+#include "query.h"
+
+namespace kvattn::python {
+namespace {
+
+// An optional list of integers, in host memory.
+class HostIndices {
+ public:
+  HostIndices(const char* name, nb::handle given) {
+    if (given.is_none()) return;
+    entries_ = integers(name, given);
+    indices_ = kva::indices(entries_.data(), std::ssize(entries_));
+  }
+  HostIndices(const HostIndices&) = delete;
+  HostIndices& operator=(const HostIndices&) = delete;
+
+  [[nodiscard]] const kva_indices& get() const { return indices_; }
+
+ private:
+  std::vector<int64_t> entries_;
+  kva_indices indices_{};
+};
+
+struct Batch {
+  Batch(nb::handle layer, nb::handle given_sequences, nb::handle given_starts)
+      : sequences("sequences", given_sequences),
+        starts("starts", given_starts),
+        batch{sizeof(kva_cache_batch), integer("layer", layer), sequences.get(), starts.get()} {}
+
+  HostIndices sequences, starts;
+  kva_cache_batch batch;
+};
+
+// Another thread may be in a long call on the same cache, so none waits for it with the GIL.
+template <class Work>
+auto unlocked(Work&& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+class Cache {
+ public:
+  Cache(std::pair<int32_t, int32_t> device, nb::handle sequences, nb::handle capacity)
+      : device_{device.first, device.second},
+        context_(create_context(device_)),
+        cache_(context_, {sizeof(kva_cache_options), integer("sequences", sequences),
+                          integer("capacity", capacity)}) {}
+
+  [[nodiscard]] int64_t add_layer(nb::handle heads, nb::handle key_size, nb::handle value_size,
+                                  nb::handle key_format, nb::handle value_format, nb::handle window,
+                                  bool rotate, bool key_mean) const {
+    const kva_cache_layer layer{.struct_size = sizeof(kva_cache_layer),
+                                .heads = integer("heads", heads),
+                                .key_size = integer("head_size", key_size),
+                                .value_size = integer("value_size", value_size),
+                                .key_format = format("K's format", key_format),
+                                .value_format = format("V's format", value_format),
+                                .window = integer("window", window),
+                                .flags = (rotate ? 0 : uint32_t{KVA_CACHE_NO_ROTATION}) |
+                                         (key_mean ? 0 : uint32_t{KVA_CACHE_NO_KEY_MEAN})};
+    // With the GIL, so that no other thread adds one in between.
+    cache_.add_layer(layer);
+    return cache_.info().layers - 1;
+  }
+
+  [[nodiscard]] nb::dict describe() const {
+    const kva_cache_info info = unlocked([&] { return cache_.info(); });
+    nb::dict fields;
+    fields["layers"] = info.layers;
+    fields["sequences"] = info.sequences;
+    fields["page_tokens"] = info.page_tokens;
+    fields["token_bytes"] = info.token_bytes;
+    fields["used_bytes"] = info.used_bytes;
+    fields["allocated_bytes"] = info.allocated_bytes;
+    return fields;
+  }
+
+  [[nodiscard]] int64_t length(nb::handle layer, nb::handle sequence) const {
+    const std::pair at{integer("layer", layer), integer("sequence", sequence)};
+    return unlocked([&] { return cache_.length(at.first, at.second); });
+  }
+
+  void reserve(nb::handle length) const {
+    const int64_t tokens = integer("length", length);
+    unlocked([&] { cache_.reserve(tokens); });
+  }
+
+  void append(nb::handle layer, nb::handle sequences, nb::handle starts, nb::handle key,
+              nb::handle value) {
+    const Batch chosen(layer, sequences, starts);
+    Call call("the cache", device_);
+    const kva_tensor keys = call.input("key", key);
+    const kva_tensor values = call.input("value", value);
+    run(call, [&](auto* launch) { cache_.append(chosen.batch, keys, values, launch); });
+  }
+
+  void attend(nb::handle layer, nb::handle sequences, nb::handle starts, const nb::tuple& query,
+              nb::handle query_positions) {
+    const Batch chosen(layer, sequences, starts);
+    const HostIndices positions("query_positions", query_positions);
+    Call call("the cache", device_);
+    kva_attention attention = read_query(call, query);
+    attention.query_positions = positions.get();
+    run(call, [&](auto* launch) { cache_.attend(chosen.batch, attention, launch); });
+  }
+
+  void truncate(nb::handle length, nb::handle sequence) const {
+    const int64_t tokens = integer("length", length);
+    const int64_t chosen = sequence.is_none() ? KVA_ALL_SEQUENCES : integer("sequence", sequence);
+    if (!sequence.is_none() && chosen < 0) wrong_value("sequence", "is negative");
+    unlocked([&] { cache_.truncate(chosen, tokens); });
+  }
+
+  void copy(nb::handle source, nb::handle target) const {
+    const std::pair ends{integer("source", source), integer("target", target)};
+    unlocked([&] { cache_.copy(ends.first, ends.second); });
+  }
+
+  void reorder(nb::handle sources) const {
+    const std::vector<int64_t> order = integers("sources", sources);
+    unlocked([&] { cache_.reorder(kva::indices(order.data(), std::ssize(order))); });
+  }
+
+ private:
+  template <class Work>
+  void run(const Call& call, Work&& work) {
+    // The last call may still be using the cache's scratch on its own stream.
+    void* last = std::exchange(stream_, call.stream());
+    call.run(context_, [&](const kva::Context& context, const kva_launch* launch) {
+      if (last != launch->queue) context.synchronize(last);
+      work(launch);
+    });
+  }
+
+  Device device_;
+  kva::Context context_;
+  kva::Cache cache_;
+  void* stream_ = nullptr;
+};
+
+}  // namespace
+
+void add_cache(nb::module_& module) {
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<std::pair<int32_t, int32_t>, nb::handle, nb::handle>(), any(), any(), any())
+      .def("add_layer", &Cache::add_layer, any(), any(), any(), any(), any(), any(), any(), any())
+      .def("describe", &Cache::describe)
+      .def("length", &Cache::length, any(), any())
+      .def("reserve", &Cache::reserve, any())
+      .def("append", &Cache::append, any(), any(), any(), any(), any())
+      .def("attend", &Cache::attend, any(), any(), any(), any(), any())
+      .def("truncate", &Cache::truncate, any(), any())
+      .def("copy", &Cache::copy, any(), any())
+      .def("reorder", &Cache::reorder, any());
+}
+
+}  // namespace kvattn::python

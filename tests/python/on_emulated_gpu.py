@@ -1,0 +1,51 @@
+"""Run by test_package.py over the GPU emulator, whose device memory is the host's."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from oracle import attend, error, normal
+
+import kvattn
+
+CUDA = 2
+pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class OnGpu:
+    """An array of another library, which DLPack describes as CUDA's."""
+
+    def __init__(self, array):
+        self.array, self.shape = array, array.shape
+
+    def __dlpack_device__(self):
+        return CUDA, 0
+
+    def __dlpack__(self, **_):
+        capsule = self.array.__dlpack__()
+        device_type = pointer_in(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
+        ctypes.c_int32.from_address(device_type).value = CUDA
+        return capsule
+
+
+q, k, v = normal(1, 2, 3, 64), normal(1, 1, 40, 64), normal(1, 1, 40, 64, seed=1)
+expected = attend(q, k, v, causal=True)[0]
+
+out = OnGpu(np.zeros_like(q))
+blocks = kvattn.quantize(OnGpu(k), "q8_0", out=OnGpu(np.zeros((1, 1, 40, 68), np.uint8)))
+assert np.array_equal(blocks.data.array, kvattn.quantize(k, "q8_0").data)
+kvattn.attention(OnGpu(q), blocks, OnGpu(v), is_causal=True, out=out)
+assert error(out.array, expected) < 2e-4
+
+out = OnGpu(np.zeros_like(q))
+cache = kvattn.KVCache(1, 1, 64, "q8_0", device=out)
+cache.append(0, OnGpu(k), OnGpu(v))
+cache.attend(0, OnGpu(q), out=out)
+assert error(out.array, expected) < 2e-4
+
+with pytest.raises(ValueError, match="key is on the CPU, but query is on GPU 0"):
+    kvattn.attention(OnGpu(q), k, OnGpu(v), out=out)
+with pytest.raises(ValueError, match=r"key_lengths\[0\] is 41"):
+    kvattn.attention(OnGpu(q), OnGpu(k), OnGpu(v), key_lengths=OnGpu(np.array([41])), out=out)

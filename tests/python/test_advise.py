@@ -1,0 +1,171 @@
+"""kvattn advise, on a small model with one layer whose keys are made sensitive."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from argparse import ArgumentTypeError
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from kvattn import FORMATS
+from kvattn._advise import planning, text, units
+from kvattn._advise.command import advise
+from kvattn.transformers import KVattnCache
+from scripts import texts
+
+ODD_NAME = 'my <img src=x> "model\'s" & co'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("advise") / ODD_NAME
+    tokenizer = transformers.ByT5Tokenizer()
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        max_position_embeddings=1024,
+        initializer_range=0.05,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.model.layers[1].self_attn.q_proj.weight.data *= 30
+    model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def finished(folder):
+    source = folder.parent / "<b>text.txt"
+    source.write_text(texts.licence("GPL-3"), encoding="utf-16", newline="\r\n")
+    options = ("--text", source, "--context", "1k", "--tokens", "256", "--budget", "280KiB")
+    result = subprocess.run(
+        [Path(sys.executable).with_name("kvattn"), "advise", folder, *options],
+        cwd=folder.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def report(folder, finished):
+    return json.loads((folder.parent / "kvattn-advice.json").read_text())
+
+
+def test_it_finds_the_sensitive_layer_and_spends_the_budget_there(report):
+    assert max(report["layers"], key=lambda layer: layer["key"])["layer"] == 1
+    plan, pair = report["plan"], report["recommended_pair"]
+    key_bits = [FORMATS[pair.partition("/")[0]].bits_per_value for pair in plan["formats"]]
+    assert key_bits[1] > key_bits[2]
+    assert max(plan["context_bytes"], pair["context_bytes"]) <= 280 * 1024
+    assert plan["quality"]["kl_divergence"] < pair["quality"]["kl_divergence"]
+
+
+def test_each_pair_has_its_figures(report, finished):
+    pairs = {pair["formats"]: pair for pair in report["pairs"]}
+    divergences = [pairs[f"{n}/{n}"]["quality"]["kl_divergence"] for n in ("f16", "q8_0", "q4_0")]
+    assert 0 == divergences[0] < divergences[1] < divergences[2]
+    assert pairs["q8_0/q4_0"]["token_bytes"] == 3 * (68 + 36)
+    assert all(name in finished.stdout for name in pairs)
+    key, value = report["llama_cpp"]["formats"].split("/")
+    assert f"-c 1024 -fa on -ctk {key} -ctv {value}" in finished.stdout
+    assert "Sensitivity by layer" in finished.stderr
+
+
+def test_the_printed_python_runs_and_takes_the_stated_bytes(report, finished):
+    lines = finished.stdout.partition("Per-layer plan")[2].partition("llama.cpp")[0].splitlines()
+    code = "\n".join(line[4:] for line in lines if line.startswith("    "))
+    scope = {"inputs": {"input_ids": torch.ones(1, 4, dtype=torch.long), "max_new_tokens": 1}}
+    exec(code, scope)
+    cache = KVattnCache(scope["model"].config, scope["formats"])
+    with torch.no_grad():
+        scope["model"](torch.ones(1, 1024, dtype=torch.long), cache=cache)
+    assert cache.used_bytes == report["plan"]["context_bytes"]
+
+
+def test_the_page_stands_alone_and_keeps_names_as_text(folder, finished):
+    tags, words = [], []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+        def handle_data(self, data):
+            words.append(data)
+
+    Reader().feed((folder.parent / "kvattn-advice.html").read_text())
+    sources = [found[name] for _, found in tags for name in ("src", "href") if name in found]
+    assert [source[:19] for source in sources] == ["data:image/svg+xml;"] * 2
+    assert "b" not in dict(tags)
+    assert ODD_NAME in "".join(words)
+    assert "<b>text.txt" in "".join(words)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--budget", "1k"], "in the smallest format"),
+        (["--context", "2k"], "the model's limit is 1024"),
+        (["--text", "missing.txt"], "cannot read missing.txt"),
+        (["--text", os.devnull], "give a longer one"),
+        (["--text", sys.executable], "not plain text"),
+        (["--output", "missing/report"], "there is no folder missing"),
+        (["--device", "abacus"], "cannot use the device"),
+    ],
+)
+def test_mistakes_end_it_early(folder, arguments, message, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert advise([str(folder), *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_quantities_as_people_type_them():
+    assert [units.parse_count(x) for x in ("32k", "32K", "4,096", "1m")] == [
+        32768,
+        32768,
+        4096,
+        2**20,
+    ]
+    sizes = [units.parse_bytes(x) for x in ("2GiB", "2 gib", "2G", "2GB", "0.5MiB")]
+    assert sizes == [2**31, 2**31, 2**31, 2 * 10**9, 2**19]
+    for wrong in ("", "-1", "0", "2 gigs", "1,5GiB"):
+        with pytest.raises(ArgumentTypeError, match="such as"):
+            units.parse_bytes(wrong)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_files_as_people_save_them(tmp_path, encoding, newline):
+    words = "A café in Zürich sells coffee.\nIt is open “all day”.\n" * 20
+    (tmp_path / "text").write_text(words, encoding=encoding, newline=newline)
+    assert text.read_text(tmp_path / "text") == words
+
+
+def test_the_plan_is_the_best_of_all_that_fit():
+    random = np.random.default_rng(0)
+    parts = [
+        {name: (int(random.integers(1, 9)), random.random()) for name in "abcd"} for _ in range(5)
+    ]
+
+    def totals(names):
+        return np.sum([part[name] for part, name in zip(parts, names, strict=True)], axis=0)
+
+    every = [totals(names) for names in itertools.product("abcd", repeat=5)]
+    for budget in range(int(min(size for size, _ in every)), 40):
+        size, loss = totals(planning.least_divergent(parts, budget))
+        assert size <= budget
+        assert loss == pytest.approx(min(other for bytes_, other in every if bytes_ <= budget))

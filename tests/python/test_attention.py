@@ -1,0 +1,189 @@
+"""attention, merge, quantize and dequantize."""
+
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from oracle import attend, error, normal
+from torch.nn.functional import scaled_dot_product_attention
+
+import kvattn
+
+Q, K, V = normal(2, 4, 9, 128), normal(2, 2, 70, 128), normal(2, 2, 70, 128, seed=1)
+EXACT = {"precision": "exact"}
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_the_result_is_of_the_querys_library(wrap):
+    output = kvattn.attention(wrap(Q), K, wrap(V), **EXACT)
+    assert type(output) is type(wrap(Q))
+    assert error(output, attend(Q, K, V)[0]) < 1e-10
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(9, 70), (2, 1, 1, 70), (4, 9, 70), (2, 4, 9, 70)])
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_it_takes_what_pytorch_takes(dtype, shape, is_boolean):
+    q, k, v, mask = (torch.from_numpy(x).to(dtype) for x in (Q, K, V, normal(*shape)))
+    mask = (mask > 0).expand(2, 4, 9, 70) if is_boolean else mask
+    options = {"scale": 0.05, "enable_gqa": True}
+    output = kvattn.attention(q, k, v, mask, 0.0, False, **options)
+    wide = mask if is_boolean else mask.double()
+    expected = scaled_dot_product_attention(q.double(), k.double(), v.double(), wide, **options)
+    assert output.dtype == dtype
+    assert error(output.double(), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", kvattn.FORMATS)
+def test_every_format_is_read_as_it_decodes(name):
+    k, v = kvattn.quantize(K, name), kvattn.quantize(V, name.upper())
+    assert k.shape == K.shape
+    assert k.data.nbytes * 8 == K.size * kvattn.FORMATS[name].bits_per_value
+    keys, values = kvattn.dequantize(k), kvattn.dequantize(v)
+    assert error(keys, K) < 2 ** (-1.1 * kvattn.FORMATS[name].bits_per_value)
+    output = kvattn.attention(Q, k[:, :, :50], v[:, :, :50], is_causal=True, **EXACT)
+    assert error(output, attend(Q, keys[:, :, :50], values[:, :, :50], causal=True)[0]) < 1e-10
+
+
+def test_window_cap_and_sinks():
+    sinks = normal(4)
+    distance = np.arange(70) - np.arange(61, 70)[:, None]
+    bias = np.where((distance >= -5) & (distance <= 2), 0, -np.inf)
+    options = {"softcap": 2.0, "sinks": sinks}
+    output, lse = kvattn.attention(Q, K, V, window=(5, 2), return_lse=True, **options, **EXACT)
+    expected, expected_lse = attend(Q, K, V, bias, **options)
+    assert error(output, expected) < 1e-10
+    assert error(lse, expected_lse) < 1e-10
+
+
+def test_pages_and_a_ragged_batch():
+    pools = [normal(5, 2, 16, 128, seed=seed) for seed in (1, 2)]
+    table, lengths, starts = [[3, 0], [1, 4]], [20, 32], [0, 1, 7]
+    layout = {"block_table": table, "key_lengths": lengths, "query_starts": starts}
+    output = kvattn.attention(Q[:1], *pools, is_causal=True, **layout, **EXACT)
+    for i, pages in enumerate(table):
+        k, v = (np.concatenate(pool[pages], -2)[:, : lengths[i]] for pool in pools)
+        own = np.s_[0, :, starts[i] : starts[i + 1]]
+        assert error(output[own], attend(Q[own], k, v, causal=True)[0]) < 1e-10
+    assert not output[:, :, 7:].any()
+
+
+def test_merged_shards_are_the_whole():
+    shards = [
+        kvattn.attention(
+            Q,
+            K[:, :, start:end],
+            V[:, :, start:end],
+            is_causal=True,
+            query_positions=[61, 61],
+            key_positions=[start, start],
+            return_lse=True,
+            **EXACT,
+        )
+        for start, end in ((0, 65), (65, 70))
+    ]
+    output, lse = kvattn.merge(*zip(*shards, strict=True), sinks=normal(4), return_lse=True)
+    expected, expected_lse = attend(Q, K, V, causal=True, sinks=normal(4))
+    assert error(output, expected) < 1e-10
+    assert error(lse, expected_lse) < 1e-10
+
+
+def test_strided_and_read_only_arrays_are_used_where_they_lie():
+    cache = normal(1, 40_000, 2, 2, 128)
+    cache.flags.writeable = False
+    k, v = cache.transpose(2, 0, 3, 1, 4)[:, :, :, ::-1]
+    out = np.zeros((2, 9, 4, 128), np.float32).transpose(0, 2, 1, 3)
+    tracemalloc.start()
+    returned = kvattn.attention(Q, k, v, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert returned is out
+    assert peak < 20_000
+    assert error(out, attend(Q, k, v)[0]) < 1e-5
+
+
+def test_other_threads_run_during_a_call():
+    """With no forced switches, only a free GIL lets this thread see a half-written output."""
+    q, k = normal(1, 8, 2048, 64), normal(1, 8, 2048, 64, seed=1)
+    out = np.full_like(q, np.nan)
+    corners = out[0, :, 0, 0]
+    worker = threading.Thread(target=kvattn.attention, args=(q, k, k), kwargs={"out": out})
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        worker.start()
+        written = set()
+        while worker.is_alive():
+            written.add(int(np.isfinite(corners).sum()))
+            worker.join(0.0002)
+    finally:
+        sys.setswitchinterval(interval)
+    assert written - {0, len(corners)}
+
+
+def test_thread_count_is_a_setting_and_leaves_the_bits_alone():
+    expected = kvattn.attention(Q, K, V)
+    kvattn.set_num_threads(3)
+    try:
+        assert kvattn.get_num_threads() == 3
+        assert np.array_equal(kvattn.attention(Q, K, V), expected)
+    finally:
+        kvattn.set_num_threads(0)
+
+
+def test_gradients_are_refused_unless_they_are_off():
+    q = torch.from_numpy(Q).requires_grad_()
+    with pytest.raises(ValueError, match=r"query needs gradients.*no_grad"):
+        kvattn.attention(q, K, V)
+    with torch.no_grad():
+        assert error(kvattn.attention(q, K, V), attend(Q, K, V)[0]) < 1e-5
+
+
+def frozen(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"query": Q.tolist()}, TypeError, "query has type list"),
+        ({"key": None}, TypeError, "key has type NoneType"),
+        ({"key": K.astype(np.float64)}, TypeError, "key has dtype float64"),
+        ({"key": K.astype(">f4")}, TypeError, "key has type"),
+        ({"key": K[..., :64]}, ValueError, "64"),
+        ({"key": np.repeat(K, 2, -1)[..., ::2]}, ValueError, "key has gaps"),
+        ({"key": K[None]}, ValueError, "key has 5 axes"),
+        ({"key": torch.empty(K.shape, device="meta")}, ValueError, "key"),
+        ({"value": V[:, :, :3]}, ValueError, "3"),
+        ({"value": kvattn.Quantized(np.zeros((2, 2, 70, 35), "u1"), "q8_0")}, ValueError, "35"),
+        ({"attn_mask": normal(9, 20)}, ValueError, "mask"),
+        ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1"),
+        ({"scale": "big"}, TypeError, "scale has type str"),
+        ({"window": 5}, TypeError, "a pair"),
+        ({"precision": "high"}, ValueError, "'default' or 'exact'"),
+        ({"key_lengths": [1, 99]}, ValueError, r"key_lengths\[1\] is 99"),
+        ({"key_lengths": [1.5, 2]}, TypeError, "key_lengths must hold integers"),
+        ({"key_lengths": [1, 2**70]}, ValueError, "64 bits"),
+        ({"out": frozen(Q)}, ValueError, "out is read-only"),
+        ({"out": Q}, ValueError, "overlaps"),
+    ],
+)
+def test_mistakes_are_named(changes, kind, message):
+    with pytest.raises(kind, match=message):
+        kvattn.attention(**{"query": Q, "key": K, "value": V} | changes)
+
+
+def test_quantize_refuses_what_a_format_cannot_hold():
+    with pytest.raises(ValueError, match="q8_0"):
+        kvattn.quantize(K, "q8")
+    with pytest.raises(ValueError, match="blocks of 32"):
+        kvattn.quantize(K[..., :80], "q4_0")
+    with pytest.raises(ValueError, match="nan"):
+        kvattn.quantize(np.full(32, np.nan, np.float32), "q4_0")
+    with pytest.raises(IndexError):
+        kvattn.quantize(K, "q4_0")[:, :, :, :32]
