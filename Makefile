@@ -9,9 +9,10 @@
 #                    LLAMA_CPP and MODEL too; with GPU_OPTIONAL=1, having no GPU is no failure
 #   make check-metal compile the Metal kernels with Xcode's compiler
 #   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
+#   make wheel       build the Python package, in build/dist
 #   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
 #                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos (a
-#                    cross build) or test-hosts
+#                    cross build), test-hosts or test-python
 #   make test-full   the same, with every case under the GPU emulator and on lavapipe
 #   make lint        clang-format, clang-tidy, ruff, mypy and actionlint
 #   make setup       install the Debian or Homebrew packages that `make` needs
@@ -28,6 +29,7 @@ EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-cont
 VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
 LINT_PACKAGES := clang-format clang-tidy libomp-dev
+PIP_OPTIONS := --quiet --disable-pip-version-check
 NO_GPU_STATUS := 77
 CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
@@ -42,13 +44,17 @@ MACOS_SOURCES = $(filter %_macos.cpp,$(SOURCES)) integrations/ggml/interpose.c
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
 override DEVICE := $(value DEVICE)
+# The same objects are built more than once: for the tests, for the wheel and as a dependency.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
 export LLAMA_CPP MODEL CUDA HIP DEVICE GPU_OPTIONAL
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
         configure-emulated gpu vulkan gpu-check check-metal emulated test-gpu test-vulkan \
-        test-modules test-macos test-full lint-tools lint format clean
+        test-modules test-macos wheel test-python test-full lint-tools lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -90,7 +96,7 @@ check-metal: setup
 emulated: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target emulated
 
-test: test-core test-emulated test-gpu test-vulkan test-modules test-macos test-hosts
+test: test-core test-emulated test-gpu test-vulkan test-modules test-macos test-hosts test-python
 
 test-full:
 	KVATTN_EVERY_CASE=1 $(MAKE) test
@@ -150,16 +156,27 @@ test-macos: setup $(VENV)/installed
 
 test-hosts: setup all emulated $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
-	$(VENV)/bin/python -m pytest --ignore tests/gpu --ignore tests/macos
+	$(VENV)/bin/python -m pytest --ignore tests/gpu --ignore tests/macos --ignore tests/python
 
-lint-tools: $(VENV)/installed
-	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
+# With the compiler's name as CMake finds it, so that ccache knows the library's objects.
+wheel: setup $(VENV)/installed
+	@scripts/install-packages python3-dev
+	@rm -rf build/dist
+	CXX="$${CXX:-c++}" CMAKE_ARGS='$(CMAKE_OPTIONS)' $(VENV)/bin/pip wheel $(PIP_OPTIONS) --no-deps \
+	  --no-build-isolation --config-settings build-dir=build/wheel --wheel-dir build/dist .
+
+test-python: wheel emulated $(VENV)/with-torch
+	$(VENV)/bin/pip install $(PIP_OPTIONS) --no-deps --force-reinstall build/dist/*.whl
+	$(VENV)/bin/python -m pytest tests/python
+
+lint-tools: $(VENV)/with-torch
+	@scripts/install-packages python3-dev $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
 
 # In build directories of its own, so that it can run beside the tests.
 lint: lint-tools
 	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
 	  cmake --preset test -B build/lint/native --log-level=WARNING -DKVATTN_TEST_EMULATED=ON \
-	  "-DKVATTN_VULKAN_SDK=$$sdk"
+	  "-DKVATTN_VULKAN_SDK=$$sdk" -DKVATTN_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$$PWD/$(VENV)/bin/python"
 	@cmake --build build/lint/native --parallel $(JOBS) --target kvattn_shaders
 	@clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff check
@@ -182,5 +199,9 @@ clean:
 $(VENV)/installed: requirements-dev.txt
 	@scripts/install-packages python3-venv ca-certificates
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(VENV)/bin/pip install $(PIP_OPTIONS) --requirement $<
+	@touch $@
+
+$(VENV)/with-torch: requirements-torch.txt $(VENV)/installed
+	$(VENV)/bin/pip install $(PIP_OPTIONS) --no-compile --requirement $<
 	@touch $@
