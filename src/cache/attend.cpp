@@ -8,8 +8,10 @@ namespace {
 
 // The block table counts distances between pages in these. Every page is aligned to one.
 constexpr int64_t kTableUnit = 16;
-// Rotated queries and outputs need room, so a long prompt goes in steps.
-constexpr int64_t kStepQueries = 1024;
+// Rotated queries and outputs need room, so a long prompt goes in steps. A GPU needs longer ones to
+// keep all its cores busy.
+constexpr int64_t kHostStepQueries = 256;
+constexpr int64_t kGpuStepQueries = 1024;
 
 void require_left_to_the_cache(const kva_attention& attention) {
   const auto absent = [](const char* name, int32_t kind, const kva_buffer& data) {
@@ -31,6 +33,7 @@ Attend::Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& 
                Handles handles, int threads)
     : scratch_(cache.scratch()),
       threads_(threads),
+      step_queries_(handles.memory == KVA_MEMORY_HOST ? kHostStepQueries : kGpuStepQueries),
       given_{.q = view_of("q", attention.q, handles)},
       batch_(cache.batch(batch, given_.q)),
       layer_(batch_.layer) {
@@ -136,11 +139,11 @@ void Attend::fill_indices(Range tokens) {
 int64_t Attend::step_count() const {
   if (given_.q.batches * batch_.tokens.size() == 0) return 0;
   const bool is_plain = layer_.keys.is_plain() && layer_.values.is_plain();
-  return is_plain || batch_.starts ? 1 : ceil_div(batch_.tokens.size(), kStepQueries);
+  return is_plain || batch_.starts ? 1 : ceil_div(batch_.tokens.size(), step_queries_);
 }
 
 Range Attend::step_tokens(int64_t number) const {
-  return step_count() == 1 ? batch_.tokens : piece(number, kStepQueries, batch_.tokens.size());
+  return step_count() == 1 ? batch_.tokens : piece(number, step_queries_, batch_.tokens.size());
 }
 
 int64_t Attend::room_bytes() const {

@@ -37,6 +37,7 @@ class Attend {
 
   Scratch& scratch_;
   int threads_;
+  int64_t step_queries_;
   Problem given_;
   Batch batch_;
   const Layer& layer_;
