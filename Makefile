@@ -10,15 +10,21 @@
 #   make check-metal compile the Metal kernels with Xcode's compiler
 #   make emulated    build the plug-in and the command over the GPU emulator, in build/emulated
 #   make wheel       build the Python package, in build/dist
-#   make test        all tests; or just test-core, test-emulated (qemu and SIMDe), test-gpu (the
-#                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos (a
-#                    cross build), test-hosts or test-python
+#   make install     install what `make` builds; takes PREFIX=directory
+#   make test        all tests, less those whose tools cannot be installed, which it names; or just
+#                    test-core, test-sanitizers, test-emulated (qemu and SIMDe), test-gpu (the
+#                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos
+#                    (a cross build), test-install, test-hosts or test-python
 #   make test-full   the same, with every case under the GPU emulator and on lavapipe
-#   make lint        clang-format, clang-tidy, ruff, mypy and actionlint
+#   make fuzz        fuzz the C API; takes MINUTES=number
+#   make soak        keep llama-server busy with 500 requests; takes LLAMA_CPP
+#   make lint        clang-format, clang-tidy, ruff, mypy and actionlint; `make format` formats
 #   make setup       install the Debian or Homebrew packages that `make` needs
 
 JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 PYTHON ?= python3
+PREFIX ?= /usr/local
+MINUTES ?= 20
 VENV := build/venv
 BUILD_PACKAGES := g++ cmake libcli11-dev libfmt-dev nlohmann-json3-dev glslc libvulkan-dev
 ifeq ($(shell uname -s),Darwin)
@@ -28,33 +34,38 @@ TEST_PACKAGES := libgtest-dev libgmock-dev
 EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-context-dev
 VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
-LINT_PACKAGES := clang-format clang-tidy libomp-dev
+SANITIZER_PACKAGES := clang libclang-rt-dev llvm
+LINT_PACKAGES := clang-format clang-tidy libomp-dev libclang-rt-dev
 PIP_OPTIONS := --quiet --disable-pip-version-check
+OPTIONAL_TESTS := install sanitizers emulated gpu vulkan modules macos hosts python
 NO_GPU_STATUS := 77
 CUDA ?= $(if $(wildcard /dev/nvidiactl),native)
 HIP ?= $(if $(wildcard /dev/kfd),native)
-SOURCES = $(shell find bench cli examples harness include integrations src tests \
+SOURCES = $(shell find bench cli common examples harness include integrations src tests \
                        -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
                        -o -name '*.mm' -o -name '*.metal' -o -name '*.cu' -o -name '*.hip')
 # Those that only the AArch64 build compiles.
-ARM_SOURCES = $(patsubst %,src/backends/cpu/isa/%.cpp,neon dotprod i8mm) src/backends/vulkan/absent.cpp
-# These need Apple's headers, which are too new for Debian's clang-tidy.
-MACOS_SOURCES = $(filter %_macos.cpp,$(SOURCES)) integrations/ggml/interpose.c
+ARM_SOURCES := isa/(neon|dotprod|i8mm)|vulkan/absent
+# clang's analyzer looks into included sources only if the main file has this name in its path.
+LINTED := build/lint/UnifiedSource
+TIDY := run-clang-tidy -quiet -j $(JOBS) -checks=-bugprone-suspicious-include
 # Through the environment, so that the shell never reads a path as a command.
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
 override DEVICE := $(value DEVICE)
+override PREFIX := $(value PREFIX)
 # The same objects are built more than once: for the tests, for the wheel and as a dependency.
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 export LLAMA_CPP MODEL CUDA HIP DEVICE GPU_OPTIONAL
+install: export KVATTN_PREFIX := $(PREFIX)
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all setup run demo test test-core test-emulated test-hosts configure-tests \
-        configure-emulated gpu vulkan gpu-check check-metal emulated test-gpu test-vulkan \
-        test-modules test-macos wheel test-python test-full lint-tools lint format clean
+.PHONY: all setup install run demo gpu vulkan gpu-check check-metal emulated wheel fuzz soak test \
+        test-full test-core $(OPTIONAL_TESTS:%=test-%) $(OPTIONAL_TESTS:%=tools-%) configure-tests \
+        configure-emulated lint-tools lint format clean
 
 all:
 	@cmake --preset release --log-level=WARNING || \
@@ -63,6 +74,9 @@ all:
 
 setup:
 	@scripts/install-packages $(BUILD_PACKAGES)
+
+install: all
+	cmake --install build --prefix "$$KVATTN_PREFIX"
 
 run: setup all
 	build/bin/kvattn bench --keys 32768 --queries 128,1 --repeats 3
@@ -96,7 +110,47 @@ check-metal: setup
 emulated: configure-emulated
 	@cmake --build build --parallel $(JOBS) --target emulated
 
-test: test-core test-emulated test-gpu test-vulkan test-modules test-macos test-hosts test-python
+# With REQUIRE_TOOLS=1, as in CI, tools that cannot be installed are a failure.
+test: test-core
+	@skipped=; for part in $(OPTIONAL_TESTS); do \
+	  if $(MAKE) tools-$$part; then \
+	    echo "== test-$$part, at $$(date +%T)"; $(MAKE) test-$$part || exit; \
+	  else \
+	    skipped="$$skipped test-$$part"; \
+	  fi; \
+	done; \
+	[ -z "$$skipped" ] || { echo "Skipped, since their tools could not be installed:$$skipped"; \
+	                        [ -z "$(REQUIRE_TOOLS)" ]; }
+
+$(OPTIONAL_TESTS:%=test-%): test-%: tools-%
+
+tools-install: $(VENV)/installed
+	@scripts/install-packages git pkgconf
+
+tools-sanitizers:
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZER_PACKAGES) $(VULKAN_PACKAGES)
+
+tools-emulated tools-gpu:
+	@scripts/install-packages $(EMULATION_PACKAGES)
+
+tools-vulkan: $(VENV)/installed
+	@scripts/install-packages $(VULKAN_PACKAGES)
+	@$(VENV)/bin/python -m scripts.vulkan_sdk tools >/dev/null
+	@$(VENV)/bin/python -m scripts.vulkan_sdk lavapipe >/dev/null
+
+tools-modules: $(VENV)/installed
+	@scripts/install-packages $(HIP_PACKAGES)
+	@$(VENV)/bin/python -m scripts.nvcc >/dev/null
+
+tools-macos: $(VENV)/installed
+	@scripts/install-packages googletest
+	@$(VENV)/bin/python -m scripts.macos_sdk >/dev/null
+
+tools-hosts: tools-gpu tools-vulkan
+	@$(VENV)/bin/python -m scripts.conda_forge
+
+tools-python: tools-hosts $(VENV)/with-torch
+	@scripts/install-packages python3-dev
 
 test-full:
 	KVATTN_EVERY_CASE=1 $(MAKE) test
@@ -113,6 +167,27 @@ test-core: configure-tests
 	@cmake --build build --parallel $(JOBS)
 	ctest --preset test --parallel $(JOBS) --label-exclude 'emulated|gpu|vulkan'
 
+test-install: setup all
+	$(VENV)/bin/python -m pytest tests/install
+
+test-sanitizers:
+	@cmake --preset sanitize --log-level=WARNING $(CMAKE_OPTIONS)
+	@cmake --build build/sanitize --parallel $(JOBS) --target all kvattn_vulkan_tests
+	KVATTN_CASE_STRIDE=5 ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
+	@cmake --preset threads --log-level=WARNING $(CMAKE_OPTIONS)
+	@cmake --build build/threads --parallel $(JOBS) --target kvattn_pool_tests
+	ctest --test-dir build/threads --tests-regex '^pool$$' --no-tests=error --output-on-failure
+
+fuzz: tools-sanitizers
+	@cmake --preset sanitize --log-level=WARNING
+	@cmake --build build/sanitize --parallel $(JOBS) --target kvattn_fuzzer
+	@mkdir -p build/corpus
+	build/sanitize/bin/kvattn_fuzzer build/corpus -artifact_prefix=build/ -max_len=512 -len_control=0 \
+	  -timeout=120 -max_total_time=$$((60 * $(MINUTES)))
+
+soak: setup all $(VENV)/installed
+	@$(VENV)/bin/python -m scripts.soak $${LLAMA_CPP:+"--llama-cpp=$$LLAMA_CPP"}
+
 # The instruction sets that an x86-64 machine may lack, and AArch64.
 test-emulated: configure-emulated
 ifeq ($(shell uname -m),x86_64)
@@ -128,8 +203,7 @@ test-gpu: configure-emulated
 	ctest --preset test --parallel $(JOBS) --label-regex gpu --no-tests=error
 
 # First on Debian's driver, with whichever glslc the build has so far; then with recent ones.
-test-vulkan: configure-tests $(VENV)/installed
-	@scripts/install-packages $(VULKAN_PACKAGES)
+test-vulkan: configure-tests
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_tests
 	ctest --preset test --tests-regex vulkan.system --no-tests=error
 	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
@@ -138,8 +212,7 @@ test-vulkan: configure-tests $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_tests
 	ctest --preset test --parallel $(JOBS) --label-regex vulkan --exclude-regex system --no-tests=error
 
-test-modules: setup $(VENV)/installed
-	@scripts/install-packages $(HIP_PACKAGES)
+test-modules: setup
 	@nvcc=$$($(VENV)/bin/python -m scripts.nvcc) && \
 	  cmake --preset release --log-level=WARNING "-DKVATTN_NVCC=$$nvcc" \
 	  '-DKVATTN_CUDA_ARCHITECTURES=sm_75;sm_80;sm_89;sm_90;sm_120' \
@@ -147,16 +220,15 @@ test-modules: setup $(VENV)/installed
 	@cmake --build build --parallel $(JOBS) --target products
 	$(VENV)/bin/python -m pytest tests/gpu
 
-test-macos: setup $(VENV)/installed
-	@scripts/install-packages googletest
+test-macos: setup
 	@sdk=$$($(VENV)/bin/python -m scripts.macos_sdk) && \
 	  cmake --preset macos --log-level=WARNING "-DKVATTN_MACOS_SDK=$$sdk" $(CMAKE_OPTIONS)
 	@cmake --build build/macos --parallel $(JOBS) --target products
 	$(VENV)/bin/python -m pytest tests/macos
 
-test-hosts: setup all emulated $(VENV)/installed
+test-hosts: setup all emulated
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
-	$(VENV)/bin/python -m pytest --ignore tests/gpu --ignore tests/macos --ignore tests/python
+	$(VENV)/bin/python -m pytest tests/test_*.py tests/llama_cpp
 
 # With the compiler's name as CMake finds it, so that ccache knows the library's objects.
 wheel: setup $(VENV)/installed
@@ -165,31 +237,31 @@ wheel: setup $(VENV)/installed
 	CXX="$${CXX:-c++}" CMAKE_ARGS='$(CMAKE_OPTIONS)' $(VENV)/bin/pip wheel $(PIP_OPTIONS) --no-deps \
 	  --no-build-isolation --config-settings build-dir=build/wheel --wheel-dir build/dist .
 
-test-python: wheel emulated $(VENV)/with-torch
+test-python: wheel emulated
 	$(VENV)/bin/pip install $(PIP_OPTIONS) --no-deps --force-reinstall build/dist/*.whl
 	$(VENV)/bin/python -m pytest tests/python
 
 lint-tools: $(VENV)/with-torch
 	@scripts/install-packages python3-dev $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
 
-# In build directories of its own, so that it can run beside the tests.
+# In build directories of its own, so that it can run beside the tests. clang-tidy leaves out the
+# few sources that need Apple's headers, which are too new for it.
 lint: lint-tools
 	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
-	  cmake --preset test -B build/lint/native --log-level=WARNING -DKVATTN_TEST_EMULATED=ON \
+	  cmake --preset test -B $(LINTED) --log-level=WARNING -DKVATTN_TEST_EMULATED=ON \
 	  "-DKVATTN_VULKAN_SDK=$$sdk" -DKVATTN_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$$PWD/$(VENV)/bin/python"
-	@cmake --build build/lint/native --parallel $(JOBS) --target kvattn_shaders
+	@cmake --build $(LINTED) --parallel $(JOBS) --target kvattn_shaders
 	@clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python -m scripts.actionlint
-	@printf '%s\n' $(filter-out $(ARM_SOURCES) $(MACOS_SOURCES),$(filter %.c %.cpp,$(SOURCES))) | \
-	  xargs -n 1 -P $(JOBS) clang-tidy -p build/lint/native --quiet
+	@$(TIDY) -p $(LINTED) '^(?!.*/nanobind/)'
 	@cmake --preset aarch64 -B build/lint/aarch64 --log-level=WARNING
-	@printf '%s\n' $(ARM_SOURCES) | \
-	  xargs -n 1 -P $(JOBS) clang-tidy -p build/lint/aarch64 --quiet --extra-arg=--target=aarch64-linux-gnu
+	@$(TIDY) -p build/lint/aarch64 -extra-arg=--target=aarch64-linux-gnu '$(ARM_SOURCES)'
 
 format: $(VENV)/installed
+	@scripts/install-packages clang-format
 	@clang-format -i $(SOURCES)
 	$(VENV)/bin/ruff format
 

@@ -6,6 +6,7 @@
 
 #include "bench/ggml_graphs.h"
 #include "harness/ceilings.h"
+#include "harness/targets.h"
 
 namespace kvattn::bench {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "cli/commands.h"
 #include "cli/progress_line.h"
+#include "common/backends.h"
 #include "harness/ceilings.h"
 #include "harness/workload.h"
 
@@ -99,7 +100,7 @@ class Bench {
   explicit Bench(const BenchOptions& options)
       : options_(options),
         context_({.struct_size = sizeof(kva_context_options),
-                  .backend = kva::backend_named(options.backend.value_or("cpu")),
+                  .backend = backend_named("--backend", options.backend.value_or("cpu")),
                   .device = options.device.value_or(0),
                   .variant = options.variant ? options.variant->c_str() : nullptr,
                   .threads = options.threads,
@@ -244,10 +245,12 @@ int bench(const BenchOptions& options) {
   for (const Case& shape : shapes_of(options)) {
     check_shape(bench.context(), contests.emplace_back(in_each_format(shape, options.formats)));
   }
-  const kva_context_info cpu = bench.context().info();
-  Json report{
-      {"processor", cpu.device_name}, {"instruction_set", cpu.variant}, {"threads", cpu.threads}};
-  if (!options.json) fmt::print("{}; {}; threads: {}\n", cpu.device_name, cpu.variant, cpu.threads);
+  const kva_context_info on = bench.context().info();
+  Json report{{"backend", on.backend_name},
+              {"variant", on.variant},
+              {"device_name", on.device_name},
+              {"threads", on.threads}};
+  if (!options.json) fmt::print("{}; {}; threads: {}\n", on.device_name, on.variant, on.threads);
   for (const std::vector<Case>& cases : contests) {
     const Json& shape = report["shapes"].emplace_back(bench.measure(cases));
     if (!options.json) print_table(shape);

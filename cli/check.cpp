@@ -4,7 +4,9 @@
 
 #include "cli/commands.h"
 #include "cli/progress_line.h"
+#include "common/backends.h"
 #include "harness/conformance.h"
+#include "harness/targets.h"
 
 namespace kvattn::cli {
 namespace {
@@ -42,10 +44,16 @@ std::vector<Tally> check_family(const harness::Family& family,
 
 int check(const std::optional<std::string>& backend, std::optional<int> device, int threads,
           bool json) {
-  const auto only = backend ? std::optional(kva::backend_named(*backend)) : std::nullopt;
+  const auto only = backend ? std::optional(backend_named("--backend", *backend)) : std::nullopt;
   // Says why, if that device cannot be had.
   if (only && device) kva::Context(harness::options_for({.backend = *only, .device = *device}, 1));
-  const std::vector<kva::Context> contexts = harness::available_contexts(threads, only, device);
+  std::vector<kva::Context> contexts = harness::available_contexts(threads, only, device);
+  if (!variable("KVATTN_ISA").empty()) {
+    const std::string_view forced = kva::Context().info().variant;
+    std::erase_if(contexts, [&](const kva::Context& context) {
+      return context.info().backend == KVA_BACKEND_CPU && context.info().variant != forced;
+    });
+  }
   if (contexts.empty())
     throw std::runtime_error(
         fmt::format("{} has nothing to check here; `kvattn info` says why", *backend));

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "harness/accuracy.h"
+#include "harness/targets.h"
 
 namespace kvattn::cli {
 namespace {
@@ -51,15 +51,19 @@ void print_json(const kva_context_info& cpu) {
         nlohmann::ordered_json{{"backend", target.backend_name},
                                {"variant", target.variant},
                                {"available", target.unavailable == nullptr}});
-    if (target.unavailable != nullptr) entry["reason"] = target.unavailable;
-    if (target.unavailable == nullptr) entry["device"] = device_of(target);
+    if (target.unavailable != nullptr) {
+      entry["reason"] = target.unavailable;
+    } else {
+      entry["device"] = target.device;
+      entry["device_name"] = device_of(target);
+    }
   }
   report["devices"] = nlohmann::ordered_json::array();
   for (const auto& [backend, number, device] : gpus()) {
     auto& entry = report["devices"].emplace_back(
         nlohmann::ordered_json{{"backend", backend},
                                {"device", number},
-                               {"name", device.name},
+                               {"device_name", device.name},
                                {"software", device.is_software != 0},
                                {"available", device.unavailable == nullptr}});
     if (device.unavailable != nullptr) entry["reason"] = device.unavailable;

@@ -3,39 +3,58 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.h"
+#include "common/choice.h"
 #include "harness/workload.h"
 
 namespace kvattn::cli {
 namespace {
 
+// Accepts any letter case, and hands on the usual spelling.
+CLI::Validator one_of(const char* what, const Choices& choices) {
+  return {[=](std::string& given) {
+            given = choices[choose(what, given, choices)];
+            return std::string();
+          },
+          fmt::format("{{{}}}", fmt::join(choices, ","))};
+}
+
+// Such as 32768 or 32k.
+CLI::Validator positive_count() {
+  const std::map<std::string, int64_t> units{{"k", 1 << 10}, {"m", 1 << 20}};
+  return (CLI::AsNumberWithUnit(units) & CLI::Range(int64_t{1}, int64_t{1} << 31)).description("");
+}
+
 void add_bench_options(CLI::App& command, BenchOptions& options) {
-  std::vector<std::string> presets;
-  for (const auto& [name, shape] : harness::presets()) presets.push_back(name);
-  const CLI::Range extent(int64_t{1}, int64_t{1} << 31, "POSITIVE");
+  Choices presets;
+  for (const auto& [name, shape] : harness::presets()) presets.emplace_back(name);
+  const CLI::Validator extent = positive_count();
   command
       .add_option("preset,-p,--preset", options.presets,
                   "Named shapes (default: llama-prefill and llama-decode)")
       ->delimiter(',')
-      ->check(CLI::IsMember(presets));
+      ->transform(one_of("the preset", presets));
   command
       .add_option("-f,--formats", options.formats,
                   "Cache formats, or pairs such as q8_0/q4_0 (default: f16,q8_0,q4_0,turbo3)")
       ->delimiter(',');
   command.add_option("--queries", options.queries, "Queries per call")
       ->delimiter(',')
-      ->check(extent);
-  command.add_option("--keys", options.keys, "Tokens in the cache")->delimiter(',')->check(extent);
-  command.add_option("--batches", options.batches, "Sequences")->check(extent);
-  command.add_option("--heads", options.heads, "Query heads")->check(extent);
-  command.add_option("--kv-heads", options.kv_heads, "K and V heads")->check(extent);
-  command.add_option("--head-size", options.head_size, "Values per head")->check(extent);
+      ->transform(extent);
+  command.add_option("--keys", options.keys, "Tokens in the cache, such as 32k")
+      ->delimiter(',')
+      ->transform(extent);
+  command.add_option("--batches", options.batches, "Sequences")->transform(extent);
+  command.add_option("--heads", options.heads, "Query heads")->transform(extent);
+  command.add_option("--kv-heads", options.kv_heads, "K and V heads")->transform(extent);
+  command.add_option("--head-size", options.head_size, "Values per head")->transform(extent);
   command.add_option("--value-size", options.value_size, "The same for V, if it differs")
-      ->check(extent);
+      ->transform(extent);
   command
       .add_option("--mask", options.mask,
                   "dense: a causal f16 array, as in llama.cpp; causal: no array")
-      ->check(CLI::IsMember({"dense", "causal", "none"}));
-  command.add_option("--window", options.window, "The most keys that a query sees")->check(extent);
+      ->transform(one_of("--mask", {"dense", "causal", "none"}));
+  command.add_option("--window", options.window, "The most keys that a query sees")
+      ->transform(extent);
   command.add_option("--variant", options.variant, "One of the backend's, as `info` lists them");
   command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
   command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
@@ -77,6 +96,11 @@ int parse_and_run(int argc, char** argv) {
     command->add_flag("--json", options.json, "Print JSON");
   }
 
+  if (argc > 1 && argv[1][0] != '-') {
+    Choices names;
+    for (const CLI::App* command : app.get_subcommands({})) names.emplace_back(command->get_name());
+    argv[1] = const_cast<char*>(names[choose("the subcommand", argv[1], names)].data());
+  }
   // The program's arguments go to it exactly as they are, so the parser never sees them.
   if (argc > 2 && std::string_view(argv[1]) == "run") {
     const bool gpu = std::string_view(argv[2]) == "--gpu";

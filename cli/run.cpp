@@ -46,10 +46,18 @@ class TemporaryDirectory {
   fs::path path;
 };
 
+// Where it is installed, or else where it is built.
+fs::path find_plugin() {
+  fs::path plugin;
+  for (const char* directory : {KVATTN_BIN_TO_LIB, "../lib"}) {
+    plugin = (own_executable().parent_path() / directory / kPreloading.library).lexically_normal();
+    if (fs::exists(plugin)) return plugin;
+  }
+  throw std::runtime_error(fmt::format("the plug-in is missing: {}", plugin.string()));
+}
+
 std::string preload_list(const fs::path& scratch) {
-  fs::path plugin = own_executable().parent_path().parent_path() / "lib" / kPreloading.library;
-  if (!fs::exists(plugin))
-    throw std::runtime_error(fmt::format("the plug-in is missing: {}", plugin.string()));
+  fs::path plugin = find_plugin();
   // The loader cuts its list at these characters or expands them, and has no way to quote them.
   const auto is_plain = [](const fs::path& path) {
     return path.string().find_first_of(" :$") == std::string::npos;

@@ -50,7 +50,7 @@ int main(void) {
                                  .value_size = SIZE,
                                  .key_format = KVA_FORMAT_Q8_0,
                                  .value_format = KVA_FORMAT_Q8_0};
-  check(kva_cache_add_layer(cache, &layer));
+  check(kva_cache_add_layer(cache, &layer, NULL));
 
   step(cache, PROMPT, 1);
   step(cache, 4, 100);

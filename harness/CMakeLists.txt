@@ -10,7 +10,8 @@ else()
 endif()
 
 add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp
-                                  on_device.cpp workload.cpp)
+                                  on_device.cpp targets.cpp workload.cpp)
 target_include_directories(kvattn_harness PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvattn_harness PUBLIC kvattn_headers ${fmt} PRIVATE kvattn_threading)
+kvattn_join_sources(kvattn_harness)
 set_source_files_properties(ceilings.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

@@ -43,3 +43,8 @@ async def _install(specs: list[str], prefix: Path) -> None:
     await rattler.install(
         records, prefix, cache_dir=downloads / "packages", show_progress=sys.stderr.isatty()
     )
+
+
+if __name__ == "__main__":
+    for number in BUILDS:
+        install_llama_cpp(number)

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -80,15 +80,26 @@ class Server:
         except requests.RequestException:
             return False
 
-    def chat(self, message: str, max_tokens: int) -> Iterator[dict[str, Any]]:
-        """Streams the events of a greedy reply: prompt progress, then text, then timings."""
+    def post(self, path: str, **request: object) -> Any:
+        response = self._http.post(f"{self._url}/{path}", json=request)
+        if not response.ok:
+            raise _refusal(response.json())
+        return response.json()
+
+    def chat(
+        self, message: str, max_tokens: int, **options: object
+    ) -> Generator[dict[str, Any], None, None]:
+        """Streams the events of a greedy reply: prompt progress, then text, then timings.
+
+        Closing the generator cancels the request.
+        """
         request = {
             "messages": [{"role": "user", "content": message}],
             "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,
             "return_progress": True,
-        }
+        } | options
         url = f"{self._url}/v1/chat/completions"
         try:
             with self._http.post(url, json=request, stream=True) as response:
@@ -129,7 +140,7 @@ def reply_text(event: dict[str, Any]) -> str:
 
 
 def _refusal(body: dict[str, Any]) -> ScriptError:
-    return ScriptError(f"llama-server refused the prompt: {body['error']['message']}")
+    return ScriptError(f"llama-server refused the request: {body['error']['message']}")
 
 
 def _free_port() -> int:

@@ -5,18 +5,21 @@ add_library(kvattn_threading INTERFACE)
 if(KVATTN_OPENMP AND OpenMP_CXX_FOUND)
   set(threads openmp)
   target_link_libraries(kvattn_threading INTERFACE OpenMP::OpenMP_CXX)
+  set(runtimes ${OpenMP_CXX_LIB_NAMES})
 else()
   set(threads pool)
   find_package(Threads REQUIRED)
   target_link_libraries(kvattn_threading INTERFACE Threads::Threads)
+  set(runtimes ${CMAKE_THREAD_LIBS_INIT})
 endif()
+set(KVATTN_THREADS ${threads} PARENT_SCOPE)
 
 add_library(kvattn_headers INTERFACE)
 target_include_directories(kvattn_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
 
 # Encoders must round once per written operation, and kernels fuse only where they say so.
 add_library(kvattn_internal INTERFACE)
-target_include_directories(kvattn_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(kvattn_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR})
 target_compile_options(kvattn_internal INTERFACE -ffp-contract=off -fno-math-errno)
 target_compile_definitions(kvattn_internal INTERFACE KVATTN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvattn_internal INTERFACE kvattn_headers kvattn_threading)
@@ -33,7 +36,6 @@ add_library(kvattn_common OBJECT
   backends/cpu/decode.cpp
   backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
-  backends/cpu/isa/portable.cpp
   backends/cpu/masking.cpp
   backends/cpu/merger.cpp
   backends/cpu/prefill.cpp
@@ -66,11 +68,13 @@ add_library(kvattn_common OBJECT
   core/partial.cpp
   core/problem.cpp
   core/transform.cpp
-  core/view.cpp
-  formats/decode.cpp
-  formats/encode.cpp
-  reference/reference.cpp)
+  core/view.cpp)
 target_link_libraries(kvattn_common PRIVATE kvattn_internal)
+kvattn_join_sources(kvattn_common)
+
+# Plain arithmetic, which is the oracle in every test.
+add_library(kvattn_plain OBJECT formats/decode.cpp formats/encode.cpp reference/reference.cpp)
+target_link_libraries(kvattn_plain PRIVATE kvattn_internal)
 
 # Apart, so that tests can replace them.
 add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
@@ -79,7 +83,7 @@ add_library(kvattn_threads OBJECT backends/cpu/threads_${threads}.cpp)
 target_link_libraries(kvattn_threads PRIVATE kvattn_internal)
 target_link_libraries(kvattn_processor PRIVATE kvattn_internal)
 target_link_libraries(kvattn_modules PRIVATE kvattn_internal)
-set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_processor>
+set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_processor>
             $<TARGET_OBJECTS:kvattn_threads>)
 
 # Least demanding first: of an inline function that several objects hold, the linker keeps the
@@ -100,11 +104,32 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
   endif()
 endif()
-foreach(isa ${instruction_sets})
+set(omitted)
+if(KVATTN_INSTRUCTION_SETS)
+  foreach(isa ${KVATTN_INSTRUCTION_SETS})
+    if(NOT isa IN_LIST instruction_sets AND NOT isa STREQUAL portable)
+      message(FATAL_ERROR "KVATTN_INSTRUCTION_SETS has ${isa}; choose from ${instruction_sets};portable")
+    endif()
+  endforeach()
+  set(omitted ${instruction_sets})
+  list(REMOVE_ITEM omitted ${KVATTN_INSTRUCTION_SETS})
+  list(REMOVE_ITEM instruction_sets "" ${omitted})
+endif()
+list(TRANSFORM omitted REPLACE .+ "\"\\0\"")
+list(JOIN omitted , omitted)
+target_compile_definitions(kvattn_common PRIVATE KVATTN_OMITTED_SETS=${omitted})
+
+foreach(isa portable ${instruction_sets})
   add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
   target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags})
   target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
   list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address,undefined)
+    # Checks on pointers keep every vector out of registers, and the build then takes five times as
+    # long. AddressSanitizer still sees each access.
+    target_compile_options(kvattn_${isa} PRIVATE -fno-sanitize=null,alignment,pointer-overflow,object-size
+                           "SHELL:-mllvm -asan-instrumentation-with-call-threshold=0")
+  endif()
 endforeach()
 
 add_subdirectory(backends/vulkan)
@@ -125,8 +150,18 @@ endif()
 add_library(kvattn_static STATIC ${objects})
 set_target_properties(kvattn_static PROPERTIES OUTPUT_NAME kvattn)
 
+# What a C program must link beside the static library.
+list(APPEND runtimes ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES} ${CMAKE_DL_LIBS})
+list(FILTER runtimes EXCLUDE REGEX "^(c|gcc|gcc_s)$|/")
+get_target_property(frameworks kvattn_frameworks INTERFACE_LINK_LIBRARIES)
+if(frameworks)
+  list(APPEND runtimes ${frameworks})
+endif()
+set(KVATTN_RUNTIMES ${runtimes} PARENT_SCOPE)
+target_link_libraries(kvattn_static INTERFACE "$<INSTALL_INTERFACE:${runtimes}>")
+
 foreach(library kvattn kvattn_static)
-  target_link_libraries(${library} PUBLIC kvattn_headers
-    PRIVATE kvattn_threading kvattn_frameworks ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PUBLIC $<BUILD_INTERFACE:kvattn_headers>
+    PRIVATE $<BUILD_INTERFACE:kvattn_threading> $<BUILD_INTERFACE:kvattn_frameworks> ${CMAKE_DL_LIBS})
   add_library(kvattn::${library} ALIAS ${library})
 endforeach()

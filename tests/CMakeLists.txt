@@ -13,6 +13,8 @@ include(GoogleTest)
 
 add_library(kvattn_test_support STATIC support.cpp)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_harness ${gtest})
+# Optimising assertions takes longer than running them.
+target_compile_options(kvattn_test_support PUBLIC -Og)
 
 add_library(kvattn_test_cases OBJECT
   bad_input_test.cpp
@@ -22,24 +24,39 @@ add_library(kvattn_test_cases OBJECT
   dispatch_test.cpp
   encode_test.cpp
   layout_test.cpp
-  many_cores_test.cpp
+  limits_test.cpp
   masks_test.cpp
   merge_test.cpp
   numbers_test.cpp
   ragged_test.cpp
   state_test.cpp
-  threads_test.cpp
   vectors_test.cpp)
 target_compile_definitions(kvattn_test_cases PRIVATE KVATTN_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
 target_link_libraries(kvattn_test_cases PRIVATE kvattn_test_support)
-add_executable(kvattn_tests $<TARGET_OBJECTS:kvattn_test_cases>)
+kvattn_join_sources(kvattn_test_cases)
 
-# Apart from the rest, because it replaces malloc.
-add_library(kvattn_allocation_cases OBJECT allocation_test.cpp allocations_${KVATTN_SYSTEM}.cpp)
-target_link_libraries(kvattn_allocation_cases PRIVATE kvattn_test_support)
-add_executable(kvattn_allocation_tests $<TARGET_OBJECTS:kvattn_allocation_cases>)
+add_library(kvattn_thread_cases OBJECT many_cores_test.cpp threads_test.cpp)
+target_link_libraries(kvattn_thread_cases PRIVATE kvattn_test_support)
+kvattn_join_sources(kvattn_thread_cases)
 
-foreach(program kvattn_tests kvattn_allocation_tests)
+add_executable(kvattn_tests $<TARGET_OBJECTS:kvattn_test_cases> $<TARGET_OBJECTS:kvattn_thread_cases>)
+if(KVATTN_THREADS STREQUAL openmp)
+  target_sources(kvattn_tests PRIVATE openmp_test.cpp)
+  target_link_libraries(kvattn_tests PRIVATE kvattn_threading)
+endif()
+
+# Apart from the rest, because they replace the allocator.
+add_executable(kvattn_shortage_tests shortage_test.cpp failing_new.cpp)
+set(programs kvattn_tests kvattn_shortage_tests)
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)  # a sanitizer needs its own malloc
+  add_library(kvattn_allocation_cases OBJECT allocation_test.cpp allocations_${KVATTN_SYSTEM}.cpp)
+  target_link_libraries(kvattn_allocation_cases PRIVATE kvattn_test_support)
+  set(allocation_cases $<TARGET_OBJECTS:kvattn_allocation_cases>)
+  add_executable(kvattn_allocation_tests ${allocation_cases})
+  list(APPEND programs kvattn_allocation_tests)
+endif()
+
+foreach(program ${programs})
   target_link_libraries(${program} PRIVATE kvattn_test_support kvattn)
   if(NOT CMAKE_CROSSCOMPILING)
     gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
@@ -51,12 +68,11 @@ if(NOT APPLE AND NOT CMAKE_CROSSCOMPILING)
   set(objects ${KVATTN_OBJECTS_BUT_MODULES} $<TARGET_OBJECTS:kvattn_modules>)
   list(REMOVE_ITEM objects $<TARGET_OBJECTS:kvattn_threads>)
   add_executable(kvattn_pool_tests pool_test.cpp ${PROJECT_SOURCE_DIR}/src/backends/cpu/threads_pool.cpp
-                                   ${objects})
-  target_link_libraries(kvattn_pool_tests PRIVATE kvattn_test_cases kvattn_allocation_cases
-                        kvattn_test_support kvattn_internal ${CMAKE_DL_LIBS})
-  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1
-           --gtest_filter=Pool.*:Threads.*/portable:Allocation.*/portable:ManyCores.TheyGive*/portable)
-  set_tests_properties(pool PROPERTIES TIMEOUT 900)
+                 ${objects} $<TARGET_OBJECTS:kvattn_thread_cases> ${allocation_cases})
+  target_link_libraries(kvattn_pool_tests PRIVATE kvattn_test_support kvattn_internal ${CMAKE_DL_LIBS})
+  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1 --gtest_filter=Pool.*:*/portable)
+  set_tests_properties(pool PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
+  add_subdirectory(fuzz)
 endif()
 
 if(KVATTN_TEST_EMULATED)

@@ -4,8 +4,8 @@
 namespace kvattn::testing {
 namespace {
 
-void expect_refusal(kva_status status, const char* message,
-                    kva_status expected = KVA_INVALID_ARGUMENT) {
+void expect_status(kva_status status, const char* message,
+                   kva_status expected = KVA_INVALID_ARGUMENT) {
   EXPECT_EQ(status, expected) << message;
   EXPECT_THAT(kva_last_error(), HasSubstr(message));
 }
@@ -17,7 +17,7 @@ class BadInput : public ::testing::Test {
 
   // Tries the call as the test has spoilt it, then mends it.
   void refused(const char* message, kva_status status = KVA_INVALID_ARGUMENT) {
-    expect_refusal(kva_attend(context.get(), &call, &launch), message, status);
+    expect_status(kva_attend(context.get(), &call, &launch), message, status);
     call = operands.attention;
     launch = kva::make<kva_launch>();
   }
@@ -35,16 +35,22 @@ class BadInput : public ::testing::Test {
   kva_launch launch = kva::make<kva_launch>();
 };
 
+TEST_F(BadInput, AMaskInBlocksEvenWithNoQueries) {
+  call.q.tokens = call.output.tokens = 0;
+  call.mask = call.k;
+  refused("mask");
+}
+
 TEST_F(BadInput, NullPointers) {
-  expect_refusal(kva_attend(nullptr, &call, nullptr), "context is null");
-  expect_refusal(kva_attend(context.get(), nullptr, nullptr), "attention is null");
-  expect_refusal(kva_plan_attention(context.get(), &call, nullptr), "plan is null");
-  expect_refusal(kva_merge(context.get(), nullptr, nullptr), "partials is null");
-  expect_refusal(kva_encode(context.get(), nullptr, &call.k, nullptr), "values is null");
-  expect_refusal(kva_decode(context.get(), nullptr, &call.q, nullptr), "cache is null");
-  expect_refusal(kva_context_create(nullptr, nullptr), "context is null");
-  expect_refusal(kva_format_from_name(nullptr, nullptr), "name is null");
-  expect_refusal(kva_format_describe(KVA_FORMAT_F16, nullptr), "info is null");
+  expect_status(kva_attend(nullptr, &call, nullptr), "context is null");
+  expect_status(kva_attend(context.get(), nullptr, nullptr), "attention is null");
+  expect_status(kva_plan_attention(context.get(), &call, nullptr), "plan is null");
+  expect_status(kva_merge(context.get(), nullptr, nullptr), "partials is null");
+  expect_status(kva_encode(context.get(), nullptr, &call.k, nullptr), "values is null");
+  expect_status(kva_decode(context.get(), nullptr, &call.q, nullptr), "cache is null");
+  expect_status(kva_context_create(nullptr, nullptr), "context is null");
+  expect_status(kva_format_from_name(nullptr, nullptr), "name is null");
+  expect_status(kva_format_describe(KVA_FORMAT_F16, nullptr), "info is null");
   kva_context_destroy(nullptr);
   for (kva_tensor* tensor : {&call.q, &call.k, &call.v, &call.output, &call.mask}) {
     tensor->data.handle = nullptr;
@@ -99,7 +105,7 @@ TEST_F(BadInput, ACallbackThatCallsIntoItsOwnContext) {
   launch.cancelled_user = this;
   launch.cancelled = [](void* test) -> int32_t {
     const auto& self = *static_cast<decltype(this)>(test);
-    expect_refusal(kva_attend(self.context.get(), &self.call, nullptr), "already within a call");
+    expect_status(kva_attend(self.context.get(), &self.call, nullptr), "already within a call");
     return 1;
   };
   refused("cancelled", KVA_CANCELLED);
@@ -107,7 +113,7 @@ TEST_F(BadInput, ACallbackThatCallsIntoItsOwnContext) {
 
 TEST_F(BadInput, UnknownFormatsAndOptions) {
   call.v.format = 99;
-  refused("v has unknown format 99");
+  refused("v has unknown format 99", KVA_UNSUPPORTED);
   call.q.format = KVA_FORMAT_Q8_0;
   refused("q has format q8_0, but must be f32, f16 or bf16");
   call.k.data.memory = 5;
@@ -115,16 +121,16 @@ TEST_F(BadInput, UnknownFormatsAndOptions) {
   call.scale = NAN;
   refused("scale is nan");
   call.precision = 2;
-  refused("precision is 2");
+  refused("precision is 2", KVA_UNSUPPORTED);
   call.window = 3;
-  refused("window is 3");
+  refused("window is 3", KVA_UNSUPPORTED);
   call.window_left = 5;
   refused("apply only to KVA_WINDOW_SLIDING");
   launch.queue = &call;
   refused("this backend has no queues");
   kva_format format = 0;
-  expect_refusal(kva_format_from_name("q3_k", &format),
-                 "unknown format 'q3_k'; choose from f32, f16");
+  expect_status(kva_format_from_name("q3_k", &format),
+                "the format is 'q3_k' (did you mean q8_0?); choose from f32, f16");
   EXPECT_THROW(kva::format_named("q3_k"), kva::Error);
 }
 
@@ -180,8 +186,7 @@ TEST_F(BadInput, StructsOfOtherVersions) {
   auto plan = kva::make<kva_plan>();
   EXPECT_EQ(kva_plan_attention(context.get(), &newer.known, &plan), KVA_OK);
   newer.later = 1;
-  expect_refusal(kva_attend(context.get(), &newer.known, nullptr), "does not know",
-                 KVA_UNSUPPORTED);
+  expect_status(kva_attend(context.get(), &newer.known, nullptr), "does not know", KVA_UNSUPPORTED);
 }
 
 TEST_F(BadInput, ContextOptions) {
@@ -190,10 +195,10 @@ TEST_F(BadInput, ContextOptions) {
     options.struct_size = sizeof options;
     return kva_context_create(&options, &created);
   };
-  expect_refusal(create({.backend = 77}), "backend is 77", KVA_UNSUPPORTED);
-  expect_refusal(create({.variant = "mmx"}), "variant is 'mmx'; choose from");
-  expect_refusal(create({.threads = -1}), "threads is -1");
-  expect_refusal(create({.device = 1}), "device is 1");
+  expect_status(create({.backend = 77}), "backend is 77", KVA_UNSUPPORTED);
+  expect_status(create({.variant = "mmx"}), "variant is 'mmx'; choose from");
+  expect_status(create({.threads = -1}), "threads is -1");
+  expect_status(create({.device = 1}), "device is 1");
   EXPECT_EQ(created, nullptr);
 }
 
@@ -204,19 +209,18 @@ TEST_F(BadInput, ValuesThatABlockCannotHold) {
   for (const float bad : {NAN, INFINITY, 1e9F}) {
     fill(from,
          [&](const Index& at) { return at.batch == 1 && at.token == 15 && at.i == 40 ? bad : 1; });
-    expect_refusal(kva_encode(context.get(), &from, &call.k, nullptr),
-                   "at batch 1, head 0, token 15, index 40");
+    expect_status(kva_encode(context.get(), &from, &call.k, nullptr),
+                  "at batch 1, head 0, token 15, index 40");
   }
   EXPECT_TRUE(same_bits(values_of(call.k), before));
-  expect_refusal(kva_rotate(context.get(), KVA_ROTATE_TURBO, &from, &from, nullptr), "runs of 128");
+  expect_status(kva_rotate(context.get(), KVA_ROTATE_TURBO, &from, &from, nullptr), "runs of 128");
 }
 
 TEST_F(BadInput, PartsThatDoNotFit) {
   kva_partials partials{sizeof partials, 0, &call.q, &call.q, {}, call.output, {}};
-  expect_refusal(kva_merge(context.get(), &partials, nullptr), "count is 0");
+  expect_status(kva_merge(context.get(), &partials, nullptr), "count is 0");
   partials.count = 1;
-  expect_refusal(kva_merge(context.get(), &partials, nullptr),
-                 "an entry of log_sum_exps has shape");
+  expect_status(kva_merge(context.get(), &partials, nullptr), "an entry of log_sum_exps has shape");
 }
 
 }  // namespace

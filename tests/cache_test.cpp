@@ -1,9 +1,8 @@
 // The KV cache, against plain attention over what was appended to it.
-#include <random>
-
+#include "cache_subject.h"
 #include "support.h"
 
-namespace kvattn::testing {
+namespace kvattn::testing::caches {
 namespace {
 
 KVATTN_TEST_SUITE(Cache, kCpu | kGpus);
@@ -11,162 +10,6 @@ KVATTN_TEST_SUITE(Cache, kCpu | kGpus);
 KVATTN_TEST_SUITE(CacheOnHost, kReference);
 
 constexpr uint32_t kPlain = KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN;
-constexpr int64_t kHeads = 2;
-constexpr int64_t kQueryHeads = 4;
-
-using Numbers = std::vector<int64_t>;
-
-kva_indices indices_of(const Numbers& numbers) {
-  return numbers.empty() ? kva_indices{} : kva::indices(numbers.data(), std::ssize(numbers));
-}
-
-// Which sequences a call is about, and how many tokens each has in it.
-struct Selection {
-  Numbers sequences, starts;
-  int64_t tokens = 0;
-
-  static Selection even(Numbers sequences, int64_t tokens) {
-    return {std::move(sequences), {}, tokens};
-  }
-  static Selection ragged(Numbers sequences, Numbers starts) {
-    const int64_t tokens = starts.back() + 1;
-    return {std::move(sequences), std::move(starts), tokens};
-  }
-
-  [[nodiscard]] int64_t batches() const { return starts.empty() ? std::ssize(sequences) : 1; }
-  [[nodiscard]] kva_cache_batch batch() const {
-    return {sizeof(kva_cache_batch), 0, indices_of(sequences), indices_of(starts)};
-  }
-  [[nodiscard]] kva_tensor part(kva_tensor tensor, int64_t i) const {
-    if (!starts.empty()) return token_range(tensor, starts[i], starts[i + 1] - starts[i]);
-    tensor.data.offset += offset_of(tensor, {.batch = i});
-    tensor.batches = 1;
-    return tensor;
-  }
-};
-
-// A cache of one layer, beside a plain record of what it should hold.
-class Subject {
- public:
-  struct Record {
-    std::vector<float> keys, values;  // [token][head][size]
-  };
-
-  Subject(const kva::Context& given, kva_cache_layer description, int64_t sequences = 1,
-          int64_t capacity = 0)
-      : context(given),
-        layer(description),
-        cache(given, {sizeof(kva_cache_options), sequences, capacity}),
-        records(sequences) {
-    layer.struct_size = sizeof layer;
-    layer.heads = kHeads;
-    cache.add_layer(layer);
-  }
-
-  Array random(const Selection& chosen, int64_t heads, int64_t size,
-               const Generator& add = nullptr) {
-    Array array(KVA_FORMAT_F32, {chosen.batches(), heads, chosen.tokens, size}, KVA_HEAD_MAJOR);
-    fill(array.tensor(), [&](const Index& at) { return normal_(engine_) + (add ? add(at) : 0); });
-    return array;
-  }
-
-  void append(const Selection& chosen, const Generator& key_bias = nullptr,
-              const Generator& value_bias = nullptr) {
-    const Array keys = random(chosen, kHeads, layer.key_size, key_bias);
-    const Array values = random(chosen, kHeads, layer.value_size, value_bias);
-    DeviceCopies copies(context);
-    cache.append(chosen.batch(), copies.of(keys.tensor()), copies.of(values.tensor()));
-    for (size_t i = 0; i < chosen.sequences.size(); ++i) {
-      note(chosen.part(keys.tensor(), i), records[chosen.sequences[i]].keys);
-      note(chosen.part(values.tensor(), i), records[chosen.sequences[i]].values);
-    }
-  }
-
-  void truncate(int64_t sequence, int64_t length) {
-    cache.truncate(sequence, length);
-    records[sequence].keys.resize(length * kHeads * layer.key_size);
-    records[sequence].values.resize(length * kHeads * layer.value_size);
-  }
-
-  // The greatest errors of any sequence. `options` has no operands but a mask and sinks.
-  Errors errors(const Selection& chosen, kva_attention options = {},
-                bool wants_log_sum_exp = false) {
-    const Array q = random(chosen, kQueryHeads, layer.key_size);
-    const Array output(KVA_FORMAT_F32,
-                       {chosen.batches(), kQueryHeads, chosen.tokens, layer.value_size});
-    const Array log_sum_exp(KVA_FORMAT_F32, {chosen.batches(), kQueryHeads, chosen.tokens, 1});
-    options.struct_size = sizeof options;
-    options.scale = kva_usual_scale(layer.key_size);
-    options.window = KVA_WINDOW_CAUSAL;
-    options.q = q.tensor();
-    options.output = output.tensor();
-    if (wants_log_sum_exp) options.log_sum_exp = log_sum_exp.tensor();
-    DeviceCopies copies(context);
-    kva_attention call = copies.of(options);
-    call.query_positions = options.query_positions;
-    cache.attend(chosen.batch(), call);
-    copies.fetch(options.output);
-    copies.fetch(options.log_sum_exp);
-
-    Errors worst;
-    for (size_t i = 0; i < chosen.sequences.size(); ++i) {
-      const Answer expected = expect(options, chosen, i);
-      const Errors own =
-          compare({values_of(chosen.part(output.tensor(), i)),
-                   wants_log_sum_exp ? values_of(chosen.part(log_sum_exp.tensor(), i))
-                                     : expected.log_sum_exp,
-                   expected.size},
-                  expected);
-      worst = {std::max(worst.mean, own.mean), std::max(worst.worst, own.worst),
-               std::max(worst.log_sum_exp, own.log_sum_exp)};
-    }
-    return worst;
-  }
-
-  const kva::Context& context;
-  kva_cache_layer layer;
-  kva::Cache cache;
-  std::vector<Record> records;
-
- private:
-  static void note(const kva_tensor& rows, std::vector<float>& record) {
-    const size_t before = record.size();
-    record.resize(before + rows.tokens * rows.heads * rows.size);
-    reference().decode(rows, kva::tensor(record.data() + before, KVA_FORMAT_F32, shape_of(rows)));
-  }
-
-  Answer expect(kva_attention plain, const Selection& chosen, int64_t i) const {
-    const Record& record = records[chosen.sequences[i]];
-    const int64_t length = std::ssize(record.keys) / kHeads / layer.key_size;
-    plain.q = chosen.part(plain.q, i);
-    plain.k = kva::tensor(record.keys.data(), KVA_FORMAT_F32, {1, kHeads, length, layer.key_size});
-    plain.v =
-        kva::tensor(record.values.data(), KVA_FORMAT_F32, {1, kHeads, length, layer.value_size});
-    if (plain.query_positions.count != 0)
-      plain.query_positions = {
-          {.handle = plain.query_positions.data.handle, .offset = 8 * i}, KVA_INDEX_I64, 1};
-    if (layer.window != 0) {
-      plain.window = KVA_WINDOW_SLIDING;
-      plain.window_left = layer.window - 1;
-    }
-    return solve(reference(), plain);
-  }
-
-  std::mt19937 engine_;
-  std::normal_distribution<float> normal_;
-};
-
-kva_cache_layer layer_of(kva_format format, int64_t size = 32, uint32_t flags = 0,
-                         int64_t window = 0) {
-  return {.key_size = size,
-          .value_size = size,
-          .key_format = format,
-          .value_format = format,
-          .window = window,
-          .flags = flags};
-}
-
-Selection one(int64_t tokens) { return Selection::even({0}, tokens); }
 
 // For a cache in f32, where any wrong key shows.
 void expect_exact(Subject& subject, const Selection& chosen, kva_attention options = {}) {
@@ -212,8 +55,7 @@ TEST_P(Cache, CopiesSharePagesUntilTheyAreWritten) {
   Subject subject(context(), layer_of(KVA_FORMAT_F32), 3);
   subject.append(one(150));
   const int64_t page_bytes = subject.cache.info().token_bytes * subject.cache.info().page_tokens;
-  subject.cache.copy(0, 2);
-  subject.records[2] = subject.records[0];
+  subject.copy(0, 2);
   EXPECT_EQ(subject.cache.info().used_bytes, 2 * page_bytes);
 
   subject.truncate(2, 140);
@@ -221,8 +63,7 @@ TEST_P(Cache, CopiesSharePagesUntilTheyAreWritten) {
   EXPECT_EQ(subject.cache.info().used_bytes, 3 * page_bytes);
   expect_exact(subject, Selection::even({0, 2}, 1));
 
-  subject.cache.reorder(indices_of({2, 2, -1, 0}));
-  subject.records = {subject.records[2], subject.records[2], {}, subject.records[0]};
+  subject.reorder({2, 2, -1, 0});
   subject.truncate(3, 100);
   subject.append(Selection::even({0, 1, 2, 3}, 2));
   expect_exact(subject, Selection::even({0, 1, 2, 3}, 1));
@@ -292,8 +133,7 @@ TEST_P(Cache, ABadValueIsRefusedWithItsPlaceAndChangesNothing) {
   for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q4_0}) {
     Subject subject(context(), layer_of(format, 64), 2);
     subject.append(one(126));
-    subject.cache.copy(0, 1);
-    subject.records[1] = subject.records[0];
+    subject.copy(0, 1);
     const int64_t used = subject.cache.info().used_bytes;
     for (const auto& [value, text] :
          {std::pair(NAN, "nan"), {-INFINITY, "-inf"}, {9e6F, "9e+06"}}) {
@@ -454,4 +294,4 @@ TEST_P(CacheOnHost, NamesItsKernelAndRefusesBadArguments) {
 }
 
 }  // namespace
-}  // namespace kvattn::testing
+}  // namespace kvattn::testing::caches

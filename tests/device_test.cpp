@@ -11,7 +11,7 @@ namespace {
 KVATTN_TEST_SUITE(Gpu, kGpus);
 KVATTN_TEST_SUITE(Memory, kCpu | kGpus);
 
-constexpr Case kSmall{.batches = 2, .keys = 40, .key_size = 32, .value_size = 32};
+constexpr Case kSmallBatch{.batches = 2, .keys = 40, .key_size = 32, .value_size = 32};
 
 // Of the pairs, this is just enough to have each format as K and as V.
 bool is_in_sample(std::string_view family, const Case& spec) {
@@ -65,7 +65,8 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
       const bool decodes = spec.queries * spec.heads / spec.kv_heads <= 16;
       if (!every_case && !is_in_sample(name, spec)) continue;
       if (is_left_to_tiled(GetParam(), spec, decodes)) continue;
-      if (name != std::string_view("format_pairs") && !takes_next_case()) continue;
+      const bool is_pair = name == std::string_view("format_pairs");
+      if (!(is_pair ? takes_next_case("KVATTN_PAIR_STRIDE") : takes_next_case())) continue;
       const std::span contexts(&context(), 1);
       for (const Verdict& verdict :
            every_case ? judge(spec, contexts)
@@ -136,7 +137,7 @@ TEST_P(Gpu, TwoWildKeysInARowDoNotBecomeTheReference) {
 }
 
 TEST_P(Gpu, AFaultInIndicesIsReportedOnceAndNothingIsWritten) {
-  Operands operands(kSmall);
+  Operands operands(kSmallBatch);
   const auto refused = [&](kva_indices kva_attention::*member, std::vector<int64_t> values,
                            const char* message) {
     kva_attention attention = operands.attention;
@@ -163,7 +164,7 @@ TEST_P(Gpu, RefusesWhatItsKernelsCannotTake) {
   expect_refusal([&] { plan(64, 9, 1); }, "k has a row at an odd address", KVA_UNSUPPORTED);
   expect_refusal([&] { plan(64, int64_t{1} << 31, 0); }, "the limit is 2^30", KVA_UNSUPPORTED);
   if (context().info().reads_host_memory != 0) return;
-  const Operands operands(kSmall);
+  const Operands operands(kSmallBatch);
   expect_refusal([&] { context().attend(operands.attention); },
                  GetParam().backend == KVA_BACKEND_VULKAN  ? "takes KVA_MEMORY_VULKAN"
                  : GetParam().backend == KVA_BACKEND_METAL ? "takes KVA_MEMORY_METAL"

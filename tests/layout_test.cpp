@@ -14,7 +14,8 @@ namespace {
 
 KVATTN_TEST_SUITE(Layout, kCpu | kGpus);
 
-// A software driver's addresses are the process's own, so one imported byte leads to all the rest.
+// A software driver's addresses are the process's own, so one imported byte leads to all the rest,
+// if another context imports it: then this one cannot know the buffer's size.
 // The emulator imports any range, even of pages that are not open.
 bool follows_imports(const kva_target_info& target) {
   if (target.backend_name == std::string_view("metal-emulated")) return true;
@@ -72,16 +73,20 @@ std::array<kva_tensor*, 5> tensors_of(kva_attention& attention) {
 // The moved operands must give the bits that the originals gave.
 void expect_same_output(const kva::Context& context, const Operands& original,
                         const kva_attention& moved) {
+  const kva_context_info info = context.info();
+  std::optional<kva::Context> other;
+  if (info.backend == KVA_BACKEND_VULKAN)
+    other.emplace(options_for({.backend = info.backend, .device = chosen_device().value_or(0)}, 1));
   for (kva_attention attention : {original.attention, moved}) {
     std::list<kva::Buffer> imports;
     for (kva_tensor* tensor : tensors_of(attention)) {
-      if (tensor->format == 0 || context.info().reads_host_memory != 0) continue;
+      if (tensor->format == 0 || info.reads_host_memory != 0) continue;
       const int64_t whole =
           offset_of(*tensor, {tensor->batches - 1, tensor->heads - 1, tensor->tokens - 1}) +
           kva::row_bytes(tensor->format, tensor->size);
-      const bool checks_bounds = context.info().backend == KVA_BACKEND_METAL;
       tensor->data =
-          imports.emplace_back(context, row_of(*tensor, {}), checks_bounds ? whole : 1).at();
+          imports.emplace_back(other ? *other : context, row_of(*tensor, {}), other ? 1 : whole)
+              .at();
     }
     context.attend(attention);
     context.synchronize();

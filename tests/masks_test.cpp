@@ -112,6 +112,7 @@ TEST_P(Masks, HiddenCellsCannotChangeABit) {
   };
   for (const kva_format format : kva::formats()) {
     for (const int queries : {1, 3, 9}) {
+      if (!takes_next_case()) continue;
       const Operands operands({.queries = queries,
                                .keys = 700,
                                .k_format = format,

@@ -1,20 +1,17 @@
 // The threads of a build without OpenMP.
-#include <gtest/gtest.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <array>
 #include <latch>
 #include <thread>
 
 #include "backends/cpu/threads.h"
+#include "support.h"
 
-namespace kvattn::cpu {
+namespace kvattn::testing {
 namespace {
 
 template <class Work>
 void run(int workers, Work work) {
-  run_on_threads(
+  cpu::run_on_threads(
       workers, [](void* erased, int worker) { (*static_cast<Work*>(erased))(worker); }, &work);
 }
 
@@ -53,16 +50,23 @@ TEST(Pool, NestedAndConcurrentCallsGetThreadsOfTheirOwn) {
 
 TEST(Pool, AForkedChildStartsNewThreads) {
   meet(3);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
+  EXPECT_TRUE(holds_in_a_child([] {
     meet(3);
-    _exit(0);
-  }
-  int status = -1;
-  ASSERT_EQ(waitpid(child, &status, 0), child);
-  EXPECT_EQ(status, 0);
+    return ::testing::AssertionSuccess();
+  }));
+}
+
+TEST(Pool, AttentionMayBeCalledFromInsideAParallelRegion) {
+  const Operands operands(
+      {.heads = 12, .kv_heads = 3, .keys = 2000, .key_size = 32, .value_size = 32});
+  const kva::Context context({.struct_size = sizeof(kva_context_options), .threads = 3});
+  const Answer expected = solve(context, operands.attention);
+  std::latch all(4);
+  run(4, [&](int /*worker*/) {
+    all.arrive_and_wait();
+    EXPECT_TRUE(same_bits(solve(context, operands.attention), expected));
+  });
 }
 
 }  // namespace
-}  // namespace kvattn::cpu
+}  // namespace kvattn::testing

@@ -1,8 +1,19 @@
 #include "support.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <bit>
 
 namespace kvattn::testing {
+namespace {
+
+Targets kind_of(const kva_target_info& target) {
+  if (target.backend == KVA_BACKEND_CPU) return kCpu;
+  return target.backend == KVA_BACKEND_REFERENCE ? kReference : kGpus;
+}
+
+}  // namespace
 
 void OnEachTarget::SetUp() {
   if (GetParam().unavailable != nullptr) GTEST_SKIP() << GetParam().unavailable;
@@ -17,9 +28,9 @@ void OnEachTarget::TearDown() {
 
 kva_context_options OnEachTarget::options(int threads) { return options_for(GetParam(), threads); }
 
-bool OnEachTarget::takes_next_case() {
-  const char* stride = std::getenv("KVATTN_CASE_STRIDE");
-  if (GetParam().backend != KVA_BACKEND_VULKAN || stride == nullptr) return true;
+bool OnEachTarget::takes_next_case(const char* stride_variable) {
+  const char* stride = std::getenv(stride_variable);
+  if (kind_of(GetParam()) != kGpus || stride == nullptr) return true;
   return std::getenv("KVATTN_EVERY_CASE") != nullptr || cases_++ % std::stoi(stride) == 0;
 }
 
@@ -46,12 +57,8 @@ std::optional<int> chosen_device() {
 std::vector<kva_target_info> targets_to_test(unsigned kinds) {
   static const std::vector<kva_target_info> all = targets_on(chosen_device());
   std::vector<kva_target_info> targets = all;
-  std::erase_if(targets, [&](const kva_target_info& target) {
-    const Targets kind = target.backend == KVA_BACKEND_CPU         ? kCpu
-                         : target.backend == KVA_BACKEND_REFERENCE ? kReference
-                                                                   : kGpus;
-    return (kinds & kind) == 0;
-  });
+  std::erase_if(targets,
+                [&](const kva_target_info& target) { return (kinds & kind_of(target)) == 0; });
   return targets;
 }
 
@@ -85,6 +92,16 @@ void expect_refusal(const std::function<void()>& call, const std::string& messag
   EXPECT_THAT(call, ::testing::Throws<kva::Error>(
                         ::testing::AllOf(::testing::Property(&kva::Error::what, HasSubstr(message)),
                                          ::testing::Property(&kva::Error::status, status))));
+}
+
+bool holds_in_a_child(const std::function<::testing::AssertionResult()>& check) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(120);
+    _exit(check() ? 0 : 1);
+  }
+  int status = -1;
+  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
 ::testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "harness/accuracy.h"
+#include "harness/targets.h"
 
 namespace kvattn::testing {
 
@@ -23,8 +24,8 @@ class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
   [[nodiscard]] static kva_context_options options(int threads);
   [[nodiscard]] const kva::Context& context() const { return *context_; }
 
-  // For cases that each need a Vulkan pipeline of their own. KVATTN_CASE_STRIDE thins them out.
-  [[nodiscard]] bool takes_next_case();
+  // For cases that are slow on a software GPU. The variable thins them out there.
+  [[nodiscard]] bool takes_next_case(const char* stride_variable = "KVATTN_CASE_STRIDE");
 
   // Compares both precisions with the reference.
   void expect_within_bound(kva_attention attention, Data data = Data::normal) const;
@@ -56,6 +57,9 @@ void fill_with(const kva_tensor& tensor, float value);
 
 void expect_refusal(const std::function<void()>& call, const std::string& message,
                     kva_status status = KVA_INVALID_ARGUMENT);
+
+// After a fork. A child that hangs is ended, and counts as false.
+bool holds_in_a_child(const std::function<::testing::AssertionResult()>& check);
 
 ::testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b);
 ::testing::AssertionResult same_bits(const Answer& a, const Answer& b);

@@ -39,9 +39,9 @@ def test_info_lists_formats_and_follows_the_forced_instruction_set():
     info = report("info", KVATTN_ISA="portable")
     assert info["instruction_set"] == "portable"
     portable = {"backend": "cpu", "variant": "portable", "available": True}
-    assert portable | {"device": info["processor"]} in info["backends"]
+    assert portable | {"device": 0, "device_name": info["processor"]} in info["backends"]
     bits = {entry["name"]: entry["bits_per_value"] for entry in info["formats"]}
-    assert (len(bits), bits["q8_0"], bits["turbo3"]) == (14, 8.5, 3.125)
+    assert (bits["q8_0"], bits["turbo3"]) == (8.5, 3.125)
     assert "turbo4a" in kvattn("info").stdout
 
 
@@ -82,10 +82,21 @@ def test_check_passes_on_every_available_backend():
     assert {row["variant"] for row in checked["results"]} == available - {"float64"}
 
 
+def test_check_reports_a_misspelt_instruction_set():
+    result = kvattn("check", KVATTN_ISA="portible")
+    assert result.returncode != 0
+    assert "did you mean portable?" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("bench --formats q3_k", "unknown format 'q3_k'"),
+        ("bench --formats q40", "'q40' (did you mean q4_0?)"),
+        ("bench --keys 32kb", "kb"),
+        ("bench --mask casual", "did you mean causal?"),
+        ("bench lama-decode", "did you mean llama-decode?"),
+        ("check --backend vulcan", "did you mean vulkan?"),
+        ("bnech", "did you mean bench?"),
         ("bench --head-size 80 --formats q4_0", "pad it to 96"),
         ("bench --heads 7", "must divide"),
         ("bench --keys 0", "--keys"),
@@ -101,6 +112,30 @@ def test_bad_arguments_are_explained(arguments, message):
     assert result.returncode > 0
     assert message in result.stderr
     assert result.stdout == ""
+
+
+def test_names_take_any_case_and_counts_take_a_suffix():
+    flags = (
+        "--keys",
+        "1k,2K",
+        "--formats",
+        "Q8_0",
+        "--backend",
+        "CPU",
+        "--mask",
+        "None",
+        "-r",
+        "1",
+    )
+    shapes = report("bench", "Small-Decode", *flags)["shapes"]
+    assert [shape["keys"] for shape in shapes] == [1024, 2048]
+    assert shapes[0]["results"][0]["format"] == "q8_0"
+
+
+def test_a_misspelt_variable_is_reported():
+    result = kvattn("info", KVATTN_ISA="portible")
+    assert result.returncode > 0
+    assert "KVATTN_ISA is 'portible' (did you mean portable?)" in result.stderr
 
 
 def test_run_passes_arguments_and_input_untouched():

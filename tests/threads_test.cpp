@@ -1,6 +1,3 @@
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <thread>
 
 #include "support.h"
@@ -74,11 +71,33 @@ TEST_P(Threads, CallersMayShareAContext) {
 TEST_P(Threads, AForkedChildStillGetsItsAnswer) {
   const Operands operands(kCase);
   const Answer expected = solve(context(), operands.attention);
-  const pid_t child = fork();
-  if (child == 0) _exit(same_bits(solve(context(), operands.attention), expected) ? 0 : 1);
-  int status = -1;
-  ASSERT_EQ(waitpid(child, &status, 0), child);
-  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(
+      holds_in_a_child([&] { return same_bits(solve(context(), operands.attention), expected); }));
+}
+
+TEST_P(Threads, CallersMayShareACache) {
+  constexpr int kCallers = 6;
+  constexpr int kRounds = 20;
+  const kva::Cache cache(context(), {sizeof(kva_cache_options), kCallers});
+  cache.add_layer({sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_Q8_0, KVA_FORMAT_F32});
+  const auto generate = [&](int64_t sequence) {
+    const Array rows(KVA_FORMAT_F32, {.tokens = 30, .size = 32});
+    const Array output(KVA_FORMAT_F32, shape_of(rows.tensor()));
+    fill_with(rows.tensor(), sequence);
+    const kva_cache_batch own{sizeof own, 0, kva::indices(&sequence, 1)};
+    for (int round = 1; round <= kRounds; ++round) {
+      cache.append(own, rows.tensor(), rows.tensor());
+      cache.attend(own, kva::attention(rows.tensor(), {}, {}, output.tensor()));
+      EXPECT_THAT(values_of(output.tensor()), Each(FloatNear(sequence, 0.01)));
+      cache.truncate(sequence, round * 25);
+      context().set_threads(1 + round % 3);
+      EXPECT_GT(context().info().threads * cache.info().used_bytes, 0);
+    }
+    EXPECT_EQ(cache.length(0, sequence), kRounds * 25);
+  };
+  std::vector<std::thread> callers(kCallers);
+  for (int i = 0; i < kCallers; ++i) callers[i] = std::thread(generate, i);
+  for (std::thread& caller : callers) caller.join();
 }
 
 TEST_P(Threads, ACallCanBeCancelledMidwayAndTheContextStillWorks) {

@@ -7,6 +7,7 @@
  *     its sizeof; a field that a later version adds will then keep today's behaviour.
  *     kva_buffer, kva_tensor and kva_indices are embedded in those structs and never change.
  *   - Extents count elements and strides count bytes. Enum values are fixed.
+ *   - A field, flag or enum value that only a later version knows gives KVA_UNSUPPORTED.
  */
 #ifndef KVATTN_KVATTN_H
 #define KVATTN_KVATTN_H
@@ -150,10 +151,10 @@ enum {
 typedef struct kva_target_info {
   size_t struct_size;
   kva_backend backend;
+  int32_t device; /* the first that can run it; never a software driver */
   const char* backend_name;
   const char* variant;     /* the instruction set, or a GPU's matrix instruction */
   const char* unavailable; /* why it cannot run on this machine; null if it can */
-  int32_t device;          /* the first that can run it; never a software driver */
 } kva_target_info;
 
 /* Targets are numbered from 0. Each backend's variants come best first. Describing a GPU's
@@ -166,6 +167,7 @@ typedef struct kva_device_info {
   const char* name;
   const char* unavailable; /* why kvattn cannot use it; null if it can */
   int32_t is_software;     /* nonzero for a driver that imitates a GPU on the processor */
+  int32_t reserved;
 } kva_device_info;
 
 /* A backend's devices are numbered from 0. Vulkan's come discrete first and software last. */
@@ -211,8 +213,8 @@ typedef struct kva_context_options {
   kva_backend backend;
   int32_t device;                /* which of the backend's devices; the CPU has one */
   const char* variant;           /* null: $KVATTN_ISA on the CPU, or else the best available */
-  int32_t threads;               /* 0: OpenMP's default */
-  kva_parallel_for parallel_for; /* null: OpenMP */
+  int32_t threads;               /* 0: the library's default */
+  kva_parallel_for parallel_for; /* null: the library's threads */
   void* parallel_for_user;
   int32_t allow_software;          /* nonzero if `device` may be a software driver */
   const kva_vulkan_device* vulkan; /* takes the place of `device`; null: kvattn opens its own */
@@ -225,10 +227,10 @@ typedef struct kva_context_info {
   const char* variant;
   const char* device_name; /* lives as long as the context */
   int32_t threads;
+  int32_t disabled_kernels;  /* that gave a wrong answer to their check on this device */
   int64_t workspace_bytes;   /* what the context has allocated so far */
   kva_memory memory;         /* the kind that operands lie in */
   int32_t reads_host_memory; /* nonzero if they may also lie in KVA_MEMORY_HOST */
-  int32_t disabled_kernels;  /* that gave a wrong answer to their check on this device */
 } kva_context_info;
 
 /* A device, its threads and a workspace. Threads may share a context: calls that use its
@@ -444,7 +446,7 @@ typedef struct kva_cache_layer {
   /* If not 0, the layer is a ring: a query sees at most this many keys up to its own, and pages
    * that have left the window are used again. */
   int64_t window;
-  uint32_t flags; /* KVA_CACHE_* */
+  uint64_t flags; /* KVA_CACHE_* */
 } kva_cache_layer;
 
 /* The layer and the sequences that a call is about. These arrays are in host memory. */
@@ -468,8 +470,9 @@ typedef struct kva_cache_info {
 KVA_API kva_status kva_cache_create(kva_context* context, const kva_cache_options* options,
                                     kva_cache** cache);
 KVA_API void kva_cache_destroy(kva_cache* cache);
-/* Layers are numbered from 0. A new one is empty, and takes no memory yet. */
-KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer);
+/* Layers are numbered from 0; `number` may be null. A new one is empty, and takes no memory yet. */
+KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer,
+                                       int64_t* number);
 /* Allocates now the pages that every sequence needs to reach this length in every layer. */
 KVA_API kva_status kva_cache_reserve(kva_cache* cache, int64_t length);
 KVA_API kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info);

@@ -73,19 +73,6 @@ inline std::vector<kva_device_info> devices(kva_backend backend) {
   return all;
 }
 
-// As `kvattn info` lists them. Naming the CPU starts no GPU's driver.
-inline kva_backend backend_named(const std::string& name) {
-  std::string names;
-  for (int32_t index = 0; index < kva_target_count(); ++index) {
-    auto target = make<kva_target_info>();
-    check(kva_target_describe(index, &target));
-    if (name == target.backend_name) return target.backend;
-    if (!names.ends_with(target.backend_name))
-      names.append(names.empty() ? "" : ", ").append(target.backend_name);
-  }
-  throw Error(KVA_INVALID_ARGUMENT, ("backend is '" + name + "'; choose from " + names).c_str());
-}
-
 struct Shape {
   int64_t batches = 1, heads = 1, tokens = 1, size = 1;
 };
@@ -251,7 +238,12 @@ class Cache {
     return result;
   }
 
-  void add_layer(const kva_cache_layer& layer) const { check(kva_cache_add_layer(get(), &layer)); }
+  // NOLINTNEXTLINE(modernize-use-nodiscard): most callers count the layers themselves
+  int64_t add_layer(const kva_cache_layer& layer) const {
+    int64_t number = 0;
+    check(kva_cache_add_layer(get(), &layer, &number));
+    return number;
+  }
   void reserve(int64_t length) const { check(kva_cache_reserve(get(), length)); }
 
   void append(const kva_cache_batch& batch, const kva_tensor& keys, const kva_tensor& values,

@@ -1,6 +1,9 @@
 # Apart from the library, so that tests can link it with an emulator.
 add_library(kvattn_plugin OBJECT attention.cpp device.cpp gpu_takeover.cpp handoff_cuda.cpp
-  handoff_metal.cpp host.cpp import_route.cpp libraries.cpp report.cpp takeover.cpp types.cpp wrap.cpp)
+  handoff_metal.cpp host.cpp import_route.cpp libraries.cpp report.cpp settings.cpp takeover.cpp
+  types.cpp wrap.cpp)
+target_include_directories(kvattn_plugin PRIVATE ${PROJECT_SOURCE_DIR})
+kvattn_join_sources(kvattn_plugin)
 target_link_libraries(kvattn_plugin PUBLIC kvattn_headers ${CMAKE_DL_LIBS})
 kvattn_export_only(kvattn_plugin INTERFACE ggml_backend_init ggml_backend_dev_init)
 # The host's buffers may call into the plug-in after the host has unloaded it.

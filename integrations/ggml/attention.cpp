@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
-#include <cstdlib>
 #include <span>
 
 #include "report.h"
@@ -15,27 +13,13 @@ namespace {
 enum Source { kQ, kK, kV, kMask, kSinks, kSourceCount };
 enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kParameterCount };
 
-kva_precision precision_from_environment() {
-  const std::string_view name = variable("KVATTN_PRECISION");
-  if (name == "exact") return KVA_PRECISION_EXACT;
-  if (name.empty() || name == "default") return KVA_PRECISION_DEFAULT;
-  throw std::runtime_error("KVATTN_PRECISION is '" + std::string(name) +
-                           "'; choose from default, exact");
-}
-
-kva_context_options options_from_environment() {
+kva_context_options options_from(const Settings& settings) {
   auto options = kva::make<kva_context_options>();
-  if (const std::string name(variable("KVATTN_BACKEND")); !name.empty())
-    options.backend = kva::backend_named(name);
-  const std::string_view number = variable("KVATTN_DEVICE");
-  if (number.empty() || options.backend == KVA_BACKEND_CPU) return options;
-  const char* end = number.data() + number.size();
-  const std::from_chars_result read = std::from_chars(number.data(), end, options.device);
-  if (read.ec != std::errc() || read.ptr != end) {
-    throw std::runtime_error("KVATTN_DEVICE is '" + std::string(number) +
-                             "'; choose from the numbers that `kvattn info` lists");
+  options.backend = settings.backend;
+  if (settings.device) {
+    options.device = *settings.device;
+    options.allow_software = 1;
   }
-  options.allow_software = 1;
   return options;
 }
 
@@ -75,16 +59,11 @@ void require_known_options(const Tensor& node) {
 
 }  // namespace
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void* user) noexcept {
   try {
     const Host* host = Host::get();
     if (host == nullptr) return nullptr;
-    kva_context_options options = options_from_environment();
+    kva_context_options options = options_from(Settings::from_environment());
     ImportRoute* route = nullptr;
     if (options.backend == KVA_BACKEND_VULKAN || options.backend == KVA_BACKEND_METAL) {
       route = ImportRoute::for_cpu_buffers(options);
@@ -102,11 +81,7 @@ std::unique_ptr<Attention> Attention::create(kva_parallel_for parallel_for, void
 }
 
 Attention::Attention(const Host& host, const kva_context_options& options, kva_memory memory)
-    : host_(host),
-      context_(options),
-      memory_(memory),
-      precision_(precision_from_environment()),
-      logs_(!variable("KVATTN_LOG").empty() && variable("KVATTN_LOG") != "0") {
+    : host_(host), context_(options), memory_(memory) {
   if (const kva_context_info info = context_.info();
       memory == KVA_MEMORY_HOST && info.reads_host_memory == 0) {
     throw std::runtime_error(
@@ -142,7 +117,7 @@ kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit
   // In ggml, distances come only from the mask.
   if (node.sources[kMask] != nullptr)
     attention.alibi_max_bias = std::bit_cast<float>(node.parameters[kMaxBias]);
-  attention.precision = precision_;
+  attention.precision = settings_.precision;
   return attention;
 }
 
@@ -170,7 +145,7 @@ Status Attention::run(const kva::Context& context, const kva_attention& attentio
   };
   const kva_status status = kva_attend(context.get(), &attention, &launch);
   if (status != KVA_CANCELLED) kva::check(status);
-  if (logs_) say_once(context.plan(attention).kernel);
+  if (settings_.logs) say_once(context.plan(attention).kernel);
   report_progress(memory_ == KVA_MEMORY_HOST ? progress::kAttended : progress::kAttendedOnGpu);
   return status == KVA_CANCELLED ? Status::aborted : Status::success;
 }
@@ -202,7 +177,7 @@ Status Attention::compute(const Tensor& node) noexcept {
     context_.synchronize();
     return status;
   } catch (const std::exception& error) {
-    report_declined("a node", error.what());
+    say_once(error.what());
     return Status::failed;
   }
 }

@@ -8,11 +8,9 @@
 
 #include "host.h"
 #include "import_route.h"
+#include "settings.h"
 
 namespace kvattn::ggml {
-
-// Empty if it is not set.
-std::string_view variable(const char* name);
 
 // One for each of the host's backends, since those may compute at once.
 class Attention {
@@ -52,8 +50,7 @@ class Attention {
   kva::Context context_;
   ImportRoute* route_ = nullptr;  // is tried ahead of the context
   kva_memory memory_;
-  kva_precision precision_;
-  bool logs_;
+  Settings settings_ = Settings::from_environment();
   AbortCallback abort_callback_ = nullptr;
   void* abort_argument_ = nullptr;
 };

@@ -4,7 +4,7 @@
 
 #include "attention.h"
 
-namespace kvattn::ggml {
+namespace kvattn::ggml::accelerator {
 namespace {
 
 constexpr const char* kName = "kvattn";
@@ -108,4 +108,4 @@ extern "C" KVA_API Registry* ggml_backend_init() {
   return judge() == nullptr ? nullptr : &registry;
 }
 
-}  // namespace kvattn::ggml
+}  // namespace kvattn::ggml::accelerator

@@ -79,7 +79,14 @@ std::unique_ptr<Handoff> handoff_for(const Host& host, Device* device) {
 
 }  // namespace
 
-bool gpu_is_wanted() { return variable(progress::kGpuVariable) == "1"; }
+bool gpu_is_wanted() {
+  try {
+    return Settings::from_environment().takes_gpus;
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+    return false;
+  }
+}
 
 bool leave_to_host(Device* device) {
   const std::lock_guard guard(claims_lock);

@@ -4,6 +4,7 @@
 //   ours            wait for `ready`, attend, signal `done`
 #include <charconv>
 
+#include "common/choice.h"
 #include "handoff.h"
 #include "libraries.h"
 

@@ -18,6 +18,7 @@ nanobind_add_module(kvattn_python NB_SUPPRESS_WARNINGS NB_DOMAIN kvattn NOMINSIZ
   native/query.cpp)
 target_compile_options(nanobind-static PRIVATE -w)  # its warnings are not ours to fix
 target_link_libraries(kvattn_python PRIVATE kvattn)
+kvattn_join_sources(kvattn_python)
 set_target_properties(kvattn_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH ${KVATTN_ORIGIN}/lib)
 
 if(NOT SKBUILD)
@@ -26,19 +27,4 @@ endif()
 
 # A wheel cannot hold links, so the library's file has the name that programs ask for.
 set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
-set_target_properties(kvattn_cli PROPERTIES INSTALL_RPATH ${KVATTN_ORIGIN}/../lib)
-install(TARGETS kvattn_python LIBRARY DESTINATION kvattn COMPONENT wheel)
-install(TARGETS kvattn ggml-kvattn kvattn_cli
-        LIBRARY DESTINATION kvattn/lib COMPONENT wheel NAMELINK_SKIP
-        RUNTIME DESTINATION kvattn/bin COMPONENT wheel)
-add_custom_target(wheel DEPENDS kvattn_python ggml-kvattn kvattn_cli)
-if(APPLE)
-  install(TARGETS kvattn-interpose LIBRARY DESTINATION kvattn/lib COMPONENT wheel)
-endif()
-foreach(module kvattn-cuda kvattn-hip)
-  if(TARGET ${module})
-    add_dependencies(wheel ${module})
-    install(PROGRAMS ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/lib${module}.so DESTINATION kvattn/lib
-            COMPONENT wheel)
-  endif()
-endforeach()
+install(TARGETS kvattn_python LIBRARY DESTINATION kvattn COMPONENT runtime)

@@ -7,7 +7,6 @@ from pathlib import Path
 from scripts.cache import cached_directory
 from scripts.models.bert import write_bert
 from scripts.models.checkpoint import Checkpoint
-from scripts.models.hub import download
 from scripts.models.smollm import write_smollm
 
 # Raise this when a writer's output changes, so that cached files are written again.
@@ -24,9 +23,9 @@ def minilm() -> Path:
     return _converted("sentence-transformers/all-MiniLM-L6-v2", write_bert)
 
 
-def bge_small() -> Path:
-    """An embedding model as llama.cpp's authors publish it, with q8_0 weights."""
-    return download("ggml-org/bge-small-en-v1.5-Q8_0-GGUF", "bge-small-en-v1.5-q8_0.gguf")
+def e5_small() -> Path:
+    """An embedding model of the same shape, and twice as deep."""
+    return _converted("intfloat/e5-small-v2", write_bert)
 
 
 def _converted(repository: str, write: Callable[[Checkpoint, Path], None]) -> Path:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "core/error.h"
@@ -27,9 +28,31 @@ T& non_null(const char* name, T* pointer) {
   return *pointer;
 }
 
-// The least size that a caller may give. When a struct grows, specialise this to its old size.
+// The least size that a caller may give: up to the struct's last field when it was first released.
 template <class Struct>
-inline constexpr size_t kFirstSize = sizeof(Struct);
+extern const size_t kFirstSize;
+
+#define KVATTN_FIRST_ENDED_WITH(Struct, field) \
+  template <>                                  \
+  inline constexpr size_t kFirstSize<Struct> = \
+      offsetof(Struct, field) + sizeof(decltype(Struct::field))
+// NOLINTBEGIN(bugprone-sizeof-expression): some of the fields are pointers.
+KVATTN_FIRST_ENDED_WITH(kva_format_info, rotation_values);
+KVATTN_FIRST_ENDED_WITH(kva_target_info, unavailable);
+KVATTN_FIRST_ENDED_WITH(kva_device_info, reserved);
+KVATTN_FIRST_ENDED_WITH(kva_vulkan_device, features);
+KVATTN_FIRST_ENDED_WITH(kva_context_options, vulkan);
+KVATTN_FIRST_ENDED_WITH(kva_context_info, reads_host_memory);
+KVATTN_FIRST_ENDED_WITH(kva_launch, cancelled_user);
+KVATTN_FIRST_ENDED_WITH(kva_attention, max_queries);
+KVATTN_FIRST_ENDED_WITH(kva_plan, key_splits);
+KVATTN_FIRST_ENDED_WITH(kva_partials, log_sum_exp);
+KVATTN_FIRST_ENDED_WITH(kva_cache_options, capacity);
+KVATTN_FIRST_ENDED_WITH(kva_cache_layer, flags);
+KVATTN_FIRST_ENDED_WITH(kva_cache_batch, starts);
+KVATTN_FIRST_ENDED_WITH(kva_cache_info, allocated_bytes);
+// NOLINTEND(bugprone-sizeof-expression)
+#undef KVATTN_FIRST_ENDED_WITH
 
 template <class Struct>
 size_t checked_size(const char* name, const Struct* given) {

@@ -43,9 +43,11 @@ kva_status kva_cache_create(kva_context* context, const kva_cache_options* optio
 
 void kva_cache_destroy(kva_cache* cache) { delete cache; }
 
-kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer) {
-  return in_turn(cache,
-                 [&](cache::Cache& contents) { contents.add_layer(read_sized("layer", layer)); });
+kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer, int64_t* number) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    const int64_t added = contents.add_layer(read_sized("layer", layer));
+    if (number != nullptr) *number = added;
+  });
 }
 
 kva_status kva_cache_reserve(kva_cache* cache, int64_t length) {

@@ -3,6 +3,7 @@
 
 #include "api/boundary.h"
 #include "backends/cpu/backend.h"
+#include "backends/cpu/processor.h"
 #include "backends/metal/backend.h"
 #include "backends/simt/backend.h"
 #include "backends/vulkan/backend.h"
@@ -14,51 +15,63 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-bool is_simt(kva_backend backend) {
-  return backend == KVA_BACKEND_CUDA || backend == KVA_BACKEND_HIP;
+// A directory of src/backends/, and the backends that it serves.
+struct Provider {
+  kva_backend first, last;
+  int (*target_count)();
+  Target (*target)(int index);
+  int (*device_count)(kva_backend backend);
+  DeviceListing (*device)(kva_backend backend, int index);
+  std::unique_ptr<Backend> (*create)(const kva_context_options& options);
+};
+
+int just_one(auto... /*arguments*/) { return 1; }
+
+DeviceListing processor(kva_backend /*backend*/, int /*index*/) {
+  static const std::string name = cpu::processor_name();
+  return {name.c_str()};
 }
 
-void require_known(kva_backend backend) {
-  if (backend >= KVA_BACKEND_CPU && backend <= KVA_BACKEND_METAL) return;
+// In the order in which targets are listed.
+constexpr std::array<Provider, 5> kProviders{{
+    {KVA_BACKEND_CPU, KVA_BACKEND_CPU, cpu::target_count, cpu::target, just_one, processor,
+     cpu::create},
+    {KVA_BACKEND_CUDA, KVA_BACKEND_HIP, simt::target_count, simt::target, simt::device_count,
+     simt::list_device, simt::create},
+    {KVA_BACKEND_VULKAN, KVA_BACKEND_VULKAN, vulkan::target_count, vulkan::target,
+     [](kva_backend) { return vulkan::device_count(); },
+     [](kva_backend, int index) { return vulkan::list_device(index); }, vulkan::create},
+    {KVA_BACKEND_METAL, KVA_BACKEND_METAL, just_one, [](int) { return metal::target(); },
+     [](kva_backend) { return metal::device_count(); },
+     [](kva_backend, int) { return metal::list_device(); }, metal::create},
+    {KVA_BACKEND_REFERENCE, KVA_BACKEND_REFERENCE, just_one, [](int) { return reference::kTarget; },
+     just_one, processor, reference::create},
+}};
+
+const Provider& provider_of(kva_backend backend) {
+  for (const Provider& provider : kProviders) {
+    if (backend >= provider.first && backend <= provider.last) return provider;
+  }
   fail(KVA_UNSUPPORTED, "backend is ", backend,
        "; this build has KVA_BACKEND_CPU, _REFERENCE, _CUDA, _HIP, _VULKAN and _METAL");
 }
 
 std::unique_ptr<Backend> create_backend(const kva_context_options& options) {
-  require_known(options.backend);
-  if (options.backend == KVA_BACKEND_VULKAN) return vulkan::create(options);
-  require(options.vulkan == nullptr, "vulkan is given, but backend is ", options.backend,
-          ", not KVA_BACKEND_VULKAN");
-  if (is_simt(options.backend)) return simt::create(options);
-  if (options.backend == KVA_BACKEND_METAL) return metal::create(options);
-  require(options.device == 0, "device is ", options.device,
+  const Provider& provider = provider_of(options.backend);
+  require(options.vulkan == nullptr || options.backend == KVA_BACKEND_VULKAN,
+          "vulkan is given, but backend is ", options.backend, ", not KVA_BACKEND_VULKAN");
+  require(options.device == 0 || provider.device != processor, "device is ", options.device,
           ", but this backend has only device 0");
-  return options.backend == KVA_BACKEND_CPU ? cpu::create(options) : reference::create(options);
+  return provider.create(options);
 }
 
 Target target_at(int index) {
-  if (index < cpu::target_count()) return cpu::target(index);
-  index -= cpu::target_count();
-  if (index < simt::target_count()) return simt::target(index);
-  index -= simt::target_count();
-  if (index < vulkan::target_count()) return vulkan::target(index);
-  return index == vulkan::target_count() ? metal::target() : reference::kTarget;
+  const auto* provider = kProviders.begin();
+  for (; index >= provider->target_count(); ++provider) index -= provider->target_count();
+  return provider->target(index);
 }
 
-int count_devices(kva_backend backend) {
-  require_known(backend);
-  if (backend == KVA_BACKEND_VULKAN) return vulkan::device_count();
-  if (backend == KVA_BACKEND_METAL) return metal::device_count();
-  return is_simt(backend) ? simt::device_count(backend) : 1;
-}
-
-DeviceListing list_device(kva_backend backend, int index) {
-  if (backend == KVA_BACKEND_VULKAN) return vulkan::list_device(index);
-  if (backend == KVA_BACKEND_METAL) return metal::list_device();
-  if (is_simt(backend)) return simt::list_device(backend, index);
-  static const std::string processor = cpu::create({.variant = "portable"})->device_name();
-  return {processor.c_str()};
-}
+int count_devices(kva_backend backend) { return provider_of(backend).device_count(backend); }
 
 void set_threads(kva_context& context, int threads) {
   require(threads >= 0 && threads <= kMaxThreads, "threads is ", threads, "; it must be from 1 to ",
@@ -69,8 +82,9 @@ void set_threads(kva_context& context, int threads) {
 }  // namespace
 
 int32_t kva_target_count() {
-  constexpr int kMetalAndReference = 2;
-  return cpu::target_count() + simt::target_count() + vulkan::target_count() + kMetalAndReference;
+  int count = 0;
+  for (const Provider& provider : kProviders) count += provider.target_count();
+  return count;
 }
 
 kva_status kva_device_count(kva_backend backend, int32_t* count) {
@@ -81,7 +95,7 @@ kva_status kva_device_describe(kva_backend backend, int32_t index, kva_device_in
   return guarded([&] {
     require(index >= 0 && index < count_devices(backend), "index is ", index,
             ", but the backend has ", count_devices(backend), " devices");
-    const DeviceListing device = list_device(backend, index);
+    const DeviceListing device = provider_of(backend).device(backend, index);
     write_sized("info", info,
                 {.name = device.name,
                  .unavailable = device.unavailable,
@@ -96,10 +110,10 @@ kva_status kva_target_describe(int32_t index, kva_target_info* info) {
     const Target target = target_at(index);
     write_sized("info", info,
                 {.backend = target.backend,
+                 .device = target.device,
                  .backend_name = target.backend_name,
                  .variant = target.variant,
-                 .unavailable = target.unavailable,
-                 .device = target.device});
+                 .unavailable = target.unavailable});
   });
 }
 
@@ -128,10 +142,10 @@ kva_status kva_context_describe(kva_context* context, kva_context_info* info) {
                  .variant = target.variant,
                  .device_name = backend.device_name(),
                  .threads = context->threads,
+                 .disabled_kernels = backend.disabled_kernels(),
                  .workspace_bytes = context->workspace_bytes,
                  .memory = backend.device().memory(),
-                 .reads_host_memory = backend.device().reads_host_memory() ? 1 : 0,
-                 .disabled_kernels = backend.disabled_kernels()});
+                 .reads_host_memory = backend.device().reads_host_memory() ? 1 : 0});
   });
 }
 

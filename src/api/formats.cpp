@@ -1,9 +1,8 @@
 // Entry points that describe formats and tensors. None needs a context.
-#include <strings.h>
-
 #include <cmath>
 
 #include "api/boundary.h"
+#include "common/choice.h"
 #include "core/view.h"
 #include "formats/rotation.h"
 
@@ -24,16 +23,9 @@ kva_status kva_format_describe(kva_format format, kva_format_info* info) {
 
 kva_status kva_format_from_name(const char* name, kva_format* format) {
   return guarded([&] {
-    non_null("name", name);
-    std::string choices;
-    for (const Format* known : kFormats) {
-      if (strcasecmp(known->name, name) == 0) {
-        non_null("format", format) = known->id;
-        return;
-      }
-      choices.append(choices.empty() ? "" : ", ").append(known->name);
-    }
-    fail(KVA_INVALID_ARGUMENT, "unknown format '", name, "'; choose from ", choices);
+    Choices names;
+    for (const Format* known : kFormats) names.emplace_back(known->name);
+    non_null("format", format) = kFormats[choose("the format", &non_null("name", name), names)]->id;
   });
 }
 
@@ -48,8 +40,8 @@ kva_status kva_tensor_init(kva_tensor* tensor, const void* data, kva_format form
                            int64_t size) {
   return guarded([&] {
     const char* name = "the tensor";
-    require(layout == KVA_TOKEN_MAJOR || layout == KVA_HEAD_MAJOR, "layout is ", layout,
-            "; use KVA_TOKEN_MAJOR or KVA_HEAD_MAJOR");
+    require_known(layout, KVA_TOKEN_MAJOR, KVA_HEAD_MAJOR, "layout is ", layout,
+                  "; use KVA_TOKEN_MAJOR or KVA_HEAD_MAJOR");
     const bool by_token = layout == KVA_TOKEN_MAJOR;
     const int64_t inner = checked_row_bytes(name, format_of(name, format), size);
     const int64_t outer = checked_product(name, inner, by_token ? heads : tokens);

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "api/boundary.h"
+#include "common/choice.h"
 
 namespace kvattn {
 namespace {
@@ -22,6 +23,8 @@ kva_status report_exception() noexcept {
     throw;
   } catch (const Error& error) {
     return record(error.status, error.what());
+  } catch (const UnknownChoice& error) {
+    return record(KVA_INVALID_ARGUMENT, error.what());
   } catch (const std::bad_alloc&) {
     return record(KVA_OUT_OF_MEMORY, "out of memory");
   } catch (const std::exception& error) {

@@ -40,8 +40,9 @@ void Cache::check_sequence(const char* name, int64_t sequence) const {
           ", but the cache has ", sequences_);
 }
 
-void Cache::add_layer(const kva_cache_layer& description) {
+int64_t Cache::add_layer(const kva_cache_layer& description) {
   layers_.emplace_back(scratch_.backend, description, sequences_);
+  return std::ssize(layers_) - 1;
 }
 
 void Cache::reserve(int64_t length) {

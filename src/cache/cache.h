@@ -28,7 +28,7 @@ class Cache {
  public:
   Cache(const Backend& backend, const kva_cache_options& options);
 
-  void add_layer(const kva_cache_layer& description);
+  int64_t add_layer(const kva_cache_layer& description);
   void reserve(int64_t length);
   [[nodiscard]] kva_cache_info describe() const;
   [[nodiscard]] int64_t length(int64_t layer, int64_t sequence);

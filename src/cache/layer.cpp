@@ -13,7 +13,7 @@ int64_t checked_heads(const kva_cache_layer& description) {
   return description.heads;
 }
 
-Side side_of(const char* size_name, int64_t size, const Format& format, uint32_t flags,
+Side side_of(const char* size_name, int64_t size, const Format& format, uint64_t flags,
              int64_t offset) {
   require(size >= 1 && size <= kMaxHeadSize, size_name, " is ", size, "; it must be from 1 to ",
           kMaxHeadSize);

@@ -107,8 +107,8 @@ void decode(const Backend& backend, const kva_tensor& cache, const kva_tensor& v
 
 void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& from,
             const kva_tensor& to, void* queue) {
-  require(rotation == KVA_ROTATE_TURBO || rotation == KVA_ROTATE_TURBO_INVERSE, "rotation is ",
-          rotation, "; use KVA_ROTATE_TURBO or KVA_ROTATE_TURBO_INVERSE");
+  require_known(rotation, KVA_ROTATE_TURBO, KVA_ROTATE_TURBO_INVERSE, "rotation is ", rotation,
+                "; use KVA_ROTATE_TURBO or KVA_ROTATE_TURBO_INVERSE");
   const View input = view_of("from", from, backend.handles());
   const View output = view_of("to", to, backend.handles());
   require_float(input);

@@ -26,4 +26,11 @@ void require(bool holds, Parts... parts) {
   if (!holds) fail(KVA_INVALID_ARGUMENT, parts...);
 }
 
+// For an enum with values from `first` to `last`. A greater one may come from a later header.
+template <class... Parts>
+void require_known(int64_t value, int64_t first, int64_t last, Parts... parts) {
+  require(value >= first, parts...);
+  if (value > last) fail(KVA_UNSUPPORTED, parts...);
+}
+
 }  // namespace kvattn

@@ -73,8 +73,9 @@ int64_t count_keys(const Problem& problem) {
 
 void check_mask(const Problem& problem) {
   const View& mask = problem.mask;
-  if (!mask || problem.q.rows() == 0) return;
+  if (!mask) return;
   require_float(mask);
+  if (problem.q.rows() == 0) return;
   require(divides(mask.batches, problem.batches), "mask has ", mask.batches,
           " batches, which must divide q's ", problem.batches);
   require(divides(mask.heads, problem.q.heads), "mask has ", mask.heads,
@@ -128,9 +129,8 @@ void read_options(const kva_attention& attention, Problem& problem) {
   problem.softcap = softcap == 0 || softcap > 1e20F ? 0 : std::max(softcap, 1e-20F);
   problem.alibi_max_bias = finite("alibi_max_bias", attention.alibi_max_bias);
 
-  require(
-      attention.precision == KVA_PRECISION_DEFAULT || attention.precision == KVA_PRECISION_EXACT,
-      "precision is ", attention.precision, "; use KVA_PRECISION_DEFAULT or KVA_PRECISION_EXACT");
+  require_known(attention.precision, KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT, "precision is ",
+                attention.precision, "; use KVA_PRECISION_DEFAULT or KVA_PRECISION_EXACT");
   problem.exact = attention.precision == KVA_PRECISION_EXACT;
 }
 
@@ -144,8 +144,8 @@ void read_window(const kva_attention& attention, Problem& problem) {
     problem.window_right = std::min(right, kNoWindow);
     return;
   }
-  require(attention.window == KVA_WINDOW_ALL || attention.window == KVA_WINDOW_CAUSAL, "window is ",
-          attention.window, "; use KVA_WINDOW_ALL, KVA_WINDOW_CAUSAL or KVA_WINDOW_SLIDING");
+  require_known(attention.window, KVA_WINDOW_ALL, KVA_WINDOW_SLIDING, "window is ",
+                attention.window, "; use KVA_WINDOW_ALL, KVA_WINDOW_CAUSAL or KVA_WINDOW_SLIDING");
   require(left == 0 && right == 0, "window_left is ", left, " and window_right is ", right,
           ", but they apply only to KVA_WINDOW_SLIDING");
   if (attention.window == KVA_WINDOW_CAUSAL) problem.window_right = 0;

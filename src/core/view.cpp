@@ -62,8 +62,8 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 }
 
 const Format& format_of(const char* name, kva_format id) {
-  require(id >= 1 && id <= std::ssize(kFormats), name, " has unknown format ", id,
-          "; formats are numbered from 1 to ", kFormats.size());
+  require_known(id, 1, std::ssize(kFormats), name, " has unknown format ", id,
+                "; formats are numbered from 1 to ", kFormats.size());
   return *kFormats[id - 1];
 }
 
@@ -138,8 +138,8 @@ View optional_view_of(const char* name, const kva_tensor& tensor, Handles handle
 
 IndexView optional_view_of(const char* name, const kva_indices& indices, Handles handles) {
   if (indices.data.handle == nullptr && indices.type == 0 && indices.count == 0) return {};
-  require(indices.type == KVA_INDEX_I32 || indices.type == KVA_INDEX_I64, name,
-          " has unknown type ", indices.type, "; use KVA_INDEX_I32 or KVA_INDEX_I64");
+  require_known(indices.type, KVA_INDEX_I32, KVA_INDEX_I64, name, " has unknown type ",
+                indices.type, "; use KVA_INDEX_I32 or KVA_INDEX_I64");
   require(indices.count >= 0, name, " has count ", indices.count, ", which is negative");
   const IndexView view{name, address_of(name, indices.data, handles),
                        indices.type == KVA_INDEX_I32 ? 4 : 8, indices.count, indices.data.handle};

@@ -228,6 +228,25 @@ inline constexpr int kMaxBlockValues = 128;
 inline constexpr float kSurelyEncodable = 400;
 inline constexpr float kNeverEncodable = 1e7F;
 
+// What the kernels of every backend take for granted.
+constexpr bool suits_kernels(const Format& format) {
+  if (format.is_float()) return true;
+  const Plane& low = format.low;
+  const Plane& high = format.high;
+  const auto& levels = format.levels;
+  const bool has_even_fields = format.block_bytes() % 2 == 0 && low.offset % 2 == 0 &&
+                               high.offset % 2 == 0 &&
+                               (!format.has_minimum() || format.minimum_offset == 2);
+  // The first level bounds the others, so that a scale times a level can be kept within f16.
+  const bool has_bounded_levels =
+      levels.empty() || (levels.size() <= 16 && levels.back() <= -levels[0] && -levels[0] <= 128);
+  return (format.block_values == 32 || format.block_values == kMaxBlockValues) &&
+         (low.bits == 2 || low.bits == 4 || low.bits == 8) &&
+         (low.packing == Packing::in_order || (low.bits == 4 && format.block_values == 32)) &&
+         high.bits <= 1 && high.packing == Packing::in_order && has_even_fields &&
+         has_bounded_levels;
+}
+
 constexpr size_t index_of(const Format& format) { return format.id - 1; }
 
 // A table with make.operator()<format>() for each format, to be read at index_of(format).
@@ -235,7 +254,7 @@ template <class Make>
 constexpr auto per_format(Make make) {
   return [&]<size_t... I>(std::index_sequence<I...>) {
     static_assert(((index_of(*kFormats[I]) == I) && ...));
-    static_assert(((kFormats[I]->block_values <= kMaxBlockValues) && ...));
+    static_assert((suits_kernels(*kFormats[I]) && ...));
     return std::array{make.template operator()<*kFormats[I]>()...};
   }
   (std::make_index_sequence<kFormats.size()>{});

@@ -2,9 +2,8 @@
 
 #include <limits>
 #include <optional>
-#include <string_view>
 
-#include "core/error.h"
+#include "common/choice.h"
 #include "core/float_mode.h"
 #include "formats/codec.h"
 
@@ -117,8 +116,7 @@ class Reference final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> create(const kva_context_options& options) {
-  require(options.variant == nullptr || std::string_view(options.variant) == kTarget.variant,
-          "variant is '", options.variant, "', but the reference has only ", kTarget.variant);
+  if (options.variant != nullptr) choose("variant", options.variant, {kTarget.variant});
   return std::make_unique<Reference>();
 }
 

@@ -50,13 +50,14 @@ add_library(kvattn_simde OBJECT EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(kvattn_simde PRIVATE kvattn_internal)
 # -Og takes less than half the time of -O1 to compile.
 target_compile_options(kvattn_simde PRIVATE -Og -mavx2 -mfma -mf16c -w -Wno-psabi)
-target_compile_definitions(kvattn_simde PRIVATE
+target_compile_definitions(kvattn_simde PRIVATE KVATTN_UNTUNED
   KVATTN_EMULATED_INTRINSICS="${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h")
 set_target_properties(kvattn_simde PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_library(kvattn_emulated SHARED EXCLUDE_FROM_ALL processor.cpp $<TARGET_OBJECTS:kvattn_common>
             $<TARGET_OBJECTS:kvattn_modules> $<TARGET_OBJECTS:kvattn_threads> $<TARGET_OBJECTS:kvattn_vulkan>
-            $<TARGET_OBJECTS:kvattn_avx2> $<TARGET_OBJECTS:kvattn_simde>)
+            $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_portable> $<TARGET_OBJECTS:kvattn_avx2>
+            $<TARGET_OBJECTS:kvattn_simde>)
 target_link_libraries(kvattn_emulated PRIVATE kvattn_internal)
 set_target_properties(kvattn_emulated PROPERTIES
   OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

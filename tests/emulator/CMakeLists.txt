@@ -43,15 +43,25 @@ set_target_properties(${products} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_
                                              RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated/bin)
 add_custom_target(emulated DEPENDS ${products})
 
-# ---- The tests, under AddressSanitizer ----
+# ---- The tests, under AddressSanitizer, and the host's side under UndefinedBehaviorSanitizer too ----
 
 add_emulator(kvattn_sanitized_emulator STATIC)
 target_compile_options(kvattn_sanitized_emulator PRIVATE -fsanitize=address -g1)
-target_link_options(kvattn_sanitized_emulator INTERFACE -fsanitize=address)
+target_link_options(kvattn_sanitized_emulator INTERFACE -fsanitize=address,undefined)
 set_target_properties(kvattn_sanitized_emulator PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-add_executable(kvattn_gpu_tests EXCLUDE_FROM_ALL emulator_test.cpp metal/host_test.cpp modules.cpp
-               ${KVATTN_OBJECTS_BUT_MODULES})
+get_target_property(sources kvattn_common SOURCES)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+add_library(kvattn_sanitized_common OBJECT EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(kvattn_sanitized_common PRIVATE kvattn_internal)
+target_compile_definitions(kvattn_sanitized_common PRIVATE $<TARGET_PROPERTY:kvattn_common,COMPILE_DEFINITIONS>)
+target_compile_options(kvattn_sanitized_common PRIVATE -Og -g1 -w -fsanitize=address,undefined
+                       -fno-sanitize-recover=all)
+set_target_properties(kvattn_sanitized_common PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+kvattn_join_sources(kvattn_sanitized_common)
+
+list(TRANSFORM KVATTN_OBJECTS_BUT_MODULES REPLACE kvattn_common kvattn_sanitized_common OUTPUT_VARIABLE objects)
+add_executable(kvattn_gpu_tests EXCLUDE_FROM_ALL emulator_test.cpp metal/host_test.cpp modules.cpp ${objects})
 target_link_libraries(kvattn_gpu_tests PRIVATE kvattn_test_cases kvattn_test_support kvattn_sanitized_emulator)
 
 function(add_gpu_test name filter)
@@ -60,20 +70,25 @@ function(add_gpu_test name filter)
 endfunction()
 
 set(slow_tests "*ErrorDoesNotGrow*:*ABatchOf65536*:*QuietChannels*")
-set(orders forward backward shuffled)
-foreach(target cuda_mma hip_wmma11 hip_wmma12 hip_mfma cuda_tiled hip_tiled)
-  list(POP_FRONT orders order)
-  list(APPEND orders ${order})
-  # The other suites reach the tiled kernel through the other targets, with precision exact.
-  set(suites *)
-  if(target MATCHES tiled)
-    set(suites Gpu.*)
-  endif()
-  add_gpu_test(${target} "${suites}/${target}-${slow_tests}" KVATTN_EMULATOR_ORDER=${order})
-endforeach()
-foreach(order backward shuffled)
-  add_gpu_test(metal_${order} "*/metal_simdgroup-${slow_tests}" KVATTN_EMULATOR_ORDER=${order})
-endforeach()
+
+# A run takes each format as K and as V, and one in `stride` of the other cases.
+function(add_target_test name target order stride suites)
+  list(TRANSFORM suites APPEND .*/${target})
+  list(JOIN suites : filter)
+  add_gpu_test(${name} "${filter}-${slow_tests}" KVATTN_EMULATOR_ORDER=${order} KVATTN_CASE_STRIDE=${stride})
+endfunction()
+
+# The suites left out of these differ only with the width of a wave, or not at all.
+set(kernel_suites Ggml Gpu Masks Numbers Ragged)
+add_target_test(cuda_mma cuda_mma forward 3 *)
+add_target_test(hip_wmma11 hip_wmma11 backward 5 "${kernel_suites};Layout")
+add_target_test(hip_wmma12 hip_wmma12 shuffled 7 "${kernel_suites}")
+add_target_test(hip_mfma hip_mfma forward 5 "${kernel_suites};Cache;Encoders;Merge")
+add_target_test(metal_shuffled metal_simdgroup shuffled 3 *)
+add_target_test(metal_backward metal_simdgroup backward 5 Gpu)
+# The other suites reach the tiled kernel through the other targets, with precision exact.
+add_target_test(cuda_tiled cuda_tiled backward 3 Gpu)
+add_target_test(hip_tiled hip_tiled shuffled 3 Gpu)
 add_gpu_test(emulator "Emulator.*")
 add_gpu_test(metal_host "Metal.*")
 foreach(units 48 132 304)

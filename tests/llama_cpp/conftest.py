@@ -87,7 +87,7 @@ def way_in(request):
 
 @pytest.fixture
 def compute(way_in, build, llama_bin, kvattn_run):
-    def compute(**options):
+    def compute(variables=None, **options):
         """Runs one_node.py, and returns its report and its log."""
         options = {"library": str(llama_bin.parent / "lib" / "libggml.so"), "threads": 2} | options
         if way_in == "device":
@@ -96,7 +96,7 @@ def compute(way_in, build, llama_bin, kvattn_run):
         script = Path(__file__).with_name("one_node.py")
         result = subprocess.run(
             launcher.command(Path(sys.executable), script, json.dumps(options)),
-            env=launcher.environment(),
+            env=launcher.environment() | (variables or {}),
             capture_output=True,
             text=True,
         )

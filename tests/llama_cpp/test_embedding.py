@@ -7,28 +7,14 @@ import pytest
 from kernel_log import assert_plugin_ran
 
 from scripts import models, plugin, texts
-from scripts.errors import DownloadError
 
 MIN_COSINE = 0.9999
 WORDS_IN_512_TOKENS = 424  # of this text, in the BERT vocabulary that both models use
 
 
-@pytest.fixture(scope="session")
-def minilm():
-    return models.minilm()
-
-
-@pytest.fixture(scope="session")
-def bge_small():
-    try:
-        return models.bge_small()
-    except DownloadError as error:
-        pytest.skip(str(error))
-
-
-@pytest.mark.parametrize("model_name", ["minilm", "bge_small"])
-def test_embedding_is_unchanged(request, run_llama, kvattn_run, model_name):
-    model = request.getfixturevalue(model_name)
+@pytest.mark.parametrize("fetch", [models.minilm, models.e5_small])
+def test_embedding_is_unchanged(run_llama, kvattn_run, fetch):
+    model = fetch()
     text = " ".join(texts.licence("GPL-3").split()[:WORDS_IN_512_TOKENS])
 
     def embed(launcher):

@@ -38,9 +38,11 @@ def test_leaves_what_it_does_not_know_to_the_host(compute, way_in, unknown, reas
 
 
 @pytest.mark.parametrize("way_in", ["wrapped"])
-@pytest.mark.parametrize("variable", ["KVATTN_PRECISION", "KVATTN_ISA"])
-def test_a_misspelt_setting_is_named_and_the_host_carries_on(compute, monkeypatch, variable):
-    monkeypatch.setenv(variable, "fastest")
-    report, log = compute()
+@pytest.mark.parametrize(
+    "variable",
+    [f"KVATTN_{name}" for name in ("BACKEND", "DEVICE", "GPU", "ISA", "LOG", "PRECISION")],
+)
+def test_a_misspelt_setting_is_named_and_the_host_carries_on(compute, variable):
+    report, log = compute({variable: "quickest"})
     assert report["output"] == [3]
-    assert f"{variable} is 'fastest'; choose from" in plugin.unused_reason(log)
+    assert f"{variable} is 'quickest'; choose from" in plugin.unused_reason(log)

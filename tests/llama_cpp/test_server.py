@@ -6,7 +6,7 @@ import signal
 import pytest
 from kernel_log import assert_plugin_ran
 
-from scripts import plugin
+from scripts import conda_forge, plugin, soak
 from scripts.server import Server, reply_text
 
 MIXED_CACHE = ("-ctk", "q8_0", "-ctv", "q4_0")
@@ -38,3 +38,9 @@ def test_a_signal_to_kvattn_run_stops_the_server(llama_bin, smollm2, kvattn_run,
         assert not server.is_ready()
         with pytest.raises(ProcessLookupError):
             os.killpg(server.process.pid, 0)
+
+
+def test_a_short_soak(build):
+    programs = conda_forge.install_llama_cpp(conda_forge.BUILDS[-1])
+    seen, _ = soak.soak(build, programs, requests=20)
+    assert seen["requests"] == 20

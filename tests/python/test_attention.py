@@ -71,6 +71,23 @@ def test_pages_and_a_ragged_batch():
     assert not output[:, :, 7:].any()
 
 
+def test_a_ragged_call_with_turbo_leaves_other_tokens_alone():
+    out, v = np.full_like(Q[:1], 7), kvattn.quantize(V[:1], "turbo4")
+    kvattn.attention(Q[:1], K[:1], v, query_starts=[2, 5], out=out)
+    assert error(out[:, :, 2:5], kvattn.attention(Q[:1, :, 2:5], K[:1], v)) < 1e-5
+    assert (out[:, :, :2] == 7).all()
+    assert (out[:, :, 5:] == 7).all()
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[..., :5, :], np.s_[:, :, :5], np.s_[:, :, :5, :], np.s_[0, ...], np.s_[:], np.s_[0, :]],
+)
+def test_quantized_rows_are_indexed_as_arrays_are(index):
+    k = kvattn.quantize(K, "q8_0")
+    assert np.array_equal(kvattn.dequantize(k[index]), kvattn.dequantize(k)[index])
+
+
 def test_merged_shards_are_the_whole():
     shards = [
         kvattn.attention(
@@ -162,6 +179,9 @@ def frozen(array):
         ({"value": V[:, :, :3]}, ValueError, "3"),
         ({"value": kvattn.Quantized(np.zeros((2, 2, 70, 35), "u1"), "q8_0")}, ValueError, "35"),
         ({"attn_mask": normal(9, 20)}, ValueError, "mask"),
+        ({"attn_mask": normal(2, 9, 70)}, ValueError, "attn_mask has 2 heads"),
+        ({"attn_mask": normal(12, 70)}, ValueError, "attn_mask has 12 rows"),
+        ({"block_table": [[0], [1], [0], [1]]}, ValueError, "block_table has 4 rows"),
         ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1"),
         ({"scale": "big"}, TypeError, "scale has type str"),
         ({"window": 5}, TypeError, "a pair"),
@@ -185,5 +205,6 @@ def test_quantize_refuses_what_a_format_cannot_hold():
         kvattn.quantize(K[..., :80], "q4_0")
     with pytest.raises(ValueError, match="nan"):
         kvattn.quantize(np.full(32, np.nan, np.float32), "q4_0")
-    with pytest.raises(IndexError):
-        kvattn.quantize(K, "q4_0")[:, :, :, :32]
+    for index in (np.s_[:, :, :, :32], np.s_[..., :18]):
+        with pytest.raises(IndexError):
+            kvattn.quantize(K, "q4_0")[index]

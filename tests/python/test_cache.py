@@ -95,6 +95,7 @@ def test_threads_may_share_it():
         (lambda: kvattn.KVCache(3, 2, 64, ["q8_0", "q4_0"]), ValueError, "3 layers"),
         (lambda: kvattn.KVCache(1, 2, 64, "q8_0/q3"), ValueError, "q3"),
         (lambda: kvattn.KVCache(1, 2, 64.0), TypeError, "head_size has type float"),
+        (lambda: kvattn.KVCache(formats="q4_0"), TypeError, "belong in add_layer"),
         (lambda: kvattn.KVCache(1, 2, 64, window=0), ValueError, "window is 0"),
         (lambda: filled().attend(1, Q), ValueError, "layer is 1"),
         (lambda: filled().append(0, V, V), ValueError, "keys"),

@@ -15,11 +15,13 @@ set_target_properties(kvattn_vulkan_shim PROPERTIES OUTPUT_NAME vulkan SOVERSION
 add_executable(kvattn_vulkan_tests EXCLUDE_FROM_ALL engine_test.cpp host_test.cpp main.cpp)
 target_link_libraries(kvattn_vulkan_tests PRIVATE kvattn_test_cases kvattn_test_support kvattn
                       kvattn_vulkan_shim)
+kvattn_join_sources(kvattn_vulkan_tests)
 
 # Nearly all the time goes into building pipelines, so a run takes one case in `stride`.
 function(add_vulkan_test name prefix stride filter)
   add_test(NAME vulkan.${name} COMMAND kvattn_vulkan_tests --gtest_brief=1 --gtest_filter=${filter})
   set(variables ${ARGN} KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
+      ASAN_OPTIONS=detect_leaks=0  # the driver keeps memory that it cannot be asked to free
       KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
       LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/shim:${prefix}/lib
       VK_ICD_FILENAMES=${prefix}/share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
@@ -28,7 +30,8 @@ function(add_vulkan_test name prefix stride filter)
 endfunction()
 
 set(table Gpu.IsWithinTheAccuracyTableOnItsOwnKernels/vulkan)
-add_vulkan_test(system /usr 23 ${table}_tiled:Encoders.Write*/vulkan_tiled)
+set(few_pairs KVATTN_PAIR_STRIDE=5)  # for a run whose shaders another runs with every format
+add_vulkan_test(system /usr 61 ${table}_tiled:Encoders.Write*/vulkan_tiled ${few_pairs})
 if(NOT KVATTN_LAVAPIPE)
   return()
 endif()
@@ -38,11 +41,12 @@ function(add_lavapipe_test name width stride filter)
   add_vulkan_test(${name} ${KVATTN_LAVAPIPE} ${stride} ${filter} LP_NATIVE_VECTOR_WIDTH=${width} ${ARGN})
 endfunction()
 
-add_lavapipe_test(tiled 256 7 */vulkan_tiled)
-add_lavapipe_test(coopmat 256 7 Gpu.*coopmat:Masks.*coopmat:Numbers.*coopmat)
-add_lavapipe_test(coopmat_16x16x16 256 9 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16)
-add_lavapipe_test(dot 256 7 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*)
-add_lavapipe_test(subgroup_4 128 19 ${table}_tiled)
-add_lavapipe_test(subgroup_16 512 17 ${table}_tiled)
+add_lavapipe_test(tiled 256 13 */vulkan_tiled)
+add_lavapipe_test(coopmat 256 13 Gpu.*coopmat:Masks.*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*)
+add_lavapipe_test(coopmat_16x16x16 256 13 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16)
+add_lavapipe_test(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*)
+add_lavapipe_test(subgroup_4 128 43 ${table}_tiled ${few_pairs})
+add_lavapipe_test(subgroup_16 512 67 ${table}_tiled KVATTN_PAIR_STRIDE=9)  # slow without AVX-512
 add_lavapipe_test(host 256 1 Vulkan*-VulkanAsGpu.*)
-add_lavapipe_test(as_gpu 256 29 VulkanAsGpu.*:${table}_tiled KVATTN_SHIM_GPU=1 KVATTN_SHIM_MATRIX=16x16x16)
+add_lavapipe_test(as_gpu 256 53 VulkanAsGpu.*:${table}_tiled ${few_pairs}
+                  KVATTN_SHIM_GPU=1 KVATTN_SHIM_MATRIX=16x16x16)

@@ -199,7 +199,7 @@ TEST_F(VulkanEngine, WhatTheEngineHasNotEnabledOrGivenIsRefused) {
   lent_.queue_family = 9;
   expect_refusal([&] { kva::Context{options()}; }, "queue_family 9");
   lent_.features = 64;
-  expect_refusal([&] { kva::Context{options()}; }, "features 64");
+  expect_refusal([&] { kva::Context{options()}; }, "features 64", KVA_UNSUPPORTED);
   lent_.queue = nullptr;
   expect_refusal([&] { kva::Context{options()}; }, "null queue");
 }

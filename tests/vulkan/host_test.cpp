@@ -91,7 +91,7 @@ TEST(VulkanHost, ImportedMemoryIsReadAndWrittenInPlace) {
   const kva::Buffer middle(context, &memory[50], 100);
   for (const int offset : {-1, 1})
     expect_refusal([&] { context.copy(attention.q.data, middle.at(offset), 100); },
-                   "to has offset");
+                   "to runs from byte");
   expect_refusal([&] { kva::Buffer(context, nullptr, 8); }, "host is null");
   expect_refusal([&] { kva::Buffer(context, &attention, 0); }, "bytes is 0");
   expect_refusal([&] { kva::Buffer(context, &attention, int64_t{1} << 62); }, "imports at most",

@@ -10,7 +10,7 @@ from kvattn import _native
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if arguments[:1] == ["advise"]:
+    if arguments and arguments[0].lower() == "advise":
         from kvattn._advise.command import advise
 
         sys.exit(advise(arguments[1:]))

@@ -1,5 +1,6 @@
 """Attention over arrays that the caller owns."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -32,6 +33,14 @@ class _ArrayOptions(Options, total=False):
     block_table: Array | Sequence[Sequence[int]] | None
     query_starts: Indices | None
     max_queries: int
+
+
+def _check_rows(table: Array, query: Array, starts: Array | None) -> None:
+    """The library sees only the table's entries, and would share them out evenly."""
+    rows = math.prod(table.shape[:-1])
+    sequences = math.prod(query.shape[:-3]) if starts is None else math.prod(starts.shape) - 1
+    if rows != sequences:
+        raise ValueError(f"block_table has {rows} rows, but there are {sequences} sequences")
 
 
 @overload
@@ -122,21 +131,28 @@ def attention(
     if isinstance(value, Quantized):
         if value.is_rotated:
             result = empty(query, shape_of("out", out), "float32")
-            result[...] = 0
         value = (value.data, value.format)
     mask = None if attn_mask is None else additive(attn_mask)
     logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
+    table = indices("block_table", block_table, query)
+    starts = indices("query_starts", query_starts, query)
+    if table is not None:
+        _check_rows(table, query, starts)
     layout = (
         indices("key_lengths", key_lengths, query),
         indices("query_positions", query_positions, query),
         indices("key_positions", key_positions, query),
-        indices("block_table", block_table, query),
-        indices("query_starts", query_starts, query),
+        table,
+        starts,
         max_queries,
     )
     _native.attend((query, result, lse, *logits, precision), key, value, layout)
     if result is not out:
-        _native.rotate(result, out, True)
+        if starts is None:
+            _native.rotate(result, out, True)
+        else:
+            own = (..., slice(int(starts[0]), int(starts[-1])), slice(None))
+            _native.rotate(result[own], out[own], True)
     return present(out, lse)
 
 

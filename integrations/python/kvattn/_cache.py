@@ -67,6 +67,9 @@ class KVCache:
         self._native = _native.Cache(dlpack_device(device), sequences, _limit("capacity", capacity))
         self._value_sizes: dict[int, int] = {}
         if layers == 0:
+            options = (heads, head_size, value_size, window, formats, rotate, key_mean)
+            if options != (None, None, None, None, "q8_0", True, True):
+                raise TypeError("layers is 0, so the options of layers belong in add_layer")
             return
         if heads is None or head_size is None:
             raise TypeError(f"a cache with {layers} layers needs heads and head_size")

@@ -8,6 +8,8 @@ from typing import Any, Generic
 from kvattn import _native
 from kvattn._arrays import ArrayT, empty, shape_of
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Format:
@@ -62,8 +64,16 @@ class Quantized(Generic[ArrayT]):
     def __getitem__(self, index: Any) -> "Quantized[ArrayT]":
         """Picks rows; the last axis cannot be indexed."""
         data: Any = self.data
-        rows = index if isinstance(index, tuple) else (index,)
-        return Quantized(data[(*rows, slice(None))], self.format)
+        entries = index if isinstance(index, tuple) else (index,)
+        # `keys[..., :n, :]` names the last axis itself.
+        *others, last = entries or (...,)
+        has_ellipsis = any(entry is Ellipsis for entry in others)
+        named = sum(entry is not None for entry in entries)
+        if isinstance(last, slice) and last == _ALL and (has_ellipsis or named == len(data.shape)):
+            return Quantized(data[entries], self.format)
+        if has_ellipsis:
+            raise IndexError("the last axis of a Quantized holds blocks, and cannot be indexed")
+        return Quantized(data[(*entries, _ALL)], self.format)
 
 
 def quantize(values: ArrayT, format: str, *, out: ArrayT | None = None) -> Quantized[ArrayT]:

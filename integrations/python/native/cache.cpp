@@ -1,5 +1,7 @@
 #include <nanobind/stl/pair.h>
 
+#include <mutex>
+
 #include "module.h"
 #include "query.h"
 
@@ -61,9 +63,7 @@ class Cache {
                                 .window = integer("window", window),
                                 .flags = (rotate ? 0 : uint32_t{KVA_CACHE_NO_ROTATION}) |
                                          (key_mean ? 0 : uint32_t{KVA_CACHE_NO_KEY_MEAN})};
-    // With the GIL, so that no other thread adds one in between.
-    cache_.add_layer(layer);
-    return cache_.info().layers - 1;
+    return unlocked([&] { return cache_.add_layer(layer); });
   }
 
   [[nodiscard]] nb::dict describe() const {
@@ -102,7 +102,7 @@ class Cache {
     const Batch chosen(layer, sequences, starts);
     const HostIndices positions("query_positions", query_positions);
     Call call("the cache", device_);
-    kva_attention attention = read_query(call, query);
+    kva_attention attention = read_query(call, query, !starts.is_none());
     attention.query_positions = positions.get();
     run(call, [&](auto* launch) { cache_.attend(chosen.batch, attention, launch); });
   }
@@ -127,9 +127,11 @@ class Cache {
  private:
   template <class Work>
   void run(const Call& call, Work&& work) {
-    // The last call may still be using the cache's scratch on its own stream.
-    void* last = std::exchange(stream_, call.stream());
     call.run(context_, [&](const kva::Context& context, const kva_launch* launch) {
+      if (device_.is_cpu()) return work(launch);
+      // The last call may still be using the cache's scratch on its own stream.
+      const std::lock_guard guard(stream_lock_);
+      void* last = std::exchange(stream_, launch->queue);
       if (last != launch->queue) context.synchronize(last);
       work(launch);
     });
@@ -138,6 +140,7 @@ class Cache {
   Device device_;
   kva::Context context_;
   kva::Cache cache_;
+  std::mutex stream_lock_;
   void* stream_ = nullptr;
 };
 

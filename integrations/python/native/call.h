@@ -41,8 +41,6 @@ class Call {
   // A GPU finds faults in its data only as it runs, so such a call must wait to report them.
   void expect_faults() { must_wait_ = true; }
 
-  [[nodiscard]] void* stream() const { return stream_; }
-
   // Calls work(context, launch) without the GIL.
   template <class Work>
   void run(const kva::Context& context, Work&& work) const {

@@ -17,7 +17,7 @@ void read_layout(Call& call, kva_attention& attention, const nb::tuple& layout) 
 
 void attend(const nb::tuple& query, nb::handle key, nb::handle value, const nb::tuple& layout) {
   Call call;
-  kva_attention attention = read_query(call, query);
+  kva_attention attention = read_query(call, query, !layout[4].is_none());
   attention.k = call.stored("key", key);
   attention.v = call.stored("value", value);
   read_layout(call, attention, layout);

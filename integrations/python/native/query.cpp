@@ -43,6 +43,21 @@ void read_window(kva_attention& attention, bool is_causal, nb::handle window) {
   if (is_causal) attention.window_right = std::min<int64_t>(attention.window_right, 0);
 }
 
+// The library would repeat a mask over any multiple of its extents. PyTorch repeats only a 1.
+void broadcast_mask(kva_tensor& mask, const kva_tensor& q, bool is_ragged) {
+  const auto check = [](const char* axis, int64_t given, int64_t full) {
+    if (given == 1 || given == full) return;
+    wrong_value("attn_mask", "has " + std::to_string(given) + " " + axis +
+                                 "; it must have 1 or the query's " + std::to_string(full));
+  };
+  check("heads", mask.heads, q.heads);
+  if (!is_ragged) {
+    check("batches", mask.batches, q.batches);
+    check("rows", mask.tokens, q.tokens);
+  }
+  if (mask.tokens == 1) mask.tokens = q.tokens;
+}
+
 }  // namespace
 
 kva_tensor read_sinks(Call& call, nb::handle sinks) {
@@ -54,7 +69,7 @@ kva_tensor read_sinks(Call& call, nb::handle sinks) {
   return tensor;
 }
 
-kva_attention read_query(Call& call, const nb::tuple& fields) {
+kva_attention read_query(Call& call, const nb::tuple& fields, bool is_ragged) {
   if (fields.size() != kFieldCount) wrong_value("the query's description", "has the wrong length");
   const auto field = [&](Field number) { return fields[static_cast<size_t>(number)]; };
   auto attention = kva::make<kva_attention>();
@@ -62,7 +77,7 @@ kva_attention read_query(Call& call, const nb::tuple& fields) {
   attention.output = call.output("out", field(kOutput));
   attention.log_sum_exp = call.optional_output("lse", field(kLogSumExp));
   attention.mask = call.optional_input("attn_mask", field(kMask));
-  if (attention.mask.tokens == 1) attention.mask.tokens = attention.q.tokens;
+  if (attention.mask.format != 0) broadcast_mask(attention.mask, attention.q, is_ragged);
   attention.sinks = read_sinks(call, field(kSinks));
   attention.scale =
       field(kScale).is_none() ? kva_usual_scale(attention.q.size) : number("scale", field(kScale));

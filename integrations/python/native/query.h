@@ -7,7 +7,7 @@ namespace kvattn::python {
 
 // `fields` is (query, out, lse, mask, is_causal, scale, window, softcap, alibi_max_bias, sinks,
 // precision).
-kva_attention read_query(Call& call, const nb::tuple& fields);
+kva_attention read_query(Call& call, const nb::tuple& fields, bool is_ragged);
 
 // One value for each head, given along the last axis.
 kva_tensor read_sinks(Call& call, nb::handle sinks);

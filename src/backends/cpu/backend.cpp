@@ -1,25 +1,34 @@
 // Chooses an instruction set for a context, and an engine for each call.
 #include "backends/cpu/backend.h"
 
-#include <strings.h>
-
 #include <cstdlib>
 
 #include "backends/cpu/encoder.h"
 #include "backends/cpu/engine.h"
 #include "backends/cpu/processor.h"
 #include "backends/cpu/threads.h"
+#include "common/choice.h"
 #include "core/error.h"
 
 namespace kvattn::cpu {
 namespace {
 
+using Names = std::initializer_list<std::string_view>;
+
 struct InstructionSet {
+  consteval InstructionSet(const char* own_name, const Kernels* own_kernels, const char* reason)
+      : name(own_name), kernels(own_kernels), lack(reason) {
+    for (const std::string_view omitted : Names{KVATTN_OMITTED_SETS}) {
+      if (omitted == name) kernels = nullptr;
+    }
+  }
+
   const char* name;
   const Kernels* kernels;
   const char* lack;
 
   [[nodiscard]] Target target() const {
+    if (kernels == nullptr) return {KVA_BACKEND_CPU, "cpu", name, "this build leaves it out"};
     static const unsigned features = processor_features();  // slow to ask in a virtual machine
     return {KVA_BACKEND_CPU, "cpu", name, (kernels->needs & ~features) == 0 ? nullptr : lack};
   }
@@ -41,19 +50,18 @@ constexpr std::array kInstructionSets{
 
 const InstructionSet& choose_instruction_set(const char* variant) {
   const char* source = variant != nullptr ? "variant" : "KVATTN_ISA";
-  const char* wanted = variant != nullptr ? variant : std::getenv(source);
-  const bool forced = wanted != nullptr && *wanted != '\0';
-  std::string choices;
-  for (const InstructionSet& set : kInstructionSets) {
-    const char* unavailable = set.target().unavailable;
-    if (forced ? strcasecmp(wanted, set.name) == 0 : unavailable == nullptr) {
-      if (unavailable != nullptr)
-        fail(KVA_UNSUPPORTED, source, " is '", wanted, "', but ", unavailable);
-      return set;
-    }
-    choices.append(choices.empty() ? "" : ", ").append(set.name);
+  const std::string_view wanted = variant != nullptr ? variant : variable(source);
+  if (wanted.empty()) {
+    return *std::ranges::find_if(kInstructionSets, [](const InstructionSet& set) {
+      return set.target().unavailable == nullptr;
+    });
   }
-  fail(KVA_INVALID_ARGUMENT, source, " is '", wanted, "'; choose from ", choices);
+  Choices names;
+  for (const InstructionSet& set : kInstructionSets) names.emplace_back(set.name);
+  const InstructionSet& set = kInstructionSets[choose(source, wanted, names)];
+  if (const char* unavailable = set.target().unavailable)
+    fail(KVA_UNSUPPORTED, source, " is '", wanted, "', but ", unavailable);
+  return set;
 }
 
 // Up to 8 queries always stream, so that a draft token gets the same bits alone or in a batch.

@@ -5,6 +5,7 @@
 #include "backends/cpu/merger.h"
 
 namespace kvattn::cpu {
+namespace decode {
 namespace {
 
 constexpr int64_t kMaxItemRows = 64;
@@ -222,7 +223,8 @@ Outcome run(const Problem& problem, const Kernels& kernels, const Plan& plan, st
 }
 
 }  // namespace
+}  // namespace decode
 
-const Engine kDecode{"decode", plan, run};
+const Engine kDecode{"decode", decode::plan, decode::run};
 
 }  // namespace kvattn::cpu

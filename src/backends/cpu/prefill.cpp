@@ -6,6 +6,7 @@
 #include "backends/cpu/tile.h"
 
 namespace kvattn::cpu {
+namespace prefill {
 namespace {
 
 constexpr int64_t kMaxItemRows = 512;
@@ -372,7 +373,8 @@ Outcome run(const Problem& problem, const Kernels& kernels, const Plan& plan, st
 }
 
 }  // namespace
+}  // namespace prefill
 
-const Engine kPrefill{"prefill", plan, run};
+const Engine kPrefill{"prefill", prefill::plan, prefill::run};
 
 }  // namespace kvattn::cpu

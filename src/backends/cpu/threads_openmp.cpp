@@ -3,22 +3,28 @@
 
 #include "backends/cpu/threads.h"
 
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#define KVATTN_HAS_HAD_THREADS (__libc_single_threaded == 0)
+#else
+#define KVATTN_HAS_HAD_THREADS true
+#endif
+
 namespace kvattn::cpu {
 namespace {
 
 // A forked child inherits GNU OpenMP's list of threads but not the threads, and would wait for
-// them.
-bool can_use_openmp() {
-  static bool forked = false;
-  [[maybe_unused]] static const int watching =
-      pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  return !forked;
-}
+// them. They may be the program's own, so the watch begins as the library is loaded.
+thread_local bool parent_had_threads = false;
+bool has_lost_threads = false;
+[[maybe_unused]] const int kWatching =
+    pthread_atfork([] { parent_had_threads = KVATTN_HAS_HAD_THREADS; }, nullptr,
+                   [] { has_lost_threads = has_lost_threads || parent_had_threads; });
 
 }  // namespace
 
 void run_on_threads(int workers, ThreadTask task, void* argument) {
-  if (!can_use_openmp()) return task(argument, 0);
+  if (has_lost_threads) return task(argument, 0);
 #pragma omp parallel num_threads(workers)
   task(argument, omp_get_thread_num());
 }

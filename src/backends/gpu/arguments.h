@@ -163,6 +163,8 @@ struct ConvertArguments : Conversion {
 
 // The kernels other than attention.
 enum class Utility { merge_splits, merge_parts, check, convert };
+inline constexpr int kUtilityCount = static_cast<int>(Utility::convert) + 1;
 inline constexpr int kUtilityThreads = kRotationValues;
+inline constexpr int kUtilitySharedBytes = 3 * kUtilityThreads * 4;
 
 }  // namespace kvattn::gpu

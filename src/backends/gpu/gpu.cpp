@@ -29,10 +29,21 @@ void throw_for(const Fault& fault) {
 }  // namespace
 
 void Gpu::open_log() {
-  log_ = allocate(2 * sizeof(Fault) + kRefusals * sizeof(int32_t));
-  log_address_ = address(log_.get());
-  clear(at(log_), 2 * sizeof(Fault), nullptr);
+  // If this throws, the memory must go while the derived class can still release it.
+  Memory log = allocate(2 * sizeof(Fault) + kRefusals * sizeof(int32_t));
+  log_address_ = address(log.get());
+  clear(at(log), 2 * sizeof(Fault), nullptr);
   finish(nullptr);
+  log_ = std::move(log);
+}
+
+Gpu::Pages Gpu::pages_around(void* host, int64_t bytes, int64_t page, int64_t largest_buffer,
+                             const std::string& device_name) {
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(host) % page);
+  if (const int64_t most = round_down(largest_buffer, page) - lead; bytes > most)
+    fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", device_name.c_str(), " imports at most ",
+         most);
+  return {static_cast<std::byte*>(host) - lead, round_up(lead + bytes, page), lead};
 }
 
 void Gpu::synchronize(void* queue) const {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <string>
 
 #include "backends/gpu/arguments.h"
 #include "core/device.h"
@@ -48,6 +49,15 @@ class Gpu : public Device {
   void open_log();
   void close_log() { log_.reset(); }
   [[nodiscard]] void* log() const { return log_.get(); }
+
+  // The whole pages that an import takes.
+  struct Pages {
+    std::byte* start;
+    int64_t bytes;
+    int64_t lead;  // ahead of the range that was asked for
+  };
+  static Pages pages_around(void* host, int64_t bytes, int64_t page, int64_t largest_buffer,
+                            const std::string& device_name);
 
  private:
   // Taken in turn. Two calls share one only if they are this many checked calls apart.

@@ -11,6 +11,9 @@
 namespace kvattn::gpu {
 namespace {
 
+// So small that a device which flushes subnormal f16 values or scales gets it wrong.
+constexpr float kValuePeak = 0x1p-13F;
+
 // All of a kernel's rows against keys in an open tile, a mixed one and a part of one. Decode
 // has enough keys to be split and merged. It has the options that a pipeline may be built for.
 class Question {
@@ -21,14 +24,18 @@ class Question {
     const int64_t keys = (kernel.is_decode ? kLeastSplitKeys : 2 * kernel.keys) + queries + 1;
     attention_.q = add(formats::f32, heads, queries, like.k.size);
     attention_.k = add(*like.k.format, 1, keys, like.k.size);
-    // So small that a device which flushes subnormal f16 values or scales gets it wrong.
-    attention_.v = add(*like.v.format, 1, keys, like.v.size, 0x1p-13F);
+    attention_.v = add(*like.v.format, 1, keys, like.v.size, kValuePeak);
     if (like.mask) attention_.mask = add(*like.mask.format, 1, queries, keys);
     attention_.softcap = like.softcap != 0 ? 3 : 0;
     attention_.alibi_max_bias = like.alibi_max_bias > 0 ? 20 : 0;
     attention_.output = add(formats::f32, heads, queries, like.v.size);
     attention_.scale = kva_usual_scale(like.k.size);
     attention_.window = KVA_WINDOW_CAUSAL;
+  }
+
+  // The mean square of an output if all keys had one weight, which is the least that it can be.
+  [[nodiscard]] double least_mean_square() const {
+    return kValuePeak * kValuePeak / 3 / static_cast<double>(attention_.v.tokens);
   }
 
   [[nodiscard]] std::vector<float> expected() const {
@@ -105,7 +112,9 @@ double error_of(const Gpu& gpu, const AttentionKernel& kernel, const Problem& li
     difference += std::pow(answer[i] - expected[i], 2);
     energy += std::pow(expected[i], 2);
   }
-  return difference / energy;
+  // A few outputs may all be near zero by chance.
+  return difference /
+         std::max(energy, question.least_mean_square() * static_cast<double>(expected.size()));
 }
 
 }  // namespace

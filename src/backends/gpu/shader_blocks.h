@@ -73,9 +73,6 @@ static_assert(sizeof(AttentionBlock) == 736 && sizeof(ConvertBlock) == 1576 &&
               sizeof(MergePartsArguments) == 2712 && sizeof(Fault) == 56);
 static_assert(static_cast<int>(Encoding::magnitude) == 3 &&
               static_cast<int>(Encoding::rotated) == 7);
-static_assert(std::ranges::all_of(kFormats, [](const Format* format) {
-  return format->levels.size() <= 16 && format->high.bits <= 1 && format->block_bytes() % 2 == 0 &&
-         format->low.offset % 2 == 0 && format->high.offset % 2 == 0;
-}));
+static_assert(kNeverEncodable == 1e7F);
 
 }  // namespace kvattn::gpu

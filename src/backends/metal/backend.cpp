@@ -1,11 +1,10 @@
 // Opens the device for a context, and chooses a tiling for each call.
 #include "backends/metal/backend.h"
 
-#include <strings.h>
-
 #include "backends/gpu/backend.h"
 #include "backends/gpu/known_answer.h"
 #include "backends/metal/gpu.h"
+#include "common/choice.h"
 #include "core/error.h"
 
 namespace kvattn::metal {
@@ -76,10 +75,7 @@ std::unique_ptr<Backend> create(const kva_context_options& options) {
   if (own.driver == nullptr)
     fail(KVA_UNSUPPORTED, "the metal backend is unavailable: ", own.unavailable);
   require(options.device == 0, "device is ", options.device, ", but metal has only device 0");
-  if (options.variant != nullptr) {
-    require(strcasecmp(options.variant, kVariant) == 0, "variant is '", options.variant,
-            "'; metal has only ", kVariant);
-  }
+  if (options.variant != nullptr) choose("variant", options.variant, {kVariant});
   return std::make_unique<Metal>(*own.driver, *own.kernels);
 }
 

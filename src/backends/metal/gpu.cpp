@@ -7,12 +7,7 @@
 namespace kvattn::metal {
 
 Gpu::Gpu(Driver& driver, Kernels& kernels) : driver_(driver), kernels_(kernels), stream_(driver) {
-  try {
-    open_log();
-  } catch (...) {
-    close_log();
-    throw;
-  }
+  open_log();
 }
 
 void* Gpu::try_allocate(int64_t bytes) const {
@@ -21,17 +16,14 @@ void* Gpu::try_allocate(int64_t bytes) const {
 
 kva_buffer Gpu::import(void* host, int64_t bytes) const {
   const DeviceFacts& facts = driver_.facts();
-  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(host) % facts.page_bytes);
-  if (const int64_t most = round_down(facts.max_buffer_bytes, facts.page_bytes) - lead;
-      bytes > most)
-    fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", facts.name, " imports at most ", most);
-  void* buffer = driver_.wrap_pages(static_cast<std::byte*>(host) - lead,
-                                    round_up(lead + bytes, facts.page_bytes));
+  const Pages pages =
+      pages_around(host, bytes, facts.page_bytes, facts.max_buffer_bytes, facts.name);
+  void* buffer = driver_.wrap_pages(pages.start, pages.bytes);
   if (buffer == nullptr) {
     fail(KVA_UNSUPPORTED, facts.name, " could not import ", bytes,
          " bytes; they should lie in one region from mmap or vm_allocate");
   }
-  return {memory(), buffer, lead};
+  return {memory(), buffer, pages.lead};
 }
 
 // The owner of imported memory may free it next.

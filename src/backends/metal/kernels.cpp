@@ -39,7 +39,7 @@ const Pipeline& Kernels::pipeline(gpu::Utility utility, const gpu::ShaderFormat&
                                     "kvattn_convert"}[static_cast<int>(utility)];
   std::string why;
   kept = {build(function, {.key = from, .value = to}, gpu::kUtilityThreads, why),
-          gpu::kUtilityThreads, utility == gpu::Utility::check ? 0 : kUtilityBytes};
+          gpu::kUtilityThreads, utility == gpu::Utility::check ? 0 : gpu::kUtilitySharedBytes};
   if (!kept) fail(KVA_DEVICE_ERROR, "Metal cannot build ", function, ": ", why);
   return kept;
 }

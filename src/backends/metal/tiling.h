@@ -15,7 +15,6 @@ inline constexpr int kBlock = 8;   // the side of a matrix
 inline constexpr int kSpan = 8192;
 inline constexpr int kMostDimBlocks = 16, kMostTileBlocks = 4, kMostSlots = 4;
 inline constexpr int kNotesBytes = 2192, kRowTermsBytes = 40;
-inline constexpr int kUtilityBytes = 3 * gpu::kUtilityThreads * 4;
 
 // The function constants of kernels/constants.h, in order.
 struct Constants {

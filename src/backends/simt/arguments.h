@@ -18,13 +18,7 @@ struct AttentionArguments : gpu::AttentionArguments {
 };
 
 // First the tilings, then the utilities in their order.
-enum Kernel : int {
-  kMergeSplits = kTilings.size(),
-  kMergeParts,
-  kCheck,
-  kConvert,
-  kKernelCount,
-};
-inline constexpr int kUtilitySharedBytes = 3 * kUtilityThreads * 4;
+inline constexpr int kFirstUtility = kTilings.size();
+inline constexpr int kKernelCount = kFirstUtility + gpu::kUtilityCount;
 
 }  // namespace kvattn::simt

@@ -1,14 +1,13 @@
 // Chooses a device and a family of kernels for a context, and a tiling for each call.
 #include "backends/simt/backend.h"
 
-#include <strings.h>
-
 #include <deque>
 
 #include "backends/gpu/backend.h"
 #include "backends/gpu/known_answer.h"
 #include "backends/simt/device.h"
 #include "backends/simt/modules.h"
+#include "common/choice.h"
 #include "core/error.h"
 
 namespace kvattn::simt {
@@ -31,8 +30,8 @@ class KnownAnswers {
  public:
   // Only the first question about a kernel and a format takes time, or allocates.
   bool passes(const Gpu& gpu, int kernel, const Problem& wanted) {
-    const Record formats =
-        1U << index_of(*wanted.k.format) | 1U << (kFormats.size() + index_of(*wanted.v.format));
+    const Record formats = Record{1} << index_of(*wanted.k.format) |
+                           Record{1} << (kFormats.size() + index_of(*wanted.v.format));
     std::atomic<Record>& record = records_[kernel];
     const auto is_settled = [&] {
       return (record & kFailed) != 0 || (record & formats) == formats;
@@ -40,8 +39,11 @@ class KnownAnswers {
     if (!is_settled()) {
       const std::lock_guard guard(lock_);
       if (!is_settled()) {
+        // The answer stands for every size, so a V of one dimension would say too little.
+        Problem like = wanted;
+        if (like.v.format == like.k.format) like.v.size = std::max(like.k.size, like.v.size);
         const bool right =
-            gpu::answers_rightly(gpu, gpu.describe(kernel, wanted), wanted, gpu.facts().name.data(),
+            gpu::answers_rightly(gpu, gpu.describe(kernel, like), like, gpu.facts().name.data(),
                                  name_of(kTilings[kernel].family));
         record |= right ? formats : kFailed;
         if (!right) ++failures_;
@@ -54,9 +56,9 @@ class KnownAnswers {
 
  private:
   // A bit for each format that has passed as K, and one for each as V.
-  using Record = uint32_t;
-  static constexpr Record kFailed = 1U << 31;
-  static_assert(2 * kFormats.size() < 32);
+  using Record = uint64_t;
+  static constexpr Record kFailed = Record{1} << 63;
+  static_assert(2 * kFormats.size() < 64);
 
   std::mutex lock_;
   std::array<std::atomic<Record>, kTilings.size()> records_{};
@@ -113,17 +115,17 @@ Vendor& vendor_of(kva_backend backend) {
 
 Family choose_family(const kva_context_options& options, const KnownDevice& device) {
   if (options.variant == nullptr) return device.facts.family;
-  std::string choices;
+  Choices names;
+  std::vector<Family> families;
   for (const auto [backend, family] : kVariants) {
     if (backend != options.backend) continue;
-    if (strcasecmp(options.variant, name_of(family)) == 0) {
-      if (device.has(family)) return family;
-      fail(KVA_UNSUPPORTED, "variant is '", options.variant, "', but ", device.facts.name.data(),
-           " lacks that instruction");
-    }
-    choices.append(choices.empty() ? "" : ", ").append(name_of(family));
+    names.emplace_back(name_of(family));
+    families.push_back(family);
   }
-  fail(KVA_INVALID_ARGUMENT, "variant is '", options.variant, "'; choose from ", choices);
+  const Family family = families[choose("variant", options.variant, names)];
+  if (device.has(family)) return family;
+  fail(KVA_UNSUPPORTED, "variant is '", options.variant, "', but ", device.facts.name.data(),
+       " lacks that instruction");
 }
 
 class Simt final : public gpu::GpuBackend {

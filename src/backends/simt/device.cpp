@@ -147,10 +147,10 @@ void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
 
 void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments, size_t bytes,
                          const gpu::Submission& to) const {
-  const Launch shape{kMergeSplits + static_cast<int>(kernel),
+  const Launch shape{kFirstUtility + static_cast<int>(kernel),
                      groups,
                      kUtilityThreads,
-                     kUtilitySharedBytes,
+                     gpu::kUtilitySharedBytes,
                      arguments,
                      bytes};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });

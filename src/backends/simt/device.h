@@ -46,7 +46,7 @@ class Gpu final : public gpu::Gpu {
   Driver& driver_;
   int ordinal_;
   DeviceFacts facts_;
-  struct Occupancy {
+  struct alignas(8) Occupancy {
     int shared_bytes, groups;
   };
   mutable std::array<std::atomic<Occupancy>, kTilings.size()> occupancies_{};

@@ -60,6 +60,7 @@ class Driver {
 constexpr uint64_t module_stamp() {
   uint64_t stamp = sizeof(AttentionArguments) << 16 | sizeof(ConvertArguments);
   for (const char* letter = KVATTN_VERSION; *letter != '\0'; ++letter) stamp = stamp * 31 + *letter;
+  stamp = stamp * 31 + kFormats.size();  // formats are only ever added
   for (const Tiling& tiling : kTilings)
     stamp = (stamp * 31 + tiling.threads()) * 31 + SharedLayout(tiling).staging;
   return stamp;

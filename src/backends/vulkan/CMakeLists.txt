@@ -32,9 +32,11 @@ add_library(kvattn_vulkan_headers INTERFACE)
 target_include_directories(kvattn_vulkan_headers SYSTEM INTERFACE ${built})
 
 add_library(kvattn_vulkan OBJECT
-  backend.cpp device.cpp disk_cache.cpp gpu.cpp instance.cpp kernels.cpp memory.cpp shaders.cpp
-  stream.cpp tiling.cpp)
+  backend.cpp device.cpp disk_cache.cpp facts.cpp gpu.cpp instance.cpp kernels.cpp memory.cpp
+  shaders.cpp stream.cpp tiling.cpp)
 target_link_libraries(kvattn_vulkan PRIVATE kvattn_internal kvattn_vulkan_headers)
+set_source_files_properties(shaders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it waits for them
+kvattn_join_sources(kvattn_vulkan)
 
 add_custom_target(kvattn_shaders)
 add_dependencies(kvattn_vulkan kvattn_shaders)

@@ -1,11 +1,10 @@
 // Chooses a device and a variant for a context, and a shader for each call.
 #include "backends/vulkan/backend.h"
 
-#include <strings.h>
-
 #include "backends/gpu/backend.h"
 #include "backends/gpu/known_answer.h"
 #include "backends/vulkan/gpu.h"
+#include "common/choice.h"
 
 namespace kvattn::vulkan {
 namespace {
@@ -40,14 +39,17 @@ bool is_worthwhile(const Variant& variant, const DeviceFacts& device) {
 }
 
 const Variant& choose_variant(const char* wanted, const DeviceFacts& device) {
+  Choices names;
   for (const Variant& variant : kVariants) {
-    const char* obstacle = what_rules_out(variant, device);
-    if (wanted == nullptr && obstacle == nullptr && is_worthwhile(variant, device)) return variant;
-    if (wanted == nullptr || strcasecmp(wanted, variant.name) != 0) continue;
-    if (obstacle != nullptr) fail(KVA_UNSUPPORTED, "variant is '", wanted, "', but ", obstacle);
-    return variant;
+    const bool is_default =
+        what_rules_out(variant, device) == nullptr && is_worthwhile(variant, device);
+    if (wanted == nullptr && is_default) return variant;
+    names.emplace_back(variant.name);
   }
-  fail(KVA_INVALID_ARGUMENT, "variant is '", wanted, "'; choose from coopmat, dot, tiled");
+  const Variant& variant = kVariants[choose("variant", wanted, names)];
+  if (const char* obstacle = what_rules_out(variant, device))
+    fail(KVA_UNSUPPORTED, "variant is '", wanted, "', but ", obstacle);
+  return variant;
 }
 
 // Contexts on one device share it, and so its pipelines, for as long as it works.

@@ -74,8 +74,8 @@ LogicalDevice::LogicalDevice(const kva_vulkan_device& engine)
     require(given != nullptr, "vulkan has a null ", name);
   constexpr uint32_t kKnown =
       KVA_VULKAN_COOPERATIVE_MATRIX | KVA_VULKAN_INTEGER_DOT | KVA_VULKAN_HOST_IMPORT;
-  require((engine.features & ~kKnown) == 0, "vulkan has features ", engine.features,
-          "; combine KVA_VULKAN_COOPERATIVE_MATRIX, _INTEGER_DOT and _HOST_IMPORT");
+  require_known(engine.features, 0, kKnown, "vulkan has features ", engine.features,
+                "; combine KVA_VULKAN_COOPERATIVE_MATRIX, _INTEGER_DOT and _HOST_IMPORT");
   dispatch.init(engine.get_instance_proc_addr != nullptr
                     ? reinterpret_cast<PFN_vkGetInstanceProcAddr>(engine.get_instance_proc_addr)
                     : system_loader());

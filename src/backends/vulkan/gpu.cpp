@@ -11,12 +11,7 @@ void require_no_recording(const void* queue, const char* what) {
 }  // namespace
 
 Gpu::Gpu(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {
-  try {
-    open_log();
-  } catch (...) {
-    close_log();
-    throw;
-  }
+  open_log();
 }
 
 Gpu::~Gpu() { close_log(); }
@@ -47,15 +42,12 @@ kva_buffer Gpu::import(void* host, int64_t bytes) const {
     fail(KVA_UNSUPPORTED, facts().name,
          " cannot import host memory, which needs VK_EXT_external_memory_host");
   }
-  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(host) % page);
-  if (const int64_t most = round_down(facts().max_allocation, page) - lead; bytes > most)
-    fail(KVA_UNSUPPORTED, "bytes is ", bytes, ", but ", facts().name, " imports at most ", most);
+  const Pages pages = pages_around(host, bytes, page, facts().max_allocation, facts().name);
   try {
-    std::byte* start = static_cast<std::byte*>(host) - lead;
-    Allocation pages = import_pages(connection_->device, start, round_up(lead + bytes, page));
-    pages.begin = lead;
-    pages.end = lead + bytes;
-    return {memory(), keep(std::move(pages)), lead};
+    Allocation imported = import_pages(connection_->device, pages.start, pages.bytes);
+    imported.begin = pages.lead;
+    imported.end = pages.lead + bytes;
+    return {memory(), keep(std::move(imported)), pages.lead};
   } catch (const vk::SystemError& error) {
     fail(is_out_of_memory(error) ? KVA_OUT_OF_MEMORY : KVA_UNSUPPORTED, facts().name,
          " could not import ", bytes, " bytes: ", error.what());
@@ -76,20 +68,15 @@ std::byte* Gpu::address(void* handle) const {
 }
 
 // The size of an engine's buffer is not known.
-void Gpu::require_within(const char* name, const kva_buffer& buffer, int64_t bytes) const {
+Range Gpu::extent(void* handle) const {
   const std::lock_guard guard(allocations_lock_);
-  const auto found = allocations_.find(buffer.handle);
-  if (buffer.memory != memory() || found == allocations_.end()) return;
-  const Allocation& whole = found->second;
-  require(buffer.offset >= whole.begin && bytes <= whole.end - buffer.offset, name, " has offset ",
-          buffer.offset, " and bytes is ", bytes, ", but its buffer runs from ", whole.begin,
-          " to ", whole.end);
+  const auto found = allocations_.find(handle);
+  if (found == allocations_.end()) return gpu::Gpu::extent(handle);
+  return {found->second.begin, found->second.end};
 }
 
 void Gpu::copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes, void* queue) const {
   require_no_recording(queue, "a copy cannot wait for");
-  require_within("from", from, bytes);
-  require_within("to", to, bytes);
   connection_->stream.copy(from, to, bytes);
 }
 

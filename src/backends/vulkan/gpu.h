@@ -30,6 +30,7 @@ class Gpu final : public gpu::Gpu {
   [[nodiscard]] kva_buffer import(void* host, int64_t bytes) const override;
   void release(void* handle) const noexcept override;
   [[nodiscard]] std::byte* address(void* handle) const override;
+  [[nodiscard]] Range extent(void* handle) const override;
   void copy(const kva_buffer& from, const kva_buffer& to, int64_t bytes,
             void* queue) const override;
   void check_queue(const void* queue) const override;
@@ -47,7 +48,6 @@ class Gpu final : public gpu::Gpu {
   void finish(void* queue) const override;
 
   void* keep(Allocation allocation) const;
-  void require_within(const char* name, const kva_buffer& buffer, int64_t bytes) const;
 
   std::shared_ptr<Connection> connection_;
   mutable std::mutex allocations_lock_;

@@ -9,7 +9,7 @@ namespace {
 using gpu::kUnit;
 
 constexpr int kDecodeThreads = 128;
-constexpr int kMaxDecodeRows = 8;     // whose sums take 64 registers
+constexpr int kMaxItemRows = 8;       // whose sums take 64 registers
 constexpr int kPlainSliceSize = 32;   // for two rows, Q and the sums take 128 registers
 constexpr int kMaxMatrixSlice = 144;  // a quarter of the largest head
 // With more, a multiprocessor would run one group alone.
@@ -33,7 +33,8 @@ bool has_whole_units(const View& cache) {
 }
 
 bool has_byte_levels(const Format& format) {
-  return format.block_values == kPlainSliceSize &&
+  const bool has_signed_codes = format.code_bits() < 8 || format.encoding == Encoding::magnitude;
+  return format.block_values == kPlainSliceSize && has_signed_codes &&
          std::ranges::all_of(format.levels, [](float level) {
            return std::abs(level) <= 127 && level == std::round(level);
          });
@@ -41,7 +42,7 @@ bool has_byte_levels(const Format& format) {
 
 void tile_decode(int64_t rows, Constants& constants) {
   constants.threads = constants.keys = kDecodeThreads;
-  constants.rows = static_cast<int>(ceil_div(rows, ceil_div(rows, kMaxDecodeRows)));
+  constants.rows = static_cast<int>(ceil_div(rows, ceil_div(rows, kMaxItemRows)));
   constants.sharers = constants.key_size >= 4 * kUnit ? 4 : 1;
   // A slice has at least the four keys that are fetched together.
   constants.slices =

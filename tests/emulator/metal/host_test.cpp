@@ -87,6 +87,7 @@ TEST_F(Metal, EveryHeadSizeFitsThreadgroupMemory) {
       for (const metal::Tiles tiles : {metal::Tiles::halves, metal::Tiles::floats}) {
         Problem problem{.q = {{.tokens = rows}}, .k = {{.size = size}, "k", &formats::f16}};
         problem.v = problem.k;
+        problem.queries = rows;
         const std::optional<metal::Tiling> tiling = choose_tiling(tiles, problem, 32 << 10);
         ASSERT_TRUE(tiling) << rows << " rows of size " << size;
         EXPECT_LE(tiling->group_bytes, 32 << 10);

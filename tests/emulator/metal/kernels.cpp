@@ -22,8 +22,8 @@ static_assert(sizeof(msl::Attention) == sizeof(gpu::AttentionBlock) &&
               sizeof(msl::Fault) == sizeof(gpu::Fault));
 static_assert(sizeof(msl::RowTerms) == host::kRowTermsBytes &&
               kvattn::round_up(sizeof(msl::Notes), 16) == host::kNotesBytes &&
-              sizeof(msl::Run) == host::kUtilityBytes &&
-              sizeof(msl::MergeNotes) == host::kUtilityBytes);
+              sizeof(msl::Run) == kvattn::gpu::kUtilitySharedBytes &&
+              sizeof(msl::MergeNotes) == kvattn::gpu::kUtilitySharedBytes);
 static_assert(msl::kSpan == host::kSpan && msl::kMostDimBlocks == host::kMostDimBlocks &&
               msl::kMostTileBlocks == host::kMostTileBlocks &&
               msl::kMostSlots == host::kMostSlots && msl::kUtilityThreads == gpu::kUtilityThreads);

@@ -12,9 +12,15 @@
 
 #include "formats/scalars.h"
 
+#ifdef KVATTN_UNTUNED  // for builds that only check, where these take most of the compiler's time
+#define KVATTN_INLINE inline
+#define KVATTN_LAMBDA
+#define KVATTN_UNROLL
+#else
 #define KVATTN_INLINE [[gnu::always_inline]] inline
 #define KVATTN_LAMBDA __attribute__((always_inline))
 #define KVATTN_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace kvattn::cpu {
 namespace {

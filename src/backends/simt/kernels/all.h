@@ -19,10 +19,10 @@ struct KernelAt {
 };
 
 template <int Number>
-requires(Number >= kMergeSplits) struct KernelAt<Number> {
+requires(Number >= kFirstUtility) struct KernelAt<Number> {
   static constexpr Family kFamily = Family::tiled;
   static constexpr int kThreads = kUtilityThreads, kSize = 0;
-  using Type = std::tuple_element_t<Number - kMergeSplits,
+  using Type = std::tuple_element_t<Number - kFirstUtility,
                                     std::tuple<MergeSplits, MergeParts, Check, Convert>>;
   using Arguments = typename Type::Arguments;
 };

@@ -9,6 +9,7 @@
 
 #include "backends/simt/kernels/queries.h"
 #include "backends/simt/kernels/results.h"
+#include "backends/simt/kernels/span.h"
 #include "backends/simt/kernels/tiles.h"
 
 namespace kvattn::simt {

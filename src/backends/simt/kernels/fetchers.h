@@ -4,7 +4,7 @@
 // Threads run along the units of a pair of keys, so reads are contiguous.
 #pragma once
 
-#include "backends/simt/kernels/item.h"
+#include "backends/simt/kernels/span.h"
 
 namespace kvattn::simt {
 namespace {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/simt/kernels/fetchers.h"
+#include "backends/simt/kernels/span.h"
 
 namespace kvattn::simt {
 namespace {

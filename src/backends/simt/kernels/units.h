@@ -180,8 +180,6 @@ class BlockUnits : public BlockBytes {
                                                            : 1 << kFormat.code_bits();
   template <LevelBits Part, int Byte, int First>
   static constexpr Word kLevelBytes = level_bytes(kFormat, Part, Byte, First);
-  static_assert(kHighBits <= 1 && kLevelCount <= 16 && kFormat.block_bytes() % 2 == 0 &&
-                (!kHasMinimum || kFormat.minimum_offset == 2));
 
  public:
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {

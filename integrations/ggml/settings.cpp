@@ -1,0 +1,39 @@
+#include "settings.h"
+
+#include <charconv>
+
+#include "common/backends.h"
+#include "progress.h"
+
+namespace kvattn::ggml {
+namespace {
+
+std::optional<int32_t> device_number(const char* name) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return {};
+  int32_t number = 0;
+  const char* end = text.data() + text.size();
+  const std::from_chars_result read = std::from_chars(text.data(), end, number);
+  if (read.ec == std::errc() && read.ptr == end) return number;
+  throw UnknownChoice(std::string(name).append(" is '").append(text).append(
+      "'; choose from the numbers that `kvattn info` lists"));
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  const std::string_view backend = variable("KVATTN_BACKEND");
+  const bool is_exact = choose_by_variable("KVATTN_PRECISION", {"default", "exact"}) == 1;
+  const Settings settings{
+      .backend = backend.empty() ? KVA_BACKEND_CPU : backend_named("KVATTN_BACKEND", backend),
+      .device = device_number("KVATTN_DEVICE"),
+      .precision = is_exact ? KVA_PRECISION_EXACT : KVA_PRECISION_DEFAULT,
+      .logs = is_switched_on("KVATTN_LOG"),
+      .takes_gpus = is_switched_on(progress::kGpuVariable)};
+  if (settings.device.value_or(0) != 0 && settings.backend == KVA_BACKEND_CPU)
+    throw UnknownChoice(
+        "KVATTN_DEVICE is set, but KVATTN_BACKEND names no GPU; set both or neither");
+  return settings;
+}
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,21 @@
+// What the KVATTN_* variables ask of the plug-in.
+#pragma once
+
+#include <kvattn/kvattn.h>
+
+#include <optional>
+
+namespace kvattn::ggml {
+
+struct Settings {
+  // Throws if any of them has a value that means nothing, whether or not it would be used.
+  static Settings from_environment();
+
+  kva_backend backend = KVA_BACKEND_CPU;  // for the CPU's layers
+  std::optional<int32_t> device;
+  kva_precision precision = KVA_PRECISION_DEFAULT;
+  bool logs = false;
+  bool takes_gpus = false;
+};
+
+}  // namespace kvattn::ggml

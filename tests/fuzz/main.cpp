@@ -1,0 +1,41 @@
+// A libFuzzer target over the C API. The CPU must refuse what the reference refuses, write nothing
+// when it does, and otherwise give the reference's answer.
+#include <fmt/format.h>
+
+#include "fuzz.h"
+
+namespace kvattn::fuzz {
+
+int64_t Input::mostly(int64_t usual) {
+  if (!one_in(250)) return usual;
+  return any_of<int64_t>({0, -1, usual - 1, usual + 1, 2 * usual, 1025, INT32_MAX, INT32_MIN,
+                          int64_t{1} << 32, int64_t{1} << 59, INT64_MAX, INT64_MIN});
+}
+
+float Input::mostly_float(float usual) {
+  if (!one_in(60)) return usual;
+  return any_of<float>({0, -usual, 1e-42F, 1e-20F, 1e20F, 3e38F, INFINITY, -INFINITY, NAN});
+}
+
+const kva::Context& Input::context() {
+  static const std::vector<kva::Context> all = available_contexts(1, KVA_BACKEND_CPU);
+  const kva::Context& chosen = all[between(0, 255) % all.size()];
+  chosen.set_threads(any_of({1, 1, 2, 5}));
+  return chosen;
+}
+
+void expect(bool holds, std::string_view what) {
+  if (holds) return;
+  fmt::print(stderr, "Not so: {}\nThe last error: {}\n", what, kva_last_error());
+  std::abort();
+}
+
+}  // namespace kvattn::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t count) {
+  using namespace kvattn::fuzz;
+  Input input({bytes, count});
+  input.engine.seed(input.between(0, 255));
+  input.any_of({attention, attention, attention, cache, rows, merge})(input);
+  return 0;
+}
