@@ -28,6 +28,7 @@ class Team {
     work_ = &work;
     call_ = [](void* erased, int worker) { (*static_cast<Work*>(erased))(worker); };
     if (!cancelled(0)) start();
+    work_ = nullptr;
     return cancelled_ ? Outcome::cancelled : Outcome::finished;
   }
 
