@@ -9,9 +9,9 @@ namespace {
 
 // A sequence's tokens of Q.
 struct Tokens {
-  int first, count;
+  int first = 0, count;
 
-  KVATTN_DEVICE Tokens(const Items& items, int batch) : first(0), count(items.queries) {
+  KVATTN_DEVICE Tokens(const Items& items, int batch) : count(items.queries) {
     if (items.query_starts.data == nullptr) return;
     first = static_cast<int>(load_index(items.query_starts, batch));
     count = static_cast<int>(load_index(items.query_starts, batch + 1)) - first;
@@ -29,15 +29,13 @@ struct Item {
     const auto later = static_cast<int>(sequence / items.batches);
     group = static_cast<int>(index - sequence * items.groups);
     batch = static_cast<int>(sequence - int64_t{later} * items.batches);
-    Tokens tokens(items, batch);
-    if (items.query_starts.data != nullptr) {
-      tokens.first = wave_uniform(tokens.first);
-      tokens.count = wave_uniform(tokens.count);
-    }
+    const Tokens tokens(items, batch);
     const bool is_served = tokens.count >= items.fewest_queries && tokens.count <= items.queries;
     const int before = (items.items_per_group - 1 - later) * items.item_rows;
-    first_row = tokens.first * items.group_size + before;
-    rows = is_served ? least(items.item_rows, tokens.count * items.group_size - before) : 0;
+    const int left = is_served ? tokens.count * items.group_size - before : 0;
+    // In scalar registers: RDNA 3 has no vector ones to spare.
+    first_row = wave_uniform(tokens.first * items.group_size + before);
+    rows = wave_uniform(least(items.item_rows, left));
   }
 
   // Spare rows repeat the last one.
