@@ -90,17 +90,17 @@ Operands::Operands(const Case& spec, Contents contents) {
     if (generate) fill(array.tensor(), generate);
     return array;
   };
-  const auto cached = [&](float (Source::*generate)(const Index&)) {
-    return contents == Contents::generated ? Generator(std::bind_front(generate, &source))
-                                           : nullptr;
-  };
+  Generator keys;
+  Generator values;
+  if (contents == Contents::generated) {
+    keys = [&](const Index& at) { return source.key(at); };
+    values = [&](const Index& at) { return source.value(at); };
+  }
   q = make(spec.q_format, {spec.batches, spec.heads, spec.queries, spec.key_size},
            std::bind_front(&Source::query, &source));
-  k = make(spec.k_format, {spec.batches, spec.kv_heads, spec.keys, spec.key_size},
-           cached(&Source::key));
+  k = make(spec.k_format, {spec.batches, spec.kv_heads, spec.keys, spec.key_size}, keys);
   if (!spec.v_inside_k) {
-    v = make(spec.v_format, {spec.batches, spec.kv_heads, spec.keys, spec.value_size},
-             cached(&Source::value));
+    v = make(spec.v_format, {spec.batches, spec.kv_heads, spec.keys, spec.value_size}, values);
   }
   output = make(KVA_FORMAT_F32, {spec.batches, spec.heads, spec.queries, spec.value_size}, nullptr);
   if (spec.mask != Mask::none) {

@@ -32,11 +32,12 @@ T& non_null(const char* name, T* pointer) {
 template <class Struct>
 extern const size_t kFirstSize;
 
+// NOLINTBEGIN(bugprone-macro-parentheses, bugprone-sizeof-expression): it makes a declaration, and
+// some of the fields are pointers.
 #define KVATTN_FIRST_ENDED_WITH(Struct, field) \
   template <>                                  \
   inline constexpr size_t kFirstSize<Struct> = \
       offsetof(Struct, field) + sizeof(decltype(Struct::field))
-// NOLINTBEGIN(bugprone-sizeof-expression): some of the fields are pointers.
 KVATTN_FIRST_ENDED_WITH(kva_format_info, rotation_values);
 KVATTN_FIRST_ENDED_WITH(kva_target_info, unavailable);
 KVATTN_FIRST_ENDED_WITH(kva_device_info, reserved);
@@ -51,7 +52,7 @@ KVATTN_FIRST_ENDED_WITH(kva_cache_options, capacity);
 KVATTN_FIRST_ENDED_WITH(kva_cache_layer, flags);
 KVATTN_FIRST_ENDED_WITH(kva_cache_batch, starts);
 KVATTN_FIRST_ENDED_WITH(kva_cache_info, allocated_bytes);
-// NOLINTEND(bugprone-sizeof-expression)
+// NOLINTEND(bugprone-macro-parentheses, bugprone-sizeof-expression)
 #undef KVATTN_FIRST_ENDED_WITH
 
 template <class Struct>

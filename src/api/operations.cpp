@@ -17,6 +17,7 @@ struct Call {
         problem(
             validate(read_sized("attention", attention), backend.handles(purpose == Purpose::run))),
         job(backend, problem, context->threads),
+        // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): Job sets its fields.
         plan(job.plan()) {}
 
   const Backend& backend;

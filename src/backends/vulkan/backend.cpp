@@ -39,13 +39,14 @@ bool is_worthwhile(const Variant& variant, const DeviceFacts& device) {
 }
 
 const Variant& choose_variant(const char* wanted, const DeviceFacts& device) {
-  Choices names;
-  for (const Variant& variant : kVariants) {
-    const bool is_default =
-        what_rules_out(variant, device) == nullptr && is_worthwhile(variant, device);
-    if (wanted == nullptr && is_default) return variant;
-    names.emplace_back(variant.name);
+  if (wanted == nullptr) {
+    for (const Variant& variant : kVariants)
+      if (what_rules_out(variant, device) == nullptr && is_worthwhile(variant, device))
+        return variant;
+    return kVariants.back();
   }
+  Choices names;
+  for (const Variant& variant : kVariants) names.emplace_back(variant.name);
   const Variant& variant = kVariants[choose("variant", wanted, names)];
   if (const char* obstacle = what_rules_out(variant, device))
     fail(KVA_UNSUPPORTED, "variant is '", wanted, "', but ", obstacle);
