@@ -15,7 +15,8 @@
 #                    test-core, test-sanitizers, test-emulated (qemu and SIMDe), test-gpu (the
 #                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos
 #                    (a cross build), test-install, test-hosts or test-python
-#   make test-full   the same, with every case under the GPU emulator and on lavapipe
+#   make test-full   the same, with every case under the sanitizers, the GPU emulator and lavapipe,
+#                    and with the AArch64 kernels optimised as in a release
 #   make fuzz        fuzz the C API; takes MINUTES=number
 #   make soak        keep llama-server busy with 500 requests; takes LLAMA_CPP
 #   make lint        clang-format, clang-tidy, ruff, mypy and actionlint; `make format` formats
@@ -46,6 +47,15 @@ SOURCES = $(shell find bench cli common examples harness include integrations sr
                        -o -name '*.mm' -o -name '*.metal' -o -name '*.cu' -o -name '*.hip')
 # Those that only the AArch64 build compiles.
 ARM_SOURCES := isa/(neon|dotprod|i8mm)|vulkan/absent
+# Unrolling the kernels takes longer than running them under qemu.
+ARM_FLAGS := -DNDEBUG $(if $(KVATTN_EVERY_CASE),-O3,-O2 -DKVATTN_UNTUNED)
+SANITIZED_SETS := $(if $(filter x86_64,$(shell uname -m)),avx2;avx512,neon)
+SANITIZE := cmake --preset sanitize --log-level=WARNING '-DKVATTN_INSTRUCTION_SETS=$(SANITIZED_SETS)'
+# Targets that this build lacks; and what only runs the same code again, for minutes.
+UNSANITIZED := /(cuda|hip|metal|vulkan)_|/(avxvnni|avx512bw|dotprod|i8mm)$$
+ifndef KVATTN_EVERY_CASE
+UNSANITIZED := $(UNSANITIZED)|/portable$$|AMillionKeys|ErrorDoesNotGrow
+endif
 # clang's analyzer looks into included sources only if the main file has this name in its path.
 LINTED := build/lint/UnifiedSource
 TIDY := run-clang-tidy -quiet -j $(JOBS) -checks=-bugprone-suspicious-include
@@ -171,15 +181,16 @@ test-install: setup all
 	$(VENV)/bin/python -m pytest tests/install
 
 test-sanitizers:
-	@cmake --preset sanitize --log-level=WARNING $(CMAKE_OPTIONS)
+	@$(SANITIZE) $(CMAKE_OPTIONS)
 	@cmake --build build/sanitize --parallel $(JOBS) --target all kvattn_vulkan_tests
-	KVATTN_CASE_STRIDE=5 ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
+	KVATTN_CASE_STRIDE=$(if $(KVATTN_EVERY_CASE),1,5) ctest --test-dir build/sanitize --parallel $(JOBS) \
+	  --exclude-regex '$(UNSANITIZED)' --output-on-failure
 	@cmake --preset threads --log-level=WARNING $(CMAKE_OPTIONS)
 	@cmake --build build/threads --parallel $(JOBS) --target kvattn_pool_tests
 	ctest --test-dir build/threads --tests-regex '^pool$$' --no-tests=error --output-on-failure
 
 fuzz: tools-sanitizers
-	@cmake --preset sanitize --log-level=WARNING
+	@$(SANITIZE)
 	@cmake --build build/sanitize --parallel $(JOBS) --target kvattn_fuzzer
 	@mkdir -p build/corpus
 	build/sanitize/bin/kvattn_fuzzer build/corpus -artifact_prefix=build/ -max_len=512 -len_control=0 \
@@ -193,7 +204,7 @@ test-emulated: configure-emulated
 ifeq ($(shell uname -m),x86_64)
 	@cmake --build build --parallel $(JOBS) --target kvattn_tests kvattn_emulated
 	ctest --preset test --parallel $(JOBS) --label-regex emulated --no-tests=error
-	@cmake --preset aarch64 --log-level=WARNING $(CMAKE_OPTIONS)
+	@cmake --preset aarch64 --log-level=WARNING '-DCMAKE_CXX_FLAGS_RELEASE=$(ARM_FLAGS)' $(CMAKE_OPTIONS)
 	@cmake --build build/aarch64 --parallel $(JOBS) --target kvattn_tests ggml-kvattn
 	ctest --test-dir build/aarch64 --parallel $(JOBS) --label-regex emulated --no-tests=error --output-on-failure
 endif

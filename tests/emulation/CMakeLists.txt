@@ -12,18 +12,19 @@ function(add_dispatch_test model expected)
   set_tests_properties(qemu.${model} PROPERTIES ENVIRONMENT "KVATTN_ISA=;KVATTN_EXPECTED_ISA=${expected}")
 endfunction()
 
-# The conformance cases on all instruction sets, then the other tests on each of `sets`.
-function(add_emulated_tests prefix environment sets)
-  set(filters conformance "Dispatch.*:Conformance.*")
-  foreach(isa ${sets})
-    list(APPEND filters ${isa} "*/${isa}-${slow_tests}")
-  endforeach()
-  while(filters)
-    list(POP_FRONT filters name filter)
-    add_test(NAME ${prefix}.${name}
-             COMMAND ${ARGN} $<TARGET_FILE:kvattn_tests> --gtest_brief=1 --gtest_filter=${filter})
-    set_tests_properties(${prefix}.${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
-  endwhile()
+function(add_emulated_test name filter environment)
+  add_test(NAME ${name} COMMAND ${ARGN} $<TARGET_FILE:kvattn_tests> --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
+endfunction()
+
+# The conformance cases reach every set. The sets of a family share all else but loads and products.
+set(conformance Dispatch.*:Conformance.*)
+set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Numbers.Rounding*/ISA
+    Numbers.ValuesOfAnySize*/ISA)
+list(JOIN own_code : own_code)
+function(add_own_code_test prefix isa environment)
+  string(REPLACE ISA ${isa} filter ${own_code})
+  add_emulated_test(${prefix}.${isa} ${filter} "${environment}" ${ARGN})
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
@@ -32,9 +33,10 @@ if(CMAKE_CROSSCOMPILING)
   add_dispatch_test(max i8mm)
   add_dispatch_test(cortex-a76 dotprod)
   add_dispatch_test(cortex-a72 neon)
-  add_emulated_tests(max KVATTN_CASE_STRIDE=11 i8mm ${qemu} -cpu max)
-  add_emulated_tests(cortex-a76 KVATTN_CASE_STRIDE=13 dotprod ${qemu} -cpu cortex-a76)
-  add_emulated_tests(cortex-a72 KVATTN_CASE_STRIDE=17 neon ${qemu} -cpu cortex-a72)
+  add_emulated_test(max.conformance ${conformance} KVATTN_CASE_STRIDE=11 ${qemu} -cpu max)
+  add_emulated_test(max.i8mm */i8mm-${slow_tests} "" ${qemu} -cpu max)
+  add_own_code_test(cortex-a76 dotprod "" ${qemu} -cpu cortex-a76)
+  add_own_code_test(cortex-a72 neon "" ${qemu} -cpu cortex-a72)
   return()
 endif()
 
@@ -61,6 +63,8 @@ add_library(kvattn_emulated SHARED EXCLUDE_FROM_ALL processor.cpp $<TARGET_OBJEC
 target_link_libraries(kvattn_emulated PRIVATE kvattn_internal)
 set_target_properties(kvattn_emulated PROPERTIES
   OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-add_emulated_tests(simde
-  "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR};KVATTN_EXPECTED_PROCESSOR=emulated;KVATTN_CASE_STRIDE=3"
-  "${emulated_sets}")
+set(on_simde LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR} KVATTN_EXPECTED_PROCESSOR=emulated KVATTN_CASE_STRIDE=3)
+add_emulated_test(simde.conformance ${conformance} "${on_simde}")
+add_emulated_test(simde.avx512 */avx512-${slow_tests} "${on_simde}")
+add_own_code_test(simde avx512bw "${on_simde}")
+add_own_code_test(simde avxvnni "${on_simde}")
