@@ -49,7 +49,8 @@ SOURCES = $(shell find bench cli common examples harness include integrations sr
 ARM_SOURCES := isa/(neon|dotprod|i8mm)|vulkan/absent
 # Unrolling the kernels takes longer than running them under qemu.
 ARM_FLAGS := -DNDEBUG $(if $(KVATTN_EVERY_CASE),-O3,-O2 -DKVATTN_UNTUNED)
-SANITIZED_SETS := $(if $(filter x86_64,$(shell uname -m)),avx2;avx512,neon)
+IF_AVX512 := $(if $(shell grep -s -m1 -o avx512_vnni /proc/cpuinfo),;avx512)
+SANITIZED_SETS := $(if $(filter x86_64,$(shell uname -m)),avx2$(IF_AVX512),neon)
 SANITIZE := cmake --preset sanitize --log-level=WARNING '-DKVATTN_INSTRUCTION_SETS=$(SANITIZED_SETS)'
 # Targets that this build lacks; and what only runs the same code again, for minutes.
 UNSANITIZED := /(cuda|hip|metal|vulkan)_|/(avxvnni|avx512bw|dotprod|i8mm)$$

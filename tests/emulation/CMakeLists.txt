@@ -30,6 +30,7 @@ endfunction()
 if(CMAKE_CROSSCOMPILING)
   set(qemu ${CMAKE_CROSSCOMPILING_EMULATOR})
   string(APPEND slow_tests ":*FourGibibytes*")  # qemu takes real memory for each reserved page
+  string(APPEND slow_tests ":*ADraftToken*:*ASharpSoftmax*:*RememberedByAddress*")
   add_dispatch_test(max i8mm)
   add_dispatch_test(cortex-a76 dotprod)
   add_dispatch_test(cortex-a72 neon)
