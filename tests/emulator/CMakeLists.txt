@@ -80,11 +80,11 @@ endfunction()
 
 # The suites left out of these differ only with the width of a wave, or not at all.
 set(kernel_suites Ggml Gpu Masks Numbers Ragged)
-add_target_test(cuda_mma cuda_mma forward 3 *)
+add_target_test(cuda_mma cuda_mma forward 9 *)
 add_target_test(hip_wmma11 hip_wmma11 backward 5 "${kernel_suites};Layout")
 add_target_test(hip_wmma12 hip_wmma12 shuffled 7 "${kernel_suites}")
 add_target_test(hip_mfma hip_mfma forward 5 "${kernel_suites};Cache;Encoders;Merge")
-add_target_test(metal_shuffled metal_simdgroup shuffled 3 *)
+add_target_test(metal_shuffled metal_simdgroup shuffled 9 *)
 add_target_test(metal_backward metal_simdgroup backward 5 Gpu)
 # The other suites reach the tiled kernel through the other targets, with precision exact.
 add_target_test(cuda_tiled cuda_tiled backward 3 Gpu)
