@@ -11,6 +11,10 @@ endif()
 set_source_files_properties(metal/kernels.cpp PROPERTIES COMPILE_OPTIONS "${metal_options}"
   INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/metal;${KVATTN_METAL_BUILT}")
 
+# The scheduler and the matrix unit touch a kernel's memory only by memcpy and memset, which
+# AddressSanitizer checks from any code.
+set_source_files_properties(group.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=address")
+
 function(add_emulator name type)
   add_library(${name} ${type} EXCLUDE_FROM_ALL amd.cpp group.cpp metal/driver.cpp metal/kernels.cpp
               nvidia.cpp runtime.cpp)

@@ -173,6 +173,17 @@ void meet(WaveFunction function, void* operands) {
   pause(Thread::meeting);
 }
 
+Block multiply(const Block& left, const Block& right) {
+  Block product{};
+  for (size_t row = 0; row < product.size(); ++row) {
+    for (size_t k = 0; k < right.size(); ++k) {
+      for (size_t column = 0; column < right[k].size(); ++column)
+        product[row][column] += left[row][k] * right[k][column];
+    }
+  }
+  return product;
+}
+
 float shuffle_xor(float value, int lanes) { return with_wave(Shuffle{value, lanes}).result; }
 
 void start_copy(std::byte* to, const std::byte* from, int count, int bytes) {

@@ -56,8 +56,11 @@ Operands with_wave(Operands operands) {
         Operands::across(std::span(typed.data(), lanes.size()));
       },
       &operands);
-  return operands;
+  return operands;  // NOLINT(clang-analyzer-core.StackAddressEscape): read only during the meeting
 }
+
+using Block = std::array<std::array<float, 16>, 16>;
+Block multiply(const Block& left, const Block& right);
 
 float shuffle_xor(float value, int lanes);
 

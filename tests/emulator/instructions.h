@@ -104,7 +104,7 @@ struct MatrixInstruction {
   Words<Layout::kBValues / 2> b;
   std::array<float, Layout::kCValues> c;
 
-  using Block = std::array<std::array<float, kBlock>, kBlock>;
+  using Block = emulator::Block;
 
   template <class Values>
   static Block gather(Lanes<MatrixInstruction> lanes, Values MatrixInstruction::*operand,
@@ -130,13 +130,7 @@ struct MatrixInstruction {
     ++emulator::counters().matrix_instructions;
     const Block left = gather(lanes, &MatrixInstruction::a, Layout::a);
     const Block right = gather(lanes, &MatrixInstruction::b, Layout::b);
-    Block product{};
-    for (int row = 0; row < kBlock; ++row) {
-      for (int k = 0; k < kBlock; ++k) {
-        for (int column = 0; column < kBlock; ++column)
-          product[row][column] += left[row][k] * right[k][column];
-      }
-    }
+    const Block product = emulator::multiply(left, right);
     const bool swaps = emulator::settings().swaps_lanes;
     for (int lane = 0; lane < Layout::kLanes; ++lane) {
       for (int i = 0; i < Layout::kCValues; ++i) {
