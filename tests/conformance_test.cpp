@@ -1,7 +1,5 @@
 #include "harness/conformance.h"
 
-#include <cstdlib>
-
 #include "support.h"
 
 namespace kvattn::testing {
@@ -16,10 +14,8 @@ TEST_P(Conformance, EveryTargetIsWithinTheAccuracyTable) {
   const std::vector<kva::Context> contexts = available_contexts(2, KVA_BACKEND_CPU);
   ASSERT_FALSE(contexts.empty());
   ASSERT_FALSE(GetParam().cases.empty());
-  const char* sample = std::getenv("KVATTN_CASE_STRIDE");  // for emulators
-  const size_t stride = sample == nullptr ? 1 : std::stoul(sample);
-  for (size_t index = 0; index < GetParam().cases.size(); index += stride) {
-    const Case& spec = GetParam().cases[index];
+  for (int index = 0; const Case& spec : GetParam().cases) {
+    if (!is_sampled(index++)) continue;
     for (const Verdict& verdict : judge(spec, contexts)) {
       EXPECT_LE(verdict.share_of_bound, 1)
           << verdict.kernel << ": " << describe(spec) << ": mean " << verdict.errors.mean

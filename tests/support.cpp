@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <bit>
+#include <numbers>
 
 namespace kvattn::testing {
 namespace {
@@ -28,10 +29,16 @@ void OnEachTarget::TearDown() {
 
 kva_context_options OnEachTarget::options(int threads) { return options_for(GetParam(), threads); }
 
-bool OnEachTarget::takes_next_case(const char* stride_variable) {
+bool is_sampled(int index, const char* stride_variable) {
   const char* stride = std::getenv(stride_variable);
-  if (kind_of(GetParam()) != kGpus || stride == nullptr) return true;
-  return std::getenv("KVATTN_EVERY_CASE") != nullptr || cases_++ % std::stoi(stride) == 0;
+  if (stride == nullptr || std::getenv("KVATTN_EVERY_CASE") != nullptr) return true;
+  // Cases come in cycles, such as decode, draft and prefill. Steps of the golden ratio keep time
+  // with none of them.
+  return std::fmod(index * std::numbers::phi, 1) * std::stoi(stride) < 1;
+}
+
+bool OnEachTarget::takes_next_case(const char* stride_variable) {
+  return kind_of(GetParam()) != kGpus || is_sampled(cases_++, stride_variable);
 }
 
 void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const {

@@ -16,6 +16,9 @@ using ::testing::Each;
 using ::testing::FloatNear;
 using ::testing::HasSubstr;
 
+// Under emulation, the variable says to take one case in so many.
+bool is_sampled(int index, const char* stride_variable = "KVATTN_CASE_STRIDE");
+
 // A fixture for tests that every target must pass. It skips those that cannot run here.
 class OnEachTarget : public ::testing::TestWithParam<kva_target_info> {
  protected:

@@ -3,7 +3,20 @@
 set_directory_properties(PROPERTIES LABELS emulated)
 
 # Emulation is slow, so it takes a sample of the conformance cases and leaves out the longest tests.
-set(slow_tests "*ErrorDoesNotGrow*:*ABatchOf65536*:*QuietChannels*:*Threads.*:*ManyCores*")
+# The sets of a family share all but loads and products, so only one of each gets the other suites.
+set(slow_tests *ErrorDoesNotGrow* *ABatchOf65536* *QuietChannels* *Threads.* *ManyCores*)
+set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Numbers.Rounding*/ISA
+    Numbers.ValuesOfAnySize*/ISA)
+if(CMAKE_CROSSCOMPILING)
+  list(APPEND slow_tests *FourGibibytes*)  # qemu takes real memory for each reserved page
+endif()
+if(DEFINED ENV{KVATTN_EVERY_CASE})
+  set(own_code */ISA Conformance.*)
+elseif(CMAKE_CROSSCOMPILING)
+  list(APPEND slow_tests *ADraftToken* *ASharpSoftmax* *RememberedByAddress*)
+endif()
+list(JOIN slow_tests : slow_tests)
+list(JOIN own_code : own_code)
 
 # Checks which kernels the library picks, and that they run, on a model of a processor.
 function(add_dispatch_test model expected)
@@ -14,23 +27,17 @@ endfunction()
 
 function(add_emulated_test name filter environment)
   add_test(NAME ${name} COMMAND ${ARGN} $<TARGET_FILE:kvattn_tests> --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 14400 ENVIRONMENT "${environment}")
 endfunction()
 
-# The conformance cases reach every set. The sets of a family share all else but loads and products.
-set(conformance Dispatch.*:Conformance.*)
-set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Numbers.Rounding*/ISA
-    Numbers.ValuesOfAnySize*/ISA)
-list(JOIN own_code : own_code)
+set(conformance Dispatch.*:Conformance.*)  # reaches every set
 function(add_own_code_test prefix isa environment)
   string(REPLACE ISA ${isa} filter ${own_code})
-  add_emulated_test(${prefix}.${isa} ${filter} "${environment}" ${ARGN})
+  add_emulated_test(${prefix}.${isa} ${filter}-${slow_tests} "${environment}" ${ARGN})
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
   set(qemu ${CMAKE_CROSSCOMPILING_EMULATOR})
-  string(APPEND slow_tests ":*FourGibibytes*")  # qemu takes real memory for each reserved page
-  string(APPEND slow_tests ":*ADraftToken*:*ASharpSoftmax*:*RememberedByAddress*")
   add_dispatch_test(max i8mm)
   add_dispatch_test(cortex-a76 dotprod)
   add_dispatch_test(cortex-a72 neon)
