@@ -9,17 +9,11 @@ namespace kvattn::ggml {
 
 // Whether the user has asked for this; see `kvattn run --gpu`.
 bool gpu_is_wanted();
-// Gives the device up for good. False if it is too late, since the host now counts on kvattn.
-bool leave_to_host(Device* device);
 
 class GpuTakeover final : public Interceptor {
  public:
-  // Throws if we cannot serve this device.
+  // Claims the device, or throws if we cannot serve it.
   GpuTakeover(const Host& host, Device* device);
-
-  // Tells the host that the device supports the nodes that we take, and that they need no room
-  // for an f16 copy of the cache. From then on, all the device's backends must be taken over.
-  void claim_device();
 
   Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "claims.h"
 #include "gpu_takeover.h"
 #include "report.h"
 
@@ -116,9 +117,7 @@ void wrap_cpu(const Host& host, Device* device, Backend* backend) {
 bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
   try {
     check_layout(host, device, backend);
-    auto takeover = std::make_unique<GpuTakeover>(host, device);
-    takeover->claim_device();
-    install(host, backend, std::move(takeover));
+    install(host, backend, std::make_unique<GpuTakeover>(host, device));
     return true;
   } catch (const std::exception& error) {
     if (leave_to_host(device)) {
