@@ -49,6 +49,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
 
 include(cmake/platform.cmake)
 include(cmake/join.cmake)
+if(KVATTN_BUILD_TESTS AND CMAKE_CXX_COMPILER_ID MATCHES Clang
+   AND CMAKE_CXX_FLAGS MATCHES -fsanitize=address,undefined)
+  include(cmake/sanitize.cmake)
+endif()
 add_subdirectory(src)
 include(cmake/modules.cmake)
 if(KVATTN_BUILD_PLUGIN)

@@ -15,8 +15,8 @@
 #                    test-core, test-sanitizers, test-emulated (qemu and SIMDe), test-gpu (the
 #                    emulator), test-vulkan (lavapipe), test-modules (the GPU compilers), test-macos
 #                    (a cross build), test-install, test-hosts or test-python
-#   make test-full   the same, with every case under the sanitizers, the GPU emulator and lavapipe,
-#                    and with the AArch64 kernels optimised as in a release
+#   make test-full   the same, with every case under qemu, SIMDe, the GPU emulator and lavapipe, and
+#                    with the AArch64 kernels optimised as in a release; takes hours
 #   make fuzz        fuzz the C API; takes MINUTES=number
 #   make soak        keep llama-server busy with 500 requests; takes LLAMA_CPP
 #   make lint        clang-format, clang-tidy, ruff, mypy and actionlint; `make format` formats
@@ -36,7 +36,8 @@ EMULATION_PACKAGES := qemu-user libsimde-dev g++-aarch64-linux-gnu libboost-cont
 VULKAN_PACKAGES := mesa-vulkan-drivers vulkan-validationlayers
 HIP_PACKAGES := clang-19 lld-19 clang-tools-19 libamdhip64-dev
 SANITIZER_PACKAGES := clang libclang-rt-dev llvm
-LINT_PACKAGES := clang-format clang-tidy libomp-dev libclang-rt-dev
+# From version 22, clang-tidy does not go through system headers, where half its time went.
+LINT_PACKAGES := clang-format clang-tidy-22 libomp-22-dev libclang-rt-22-dev
 PIP_OPTIONS := --quiet --disable-pip-version-check
 OPTIONAL_TESTS := install sanitizers emulated gpu vulkan modules macos hosts python
 NO_GPU_STATUS := 77
@@ -49,17 +50,9 @@ SOURCES = $(shell find bench cli common examples harness include integrations sr
 ARM_SOURCES := isa/(neon|dotprod|i8mm)|vulkan/absent
 # Unrolling the kernels takes longer than running them under qemu.
 ARM_FLAGS := -DNDEBUG $(if $(KVATTN_EVERY_CASE),-O3,-O2 -DKVATTN_UNTUNED)
-IF_AVX512 := $(if $(shell grep -s -m1 -o avx512_vnni /proc/cpuinfo),;avx512)
-SANITIZED_SETS := $(if $(filter x86_64,$(shell uname -m)),avx2$(IF_AVX512),neon)
-SANITIZE := cmake --preset sanitize --log-level=WARNING '-DKVATTN_INSTRUCTION_SETS=$(SANITIZED_SETS)'
-# Targets that this build lacks; and what only runs the same code again, for minutes.
-UNSANITIZED := /(cuda|hip|metal|vulkan)_|/(avxvnni|avx512bw|dotprod|i8mm)$$
-ifndef KVATTN_EVERY_CASE
-UNSANITIZED := $(UNSANITIZED)|/portable$$|AMillionKeys|ErrorDoesNotGrow
-endif
 # clang's analyzer looks into included sources only if the main file has this name in its path.
 LINTED := build/lint/UnifiedSource
-TIDY := run-clang-tidy -quiet -j $(JOBS) -checks=-bugprone-suspicious-include
+TIDY := run-clang-tidy-22 -quiet -j $(JOBS) -checks=-bugprone-suspicious-include
 # Through the environment, so that the shell never reads a path as a command.
 override LLAMA_CPP := $(value LLAMA_CPP)
 override MODEL := $(value MODEL)
@@ -182,16 +175,15 @@ test-install: setup all
 	$(VENV)/bin/python -m pytest tests/install
 
 test-sanitizers:
-	@$(SANITIZE) $(CMAKE_OPTIONS)
+	@cmake --preset sanitize --log-level=WARNING $(CMAKE_OPTIONS)
 	@cmake --build build/sanitize --parallel $(JOBS) --target all kvattn_vulkan_tests
-	KVATTN_CASE_STRIDE=$(if $(KVATTN_EVERY_CASE),1,5) ctest --test-dir build/sanitize --parallel $(JOBS) \
-	  --exclude-regex '$(UNSANITIZED)' --output-on-failure
+	ctest --preset sanitize --parallel $(JOBS)
 	@cmake --preset threads --log-level=WARNING $(CMAKE_OPTIONS)
 	@cmake --build build/threads --parallel $(JOBS) --target kvattn_pool_tests
 	ctest --test-dir build/threads --tests-regex '^pool$$' --no-tests=error --output-on-failure
 
 fuzz: tools-sanitizers
-	@$(SANITIZE)
+	@cmake --preset sanitize --log-level=WARNING
 	@cmake --build build/sanitize --parallel $(JOBS) --target kvattn_fuzzer
 	@mkdir -p build/corpus
 	build/sanitize/bin/kvattn_fuzzer build/corpus -artifact_prefix=build/ -max_len=512 -len_control=0 \
@@ -257,7 +249,7 @@ lint-tools: $(VENV)/with-torch
 	@scripts/install-packages python3-dev $(BUILD_PACKAGES) $(TEST_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
 
 # In build directories of its own, so that it can run beside the tests. clang-tidy leaves out the
-# few sources that need Apple's headers, which are too new for it.
+# few sources that need Apple's headers.
 lint: lint-tools
 	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
 	  cmake --preset test -B $(LINTED) --log-level=WARNING -DKVATTN_TEST_EMULATED=ON \

@@ -21,8 +21,9 @@ struct Options {
 };
 
 void serve(const Json& introduction, const std::function<Json(const std::string&)>& measure) {
-  std::cout << introduction << std::endl;
-  for (std::string line; std::getline(std::cin, line);) std::cout << measure(line) << std::endl;
+  std::cout << introduction << '\n' << std::flush;
+  for (std::string line; std::getline(std::cin, line);)
+    std::cout << measure(line) << '\n' << std::flush;
 }
 
 // The request is "read" or "multiply".

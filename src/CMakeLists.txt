@@ -75,6 +75,7 @@ kvattn_join_sources(kvattn_common)
 # Plain arithmetic, which is the oracle in every test.
 add_library(kvattn_plain OBJECT formats/decode.cpp formats/encode.cpp reference/reference.cpp)
 target_link_libraries(kvattn_plain PRIVATE kvattn_internal)
+target_compile_options(kvattn_plain PRIVATE ${KVATTN_PLAIN_OPTIONS})
 
 # Apart, so that tests can replace them.
 add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
@@ -121,15 +122,9 @@ target_compile_definitions(kvattn_common PRIVATE KVATTN_OMITTED_SETS=${omitted})
 
 foreach(isa portable ${instruction_sets})
   add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
-  target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags})
+  target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags} ${KVATTN_KERNEL_OPTIONS})
   target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
   list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
-  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address,undefined)
-    # Checks on pointers keep every vector out of registers, and the build then takes five times as
-    # long. AddressSanitizer still sees each access.
-    target_compile_options(kvattn_${isa} PRIVATE -fno-sanitize=null,alignment,pointer-overflow,object-size
-                           "SHELL:-mllvm -asan-instrumentation-with-call-threshold=0")
-  endif()
 endforeach()
 
 add_subdirectory(backends/vulkan)

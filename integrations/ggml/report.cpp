@@ -53,8 +53,9 @@ void report_progress(std::string_view line) noexcept {
 
 void report_declined(const char* what, const char* why) noexcept {
   std::array<char, 512> line{};
-  std::snprintf(line.data(), line.size(), "%s%s, which keeps ggml's own attention: %s",
-                progress::kDeclined.data(), what, why);
+  std::snprintf(line.data(), line.size(), "%.*s%s, which keeps ggml's own attention: %s",
+                static_cast<int>(progress::kDeclined.size()), progress::kDeclined.data(), what,
+                why);
   say_once(line.data());
   report_progress(line.data());
 }

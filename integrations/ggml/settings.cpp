@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <charconv>
+#include <memory>
 
 #include "common/backends.h"
 #include "progress.h"
@@ -12,8 +13,8 @@ std::optional<int32_t> device_number(const char* name) {
   const std::string_view text = variable(name);
   if (text.empty()) return {};
   int32_t number = 0;
-  const char* end = text.data() + text.size();
-  const std::from_chars_result read = std::from_chars(text.data(), end, number);
+  const char* end = std::to_address(text.end());
+  const std::from_chars_result read = std::from_chars(std::to_address(text.begin()), end, number);
   if (read.ec == std::errc() && read.ptr == end) return number;
   throw UnknownChoice(std::string(name).append(" is '").append(text).append(
       "'; choose from the numbers that `kvattn info` lists"));

@@ -113,6 +113,7 @@ void Cache::copy(int64_t from, int64_t to) {
   check_sequence("from", from);
   check_sequence("to", to);
   std::vector<History> copies;
+  copies.reserve(layers_.size());
   for (const Layer& layer : layers_) copies.push_back(layer.histories[from]);
   for (size_t i = 0; i < copies.size(); ++i)
     layers_[i].replace(layers_[i].histories[to], std::move(copies[i]));

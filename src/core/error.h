@@ -13,6 +13,8 @@ struct Error : std::runtime_error {
   kva_status status;
 };
 
+// NOLINTBEGIN(performance-unnecessary-value-param): by reference, each length of literal would make
+// an instance of its own.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(kva_status status, Parts... parts) {
   std::ostringstream message;
@@ -25,6 +27,7 @@ template <class... Parts>
 void require(bool holds, Parts... parts) {
   if (!holds) fail(KVA_INVALID_ARGUMENT, parts...);
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 // For an enum with values from `first` to `last`. A greater one may come from a later header.
 template <class... Parts>

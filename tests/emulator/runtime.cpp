@@ -105,7 +105,7 @@ class Emulated final : public simt::Driver {
   Code destroy_queue(void* queue) noexcept override {
     const std::lock_guard lock(turn);
     const Code code = synchronize(queue);
-    queues.erase(queue_of(queue).shared_from_this());
+    guarded([&] { queues.erase(queue_of(queue).shared_from_this()); });
     return code;
   }
   Code synchronize(void* queue) noexcept override {

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <span>
+#include <sstream>
 #include <string_view>
 
 kvattn::testing::Shim kvattn_shim;
@@ -94,8 +95,10 @@ VkResult list_matrices(VkPhysicalDevice device, uint32_t* count,
   const VkResult result =
       REAL(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)(device, count, list);
   if (kMatrix == nullptr || list == nullptr) return result;
-  for (VkCooperativeMatrixPropertiesKHR& shape : std::span(list, *count))
-    std::sscanf(kMatrix, "%ux%ux%u", &shape.MSize, &shape.NSize, &shape.KSize);
+  for (VkCooperativeMatrixPropertiesKHR& shape : std::span(list, *count)) {
+    char by = 0;
+    std::istringstream(kMatrix) >> shape.MSize >> by >> shape.NSize >> by >> shape.KSize;
+  }
   return result;
 }
 #endif

@@ -16,7 +16,6 @@ struct Device {
 
   [[nodiscard]] bool is_cpu() const { return type == nb::device::cpu::value; }
   [[nodiscard]] std::string name() const;
-  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 sees the 0 that the default compares with.
   auto operator<=>(const Device&) const = default;
 };
 

@@ -23,10 +23,13 @@ void open(Instance& instance) {
   const vk::ApplicationInfo application{.pEngineName = "kvattn", .apiVersion = VK_API_VERSION_1_3};
   instance.handle = vk::createInstance({.pApplicationInfo = &application}, nullptr, dispatch);
   dispatch.init(instance.handle);
-  for (const vk::PhysicalDevice device : instance.handle.enumeratePhysicalDevices(dispatch))
-    instance.adapters.push_back({device, describe(device, dispatch)});
-  std::ranges::stable_sort(instance.adapters, {},
-                           [](const Adapter& adapter) { return adapter.facts.rank; });
+  // By rank, and then in the loader's order.
+  const auto rank_of = [](const Adapter& adapter) { return adapter.facts.rank; };
+  for (const vk::PhysicalDevice device : instance.handle.enumeratePhysicalDevices(dispatch)) {
+    Adapter adapter{device, describe(device, dispatch)};
+    const auto place = std::ranges::upper_bound(instance.adapters, rank_of(adapter), {}, rank_of);
+    instance.adapters.insert(place, std::move(adapter));
+  }
   if (instance.adapters.empty()) instance.unavailable = "there is no device";
 }
 

@@ -14,7 +14,7 @@ struct Object : std::enable_shared_from_this<Object> {
 };
 
 template <class T>
-void* handle_to(std::shared_ptr<T> object) {
+void* handle_to(const std::shared_ptr<T>& object) {
   object->callers_share = object;
   return static_cast<Object*>(object.get());
 }

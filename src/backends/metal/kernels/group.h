@@ -78,7 +78,7 @@ METAL_FUNC float peak_along_row(float value) {
 }
 
 METAL_FUNC float alibi_slope(float max_bias, int head, int heads) {
-  // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): there is at least one head
+  // NOLINTNEXTLINE(clang-analyzer-core.BitwiseShift): there is at least one head
   const int power = 1 << (31 - clz(uint(heads)));
   const int half_steps = head < power ? 2 * (head + 1) : 2 * (head - power) + 1;
   return exp2(-max_bias * (float(half_steps) / float(2 * power)));

@@ -1,0 +1,21 @@
+# What differs in a build under AddressSanitizer and UndefinedBehaviorSanitizer. Included only there.
+
+# One set for each width of vector that this processor runs. Each takes minutes to build.
+if(NOT KVATTN_INSTRUCTION_SETS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(KVATTN_INSTRUCTION_SETS avx2)
+  if(EXISTS /proc/cpuinfo)
+    file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512_vnni)
+  endif()
+  if(has_avx512)
+    list(APPEND KVATTN_INSTRUCTION_SETS avx512)
+  endif()
+elseif(NOT KVATTN_INSTRUCTION_SETS)
+  set(KVATTN_INSTRUCTION_SETS neon)
+endif()
+
+# Checks on pointers keep every vector out of registers, and the kernels then take five times as long
+# to build. AddressSanitizer still sees each access.
+set(KVATTN_KERNEL_OPTIONS -fno-sanitize=null,alignment,pointer-overflow,object-size)
+
+# The checks make small functions too large to inline, which halves the reference's speed.
+set(KVATTN_PLAIN_OPTIONS -O2 "SHELL:-mllvm -inline-threshold=3000")
