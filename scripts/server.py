@@ -33,6 +33,8 @@ class Server:
         self._environment = launcher.environment()
         self._http = requests.Session()
         self._http.trust_env = False  # a proxy cannot reach our loopback port
+        # llama-server offers to keep a connection, yet drops it just after a streamed reply.
+        self._http.headers["Connection"] = "close"
 
     def __enter__(self) -> Self:
         self._log_file = tempfile.TemporaryFile()
@@ -112,7 +114,7 @@ class Server:
                             raise _refusal(event)
                         yield event
         except requests.RequestException as error:
-            raise self._failure("stopped answering") from error
+            raise self._failure(f"stopped answering ({error})") from error
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
