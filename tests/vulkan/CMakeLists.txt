@@ -23,6 +23,7 @@ function(add_vulkan_test name prefix stride filter)
   set(variables ${ARGN} KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
       ASAN_OPTIONS=detect_leaks=0  # the driver keeps memory that it cannot be asked to free
       KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
+      XDG_RUNTIME_DIR=${CMAKE_CURRENT_BINARY_DIR}  # without one, two Mesas race to make their own
       LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/shim:${prefix}/lib
       VK_ICD_FILENAMES=${prefix}/share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
       VK_LAYER_PATH=${prefix}/share/vulkan/explicit_layer.d)
