@@ -234,11 +234,12 @@ test-hosts: setup all emulated
 	@cmake --build build --parallel $(JOBS) --target kvattn_vulkan_shim
 	$(VENV)/bin/python -m pytest tests/test_*.py tests/llama_cpp
 
-# With the compiler's name as CMake finds it, so that ccache knows the library's objects.
+# ccache knows the library's objects only by the same compiler name and locale.
 wheel: setup $(VENV)/installed
 	@scripts/install-packages python3-dev
 	@rm -rf build/dist
-	CXX="$${CXX:-c++}" CMAKE_ARGS='$(CMAKE_OPTIONS)' $(VENV)/bin/pip wheel $(PIP_OPTIONS) --no-deps \
+	CXX="$${CXX:-c++}" PYTHONCOERCECLOCALE=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  CMAKE_ARGS='$(CMAKE_OPTIONS)' $(VENV)/bin/pip wheel $(PIP_OPTIONS) --no-deps \
 	  --no-build-isolation --config-settings build-dir=build/wheel --wheel-dir build/dist .
 
 test-python: wheel emulated
