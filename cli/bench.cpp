@@ -58,15 +58,19 @@ std::vector<Case> shapes_of(const BenchOptions& options) {
 }
 
 // Without a list, those of the usual formats that the head sizes allow.
-std::vector<Case> in_each_format(Case shape, const std::vector<std::string>& named) {
+std::vector<Case> in_each_format(Case shape, const BenchOptions& options) {
+  const std::vector<std::string>& named = options.formats;
   const std::vector<std::string> usual{"f16", "q8_0", "q4_0", "turbo3"};
   std::vector<Case> cases;
   for (const std::string& pair : named.empty() ? usual : named) {
     Case spec = shape;
     set_formats(spec, pair);
     const int64_t block = kva::describe(spec.k_format).block_values;
-    if (!named.empty() || (shape.key_size % block == 0 && shape.value_size % block == 0))
+    if (named.empty() && (shape.key_size % block != 0 || shape.value_size % block != 0)) continue;
+    for (const std::string& order : options.rows) {
+      spec.rows = static_cast<harness::Rows>(choose("--rows", order, row_orders()));
       cases.push_back(spec);
+    }
   }
   return cases;
 }
@@ -193,6 +197,7 @@ class Bench {
     const double operations = workload.operations() / contestant.seconds;
     const double bytes = static_cast<double>(workload.cache_bytes()) / contestant.seconds;
     return {{"format", harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)},
+            {"rows", row_orders()[static_cast<int>(contestant.spec.rows)]},
             {"kernel", plan.kernel},
             {"milliseconds", contestant.seconds * 1e3},
             {"gflops", operations / 1e9},
@@ -225,14 +230,15 @@ void print_table(const Json& shape) {
   fmt::print("{:<15} {:>9} {:>8} {:>7} {:>11} {:>10} {:>14} {:>8}\n", "format", "ms", "GFLOP/s",
              "GB/s", "of ceiling", "cache MiB", "workspace MiB", "error");
   for (const Json& row : shape.at("results")) {
-    fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>11} {:>10.1f} {:>14.2f} {:>8.1e}\n",
+    fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>11} {:>10.1f} {:>14.2f} {:>8.1e}{}\n",
                row.at("format").get<std::string>(), number(row, "milliseconds"),
                number(row, "gflops"), number(row, "gb_per_s"),
                row.at("share_of_ceiling").is_null()
                    ? ""
                    : fmt::format("{:.0f}%", 100 * number(row, "share_of_ceiling")),
                number(row, "cache_bytes") / kMebibyte, number(row, "workspace_bytes") / kMebibyte,
-               number(row, "error"));
+               number(row, "error"),
+               row.at("rows") == "dense" ? "" : "  " + row.at("rows").get<std::string>() + " rows");
   }
   std::fflush(stdout);
 }
@@ -243,7 +249,7 @@ int bench(const BenchOptions& options) {
   Bench bench(options);
   std::vector<std::vector<Case>> contests;
   for (const Case& shape : shapes_of(options)) {
-    check_shape(bench.context(), contests.emplace_back(in_each_format(shape, options.formats)));
+    check_shape(bench.context(), contests.emplace_back(in_each_format(shape, options)));
   }
   const kva_context_info on = bench.context().info();
   Json report{{"backend", on.backend_name},

@@ -6,12 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "common/choice.h"
+
 namespace kvattn::cli {
 
 int info(bool json);
 
+inline Choices row_orders() { return {"dense", "consecutive", "scattered"}; }  // as harness::Rows
+
 struct BenchOptions {
-  std::vector<std::string> presets, formats;
+  std::vector<std::string> presets, formats, rows{"dense"};
   // These replace a preset's own.
   std::vector<int64_t> queries, keys;
   std::optional<int64_t> batches, heads, kv_heads, head_size, value_size, window;

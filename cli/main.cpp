@@ -54,6 +54,11 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
       .add_option("--mask", options.mask,
                   "dense: a causal f16 array, as in llama.cpp; causal: no array")
       ->transform(one_of("--mask", {"dense", "causal", "none"}));
+  command
+      .add_option("--rows", options.rows,
+                  "Find the keys through a row list with this order; dense (the default) has none")
+      ->delimiter(',')
+      ->transform(one_of("--rows", row_orders()));
   command.add_option("--window", options.window, "The most keys that a query sees")
       ->transform(extent);
   command.add_option("--variant", options.variant, "One of the backend's, as `info` lists them");

@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 namespace kvattn::harness {
@@ -124,6 +126,15 @@ Operands::Operands(const Case& spec, Contents contents) {
   attention.sinks = sinks.tensor();
   attention.logit_offsets = logit_offsets.tensor();
   if (spec.key_lengths) attention.key_lengths = kva::indices(key_lengths.data(), spec.batches);
+  if (spec.rows != Rows::dense) {
+    key_rows.resize(spec.batches * spec.keys);
+    for (auto list = key_rows.begin(); list != key_rows.end(); list += spec.keys) {
+      std::iota(list, list + spec.keys, 0);
+      if (spec.rows == Rows::scattered)
+        std::shuffle(list, list + spec.keys, std::mt19937(spec.seed));
+    }
+    attention.key_rows = kva::indices(key_rows.data(), std::ssize(key_rows));
+  }
   if (spec.positions) {
     attention.query_positions = kva::indices(query_positions.data(), spec.batches);
     attention.key_positions = kva::indices(key_positions.data(), spec.batches);

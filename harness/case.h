@@ -20,6 +20,9 @@ enum class Mask {
   interleaved,  // four sequences take turns, cell by cell
 };
 
+// Whether keys are found through a row list, and in which order that has the cache's tokens.
+enum class Rows { dense, consecutive, scattered };
+
 struct Case {
   int64_t batches = 1, heads = 4, kv_heads = 1, queries = 1, keys = 1;
   int64_t key_size = 128, value_size = 128;
@@ -37,6 +40,7 @@ struct Case {
   int64_t window_left = 0, window_right = 0;
   float softcap = 0, alibi_max_bias = 0;
   bool sinks = false, logit_offsets = false, key_lengths = false, positions = false;
+  Rows rows = Rows::dense;
   uint32_t seed = 0;
 };
 
@@ -61,7 +65,7 @@ class Operands {
   Operands& operator=(const Operands&) = delete;
 
   Array q, k, v, output, mask, sinks, logit_offsets;
-  std::vector<int32_t> key_lengths;
+  std::vector<int32_t> key_lengths, key_rows;
   std::vector<int64_t> query_positions, key_positions;
   kva_attention attention{};  // over the members above
 };

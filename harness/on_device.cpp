@@ -101,7 +101,7 @@ kva_attention DeviceCopies::of(kva_attention attention) {
     *tensor = of(*tensor);
   for (kva_indices* indices :
        {&attention.key_lengths, &attention.query_positions, &attention.key_positions,
-        &attention.block_table, &attention.query_starts})
+        &attention.block_table, &attention.query_starts, &attention.key_rows})
     *indices = of(*indices);
   return attention;
 }

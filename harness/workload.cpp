@@ -117,6 +117,7 @@ double Workload::sampled_error(const kva_tensor& output) const {
   kva_attention sample = operands_.attention;
   sample.q = sample_of(sample.q, heads);
   if (spec_.mask != Mask::none) sample.mask = sample_of(sample.mask, 1);
+  sample.key_rows.count /= spec_.batches;
   sample.k.batches = sample.k.heads = sample.v.batches = sample.v.heads = 1;
   Answer expected = solve(reference(), sample);
   expected.log_sum_exp.clear();

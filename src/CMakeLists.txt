@@ -36,9 +36,11 @@ add_library(kvattn_common OBJECT
   backends/cpu/decode.cpp
   backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
+  backends/cpu/lookahead.cpp
   backends/cpu/masking.cpp
   backends/cpu/merger.cpp
   backends/cpu/prefill.cpp
+  backends/cpu/quota.cpp
   backends/cpu/streamer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
@@ -80,12 +82,16 @@ target_compile_options(kvattn_plain PRIVATE ${KVATTN_PLAIN_OPTIONS})
 # Apart, so that tests can replace them.
 add_library(kvattn_processor OBJECT backends/cpu/processor.cpp)
 add_library(kvattn_modules OBJECT backends/simt/modules.cpp)
-add_library(kvattn_threads OBJECT backends/cpu/threads_${threads}.cpp)
-target_link_libraries(kvattn_threads PRIVATE kvattn_internal)
+foreach(kind pool ${threads})
+  if(NOT TARGET kvattn_threads_${kind})
+    add_library(kvattn_threads_${kind} OBJECT backends/cpu/threads_${kind}.cpp)
+    target_link_libraries(kvattn_threads_${kind} PRIVATE kvattn_internal)
+  endif()
+endforeach()
 target_link_libraries(kvattn_processor PRIVATE kvattn_internal)
 target_link_libraries(kvattn_modules PRIVATE kvattn_internal)
 set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_processor>
-            $<TARGET_OBJECTS:kvattn_threads>)
+            $<TARGET_OBJECTS:kvattn_threads_${threads}>)
 
 # Least demanding first: of an inline function that several objects hold, the linker keeps the
 # first copy.
@@ -134,6 +140,8 @@ add_subdirectory(backends/metal)
 
 set(KVATTN_OBJECTS_BUT_MODULES ${objects} PARENT_SCOPE)
 list(APPEND objects $<TARGET_OBJECTS:kvattn_modules>)
+list(TRANSFORM objects REPLACE kvattn_threads_openmp kvattn_threads_pool OUTPUT_VARIABLE with_pool)
+set(KVATTN_OBJECTS_WITH_POOL ${with_pool} PARENT_SCOPE)
 
 add_library(kvattn SHARED ${objects})
 set_target_properties(kvattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -27,8 +27,10 @@ add_library(kvattn_test_cases OBJECT
   limits_test.cpp
   masks_test.cpp
   merge_test.cpp
+  minifloat_test.cpp
   numbers_test.cpp
   ragged_test.cpp
+  row_lists_test.cpp
   state_test.cpp
   vectors_test.cpp)
 target_compile_definitions(kvattn_test_cases PRIVATE KVATTN_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
@@ -65,12 +67,10 @@ endforeach()
 
 # The same objects, with the thread pool in place of OpenMP.
 if(NOT APPLE AND NOT CMAKE_CROSSCOMPILING)
-  set(objects ${KVATTN_OBJECTS_BUT_MODULES} $<TARGET_OBJECTS:kvattn_modules>)
-  list(REMOVE_ITEM objects $<TARGET_OBJECTS:kvattn_threads>)
-  add_executable(kvattn_pool_tests pool_test.cpp ${PROJECT_SOURCE_DIR}/src/backends/cpu/threads_pool.cpp
-                 ${objects} $<TARGET_OBJECTS:kvattn_thread_cases> ${allocation_cases})
+  add_executable(kvattn_pool_tests pool_test.cpp quota_test.cpp ${KVATTN_OBJECTS_WITH_POOL}
+                 $<TARGET_OBJECTS:kvattn_thread_cases> ${allocation_cases})
   target_link_libraries(kvattn_pool_tests PRIVATE kvattn_test_support kvattn_internal ${CMAKE_DL_LIBS})
-  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1 --gtest_filter=Pool.*:*/portable)
+  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1 --gtest_filter=Pool.*:Quota.*:*/portable)
   set_tests_properties(pool PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
   add_subdirectory(fuzz)
 endif()

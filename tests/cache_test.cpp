@@ -37,6 +37,18 @@ TEST_P(Cache, TakesPlainRowsOfAnySizeInEveryFormat) {
   }
 }
 
+TEST_P(Cache, TakesOddSizesInF8AndRefusesToSaturate) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F8_E4M3, 21));
+  subject.append(one(40));
+  EXPECT_LE(subject.errors(one(3)).mean, bound_for(KVA_FORMAT_F8_E4M3));
+  const auto adding = [](float shift) {
+    return [=](const Index& at) { return at.i == 20 ? shift : 0; };
+  };
+  subject.append(one(1), adding(455));
+  expect_refusal([&] { subject.append(one(1), adding(475)); },
+                 "f8_e4m3 needs finite values within");
+}
+
 TEST_P(Cache, ServesSequencesOfDifferentLengthsInOneCall) {
   Subject subject(context(), layer_of(KVA_FORMAT_F32), 4);
   subject.append(Selection::even({3, 1}, 127));
@@ -130,7 +142,7 @@ TEST_P(Cache, TheKeyMeanLeavesCapsSinksAndLogSumExpsAsTheyWere) {
 }
 
 TEST_P(Cache, ABadValueIsRefusedWithItsPlaceAndChangesNothing) {
-  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q4_0}) {
+  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_F8_E4M3, KVA_FORMAT_Q4_0}) {
     Subject subject(context(), layer_of(format, 64), 2);
     subject.append(one(126));
     subject.copy(0, 1);

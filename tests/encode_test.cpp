@@ -60,7 +60,8 @@ TEST_P(Encoders, NarrowEveryKindOfFloatAlike) {
     constexpr std::array<uint32_t, 5> kLowBits{0, 0x1000, 0x3000, 0x8000, 0xEFFF};  // around ties
     return std::bit_cast<float>(static_cast<uint32_t>(at.i) << 16 | kLowBits[at.token]);
   });
-  for (const kva_format format : {KVA_FORMAT_F32, KVA_FORMAT_F16, KVA_FORMAT_BF16})
+  for (const kva_format format :
+       {KVA_FORMAT_F32, KVA_FORMAT_F16, KVA_FORMAT_BF16, KVA_FORMAT_F8_E4M3})
     expect_same_bytes(context(), values.tensor(), format);
 }
 

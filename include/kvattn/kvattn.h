@@ -70,7 +70,8 @@ enum {
   KVA_FORMAT_TURBO3 = 11,  /* revision B */
   KVA_FORMAT_TURBO4 = 12,  /* revision B */
   KVA_FORMAT_TURBO3A = 13, /* revision A */
-  KVA_FORMAT_TURBO4A = 14  /* revision A */
+  KVA_FORMAT_TURBO4A = 14, /* revision A */
+  KVA_FORMAT_F8_E4M3 = 15  /* OCP's; only for K and V */
 };
 
 typedef struct kva_format_info {
@@ -352,6 +353,12 @@ typedef struct kva_attention {
    * count from each sequence's first query. */
   kva_indices query_starts;
   int64_t max_queries; /* of any one sequence; 0: all of q's tokens. A tight bound is faster. */
+
+  /* Optional: B lists of Nkv token numbers, in place of a block table. Key j of sequence b is then
+   * token key_rows[b][j] of K and V, which may have any number of tokens, and one batch for all
+   * sequences. A negative entry is padding, which no query sees. Masks and positions count entries;
+   * without key_lengths, the last key is the last entry that is not padding. Not on GPUs. */
+  kva_indices key_rows;
 } kva_attention;
 
 /* 1 / sqrt(head_size): the scale that most models use. */
@@ -400,7 +407,8 @@ KVA_API kva_status kva_merge(kva_context* context, const kva_partials* partials,
 /* ---- Filling and reading caches ------------------------------------------------------------ */
 
 /* Encodes `values` (f32, f16 or bf16) into `cache`, which has the same shape. A block format
- * refuses NaN, infinity and values that overflow its scale. Turbo formats store rotated values. */
+ * refuses NaN, infinity and values that overflow its scale, and f8_e4m3 saturates at 448. Turbo
+ * formats store rotated values. */
 KVA_API kva_status kva_encode(kva_context* context, const kva_tensor* values,
                               const kva_tensor* cache, const kva_launch* launch);
 
@@ -488,8 +496,9 @@ KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* bat
                                     const kva_launch* launch);
 
 /* As kva_plan_attention and kva_attend. The cache supplies k, v, key_lengths, key_positions,
- * block_table, logit_offsets and query_starts, so leave those zeroed. query_positions is in host
- * memory. Positions and a mask's columns count from a sequence's first token, even in a ring. */
+ * block_table, key_rows, logit_offsets and query_starts, so leave those zeroed. query_positions is
+ * in host memory. Positions and a mask's columns count from a sequence's first token, even in a
+ * ring. */
 KVA_API kva_status kva_cache_plan(kva_cache* cache, const kva_cache_batch* batch,
                                   const kva_attention* attention, kva_plan* plan);
 KVA_API kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,

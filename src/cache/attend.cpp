@@ -24,6 +24,7 @@ void require_left_to_the_cache(const kva_attention& attention) {
   absent("key_lengths", attention.key_lengths.type, attention.key_lengths.data);
   absent("key_positions", attention.key_positions.type, attention.key_positions.data);
   absent("block_table", attention.block_table.type, attention.block_table.data);
+  absent("key_rows", attention.key_rows.type, attention.key_rows.data);
   absent("query_starts", attention.query_starts.type, attention.query_starts.data);
 }
 

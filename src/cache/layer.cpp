@@ -17,7 +17,8 @@ Side side_of(const char* size_name, int64_t size, const Format& format, uint64_t
              int64_t offset) {
   require(size >= 1 && size <= kMaxHeadSize, size_name, " is ", size, "; it must be from 1 to ",
           kMaxHeadSize);
-  const int64_t padded = round_up(size, format.block_values);
+  // GPUs need rows of an even number of bytes.
+  const int64_t padded = round_up(size, format.block_bytes() == 1 ? 2 : format.block_values);
   const bool rotates = format.encoding == Encoding::rotated ||
                        (!format.is_float() && (flags & KVA_CACHE_NO_ROTATION) == 0);
   const auto widest = static_cast<int>(std::min<int64_t>(padded & -padded, kRotationValues));

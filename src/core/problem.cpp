@@ -1,5 +1,6 @@
 #include "core/problem.h"
 
+#include <limits>
 #include <numeric>
 
 #include "core/error.h"
@@ -33,8 +34,9 @@ void check_cache(const Problem& problem, const View& cache) {
   }
   require(divides(cache.heads, problem.q.heads), cache.name, " has ", cache.heads,
           " heads, which must divide q's ", problem.q.heads);
-  require(problem.block_table || cache.batches == problem.batches, cache.name, " has ",
-          cache.batches, " batches, but q has ", problem.batches,
+  const bool is_pool = problem.block_table || (problem.key_rows && cache.batches == 1);
+  require(is_pool || cache.batches == problem.batches, cache.name, " has ", cache.batches,
+          " batches, but q has ", problem.batches,
           "; to share one cache, give it a batch_stride of 0");
 }
 
@@ -61,14 +63,17 @@ void check_operands(const Problem& problem) {
 }
 
 int64_t count_keys(const Problem& problem) {
-  if (!problem.block_table) return problem.k.tokens;
+  require(!problem.block_table || !problem.key_rows,
+          "block_table and key_rows are both given; give one way to find the keys");
+  const IndexView& table = problem.key_rows ? problem.key_rows : problem.block_table;
+  if (!table) return problem.k.tokens;
   if (problem.batches == 0) return 0;
-  require(divides(problem.batches, problem.block_table.count), "block_table has ",
-          problem.block_table.count, " entries, but needs an equal number for each of ",
-          problem.batches, " sequences");
+  require(divides(problem.batches, table.count), table.name, " has ", table.count,
+          " entries, but needs an equal number for each of ", problem.batches, " sequences");
+  const int64_t entries = table.count / problem.batches;
+  if (problem.key_rows) return entries;
   require(problem.k.tokens >= 1, "k has pages of 0 tokens; a page needs at least 1");
-  return checked_product("block_table", problem.block_table.count / problem.batches,
-                         problem.k.tokens);
+  return checked_product("block_table", entries, problem.k.tokens);
 }
 
 void check_mask(const Problem& problem) {
@@ -96,13 +101,32 @@ void check_sequence_counts(const Problem& problem) {
           "key_positions is given without query_positions; give both");
 }
 
+void check_list(const Problem& problem, int64_t batch, int64_t length) {
+  const int64_t start = problem.list_start(batch);
+  const int64_t last = problem.k.tokens - 1;
+  // In the entries' own width and with no early exit, so that it is vectorized.
+  int is_beyond = 0;
+  problem.key_rows.for_each({start, start + length}, [&]<class Entry>(Entry token) {
+    const auto limit = std::min<int64_t>(last, std::numeric_limits<Entry>::max());
+    is_beyond |= token > static_cast<Entry>(limit) ? 1 : 0;
+  });
+  for (int64_t key = 0; is_beyond != 0 && key < length; ++key) {
+    const int64_t token = problem.key_rows[start + key];
+    require(token <= last, "key_rows names token ", token, " for key ", key, " of sequence ", batch,
+            ", but k has ", problem.k.tokens, " tokens");
+  }
+}
+
 void check_sequence(const Problem& problem, int64_t batch) {
   for (const IndexView& positions : {problem.query_positions, problem.key_positions}) {
     if (positions) check_position(positions.name, batch, positions[batch]);
   }
   const int64_t length = problem.sequence(batch).keys;
   check_key_length(batch, length, problem.keys,
-                   problem.block_table ? "block_table spans" : "k holds");
+                   problem.key_rows      ? "key_rows lists"
+                   : problem.block_table ? "block_table spans"
+                                         : "k holds");
+  if (problem.key_rows) check_list(problem, batch, length);
   for (int64_t key = 0; problem.block_table && key < length; key += problem.k.tokens)
     check_page(batch, key, problem.page_of(batch, key).batch, problem.k.batches);
 }
@@ -153,6 +177,25 @@ void read_window(const kva_attention& attention, Problem& problem) {
 
 }  // namespace
 
+int64_t Problem::count_padding(int64_t batch, Range tile) const {
+  int32_t count = 0;
+  key_rows.for_each(tile.shifted(list_start(batch)),
+                    [&](auto token) { count += token < 0 ? 1 : 0; });
+  return count;
+}
+
+int64_t Problem::listed_keys(int64_t batch) const {
+  const bool uses_positions =
+      window_left != kNoWindow || window_right != kNoWindow || biased_by_distance();
+  if (query_positions || !uses_positions) return keys;
+  constexpr int64_t kStep = 256;
+  int64_t length = keys;
+  while (length >= kStep && count_padding(batch, {length - kStep, length}) == kStep)
+    length -= kStep;
+  while (length > 0 && key_rows[list_start(batch) + length - 1] < 0) --length;
+  return length;
+}
+
 void check_position(const char* name, int64_t batch, int64_t position) {
   require(position >= -kMaxPosition && position <= kMaxPosition, name, "[", batch, "] is ",
           position, "; positions must be within 2^59 of 0");
@@ -196,7 +239,7 @@ void require_apart_from_inputs(const View& written, const Problem& problem) {
                           &problem.logit_offsets});
   for (const IndexView* array :
        {&problem.key_lengths, &problem.query_positions, &problem.key_positions,
-        &problem.block_table, &problem.query_starts}) {
+        &problem.block_table, &problem.query_starts, &problem.key_rows}) {
     if (array->is_elsewhere) continue;
     const View bytes = view_of_bytes(array->name, array->data, array->count * array->width);
     require_apart(written, {&bytes});
@@ -218,6 +261,7 @@ Problem validate(const kva_attention& attention, Handles handles) {
       .key_positions = optional_view_of("key_positions", attention.key_positions, handles),
       .block_table = optional_view_of("block_table", attention.block_table, handles),
       .query_starts = optional_view_of("query_starts", attention.query_starts, handles),
+      .key_rows = optional_view_of("key_rows", attention.key_rows, handles),
   };
   complete(problem, attention);
   if (handles.required && handles.memory == KVA_MEMORY_HOST && problem.has_indices())
@@ -229,6 +273,10 @@ void complete(Problem& problem, const kva_attention& attention) {
   count_queries(attention.max_queries, problem);
   check_operands(problem);
   problem.keys = count_keys(problem);
+  if (problem.key_rows) {
+    problem.list_length = problem.keys;
+    if (problem.k.batches == 1) problem.k.batch_stride = problem.v.batch_stride = 0;
+  }
   const int64_t queries = checked_product("the batch", problem.batches, problem.queries);
   const int64_t rows = checked_product("the batch", queries, problem.q.heads);
   checked_product("the number of scores", rows, problem.keys);

@@ -21,12 +21,13 @@ struct Sequence {
 
 struct Problem {
   View q, k, v, output, log_sum_exp, mask, sinks, logit_offsets;
-  IndexView key_lengths, query_positions, key_positions, block_table, query_starts;
+  IndexView key_lengths, query_positions, key_positions, block_table, query_starts, key_rows;
   int64_t batches = 0;
   // A sequence with fewer or more queries is left to another part of the call; see job.h.
   int64_t fewest_queries = 0, queries = 0;
   int64_t max_queries = 0;  // in any part
   int64_t keys = 0;         // the most that a sequence has, or can have if lengths were not read
+  int64_t list_length = 0;  // of each sequence in key_rows
   // Consecutive query heads that share both a K head and a V head.
   int64_t group_size = 1;
   int64_t window_left = kNoWindow, window_right = kNoWindow;
@@ -38,7 +39,7 @@ struct Problem {
 
   [[nodiscard]] int64_t groups() const { return q.heads / group_size; }
   [[nodiscard]] bool has_indices() const {
-    return key_lengths || query_positions || block_table || query_starts;
+    return key_lengths || query_positions || block_table || query_starts || key_rows;
   }
 
   // A sequence's tokens of q. In a ragged batch, q and the outputs have a batch_stride of 0.
@@ -55,7 +56,7 @@ struct Problem {
   [[nodiscard]] int64_t rows_per_group() const { return queries * group_size; }  // at most
 
   [[nodiscard]] Sequence sequence(int64_t batch) const {
-    const int64_t length = key_lengths ? key_lengths[batch] : keys;
+    const int64_t length = key_lengths ? key_lengths[batch] : key_rows ? listed_keys(batch) : keys;
     if (!query_positions) return {length, length - tokens(batch).end};
     const int64_t first_key = key_positions ? key_positions[batch] : 0;
     return {length, query_positions[batch] - first_key - tokens(batch).begin};
@@ -88,8 +89,14 @@ struct Problem {
   }
 
   // Finds the first head of each of `tile`'s keys in `cache` (K or V). Kernels know no other way
-  // to a key, so pages are invisible to them.
+  // to a key, so pages and row lists are invisible to them. Padding leads to token 0.
   void locate(const View& cache, int64_t batch, Range tile, const std::byte** rows) const {
+    if (key_rows) {
+      key_rows.for_each(tile.shifted(list_start(batch)),
+                        [&, first = cache.row({batch, 0, 0}), stride = cache.token_stride](
+                            auto token) { *rows++ = first + (token < 0 ? 0 : token) * stride; });
+      return;
+    }
     for (int64_t key = tile.begin; key < tile.end;) {
       const RowIndex start = block_table ? page_of(batch, key) : RowIndex{batch, 0, key};
       const int64_t run = std::min(tile.end - key, cache.tokens - start.token);
@@ -103,6 +110,13 @@ struct Problem {
     const int64_t pages_per_sequence = block_table.count / batches;
     return {block_table[batch * pages_per_sequence + key / k.tokens], 0, key % k.tokens};
   }
+
+  // Where a sequence's list begins in key_rows.
+  [[nodiscard]] int64_t list_start(int64_t batch) const { return batch * list_length; }
+  // How many of some keys are padding in key_rows.
+  [[nodiscard]] int64_t count_padding(int64_t batch, Range tile) const;
+  // The length of a sequence's list. Padding at its end is left out if that moves the queries.
+  [[nodiscard]] int64_t listed_keys(int64_t batch) const;
 };
 
 // Throws an Error for the first rule that the call breaks. For a call that runs on the host, it

@@ -32,8 +32,12 @@ struct Storing {
 // Orders values by magnitude, with NaN on top.
 constexpr uint32_t magnitude_rank(float value) { return std::bit_cast<uint32_t>(value) << 1; }
 
-// The bits of the least f32 magnitude that is not finite once it is rounded to a float format.
+// The bits of the least f32 magnitude that rounds to more than a float format's greatest value.
 constexpr uint32_t overflow_bits(const Format& format) {
+  if (format.is_minifloat()) {
+    const uint32_t half_step = 1U << (22 - format.low.bits);
+    return std::bit_cast<uint32_t>(format.minifloat().decode(0x7E)) + half_step + 1;
+  }
   if (format.encoding == Encoding::f16) return 0x477FF000;  // 65,520
   return format.encoding == Encoding::bf16 ? 0x7F7F8000 : 0x7F800000;
 }

@@ -163,8 +163,8 @@ void require_shape(const View& view, const Shape& shape) {
 
 void require_float(const View& view) {
   if (!view) return;
-  require(view.format->is_float(), view.name, " has format ", view.format->name,
-          ", but must be f32, f16 or bf16");
+  require(view.format->is_float() && !view.format->is_minifloat(), view.name, " has format ",
+          view.format->name, ", but must be f32, f16 or bf16");
 }
 
 void require_scalars(const View& view, const Shape& rows) {

@@ -71,6 +71,17 @@ struct IndexView {
   int64_t operator[](int64_t i) const {
     return width == 4 ? read<int32_t>(data + i * 4) : read<int64_t>(data + i * 8);
   }
+
+  // Calls visit(entry) for some entries, in a loop that the compiler can vectorize.
+  template <class Visit>
+  void for_each(Range entries, Visit visit) const {
+    const std::byte* const first = data;
+    if (width == 4) {
+      for (int64_t i = entries.begin; i < entries.end; ++i) visit(read<int32_t>(first + i * 4));
+    } else {
+      for (int64_t i = entries.begin; i < entries.end; ++i) visit(read<int64_t>(first + i * 8));
+    }
+  }
 };
 
 // All of these throw an Error that names the operand.

@@ -25,6 +25,8 @@ void decode_block(const std::byte* __restrict block, float* __restrict values) {
     *values = from_f16(read<uint16_t>(block));
   } else if constexpr (F.encoding == Encoding::bf16) {
     *values = from_bf16(read<uint16_t>(block));
+  } else if constexpr (F.is_minifloat()) {
+    *values = F.minifloat().decode(read<uint8_t>(block));
   } else {
     const float scale = from_f16(read<uint16_t>(block));
     const float minimum = from_f16(read<uint16_t>(block + F.minimum_offset));

@@ -123,6 +123,8 @@ void encode_block(const float* __restrict values, std::byte* __restrict bytes) {
     write(bytes, to_f16(*values));
   } else if constexpr (F.encoding == Encoding::bf16) {
     write(bytes, to_bf16(*values));
+  } else if constexpr (F.is_minifloat()) {
+    *bytes = static_cast<std::byte>(F.minifloat().encode(read<uint32_t>(values)));
   } else {
     const Block<F> block = quantize<F>(values);
     std::fill_n(bytes, F.block_bytes(), std::byte{0});

@@ -11,9 +11,11 @@
 #include <span>
 #include <utility>
 
+#include "formats/scalars.h"
+
 namespace kvattn {
 
-// How values become bytes. The first three store each value alone. The others store blocks that
+// How values become bytes. The first four store each value alone. The others store blocks that
 // open with an f16 scale and decode as
 //
 //   value = scale * (levels[code], or else code - zero) + minimum
@@ -21,6 +23,7 @@ enum class Encoding {
   f32,
   f16,
   bf16,
+  minifloat,  // a float of one byte; see Minifloat
   magnitude,  // the greatest magnitude becomes 127; codes are signed bytes
   peak,       // the value of greatest magnitude becomes code 0
   range,      // codes span the least value to the greatest
@@ -56,15 +59,17 @@ struct Format {
   int minimum_offset = 0;  // of an f16; 0 if there is none
   Plane low{};
   Plane high{};
-  int zero = 0;
+  int zero = 0;  // in a minifloat, this is the exponent's bias, and `low` is the fraction
   std::span<const float> levels{};
   std::span<const float> thresholds{};
 
   [[nodiscard]] constexpr bool is_float() const { return block_values == 1; }
+  [[nodiscard]] constexpr bool is_minifloat() const { return encoding == Encoding::minifloat; }
+  [[nodiscard]] constexpr Minifloat minifloat() const { return {low.bits, zero}; }
   [[nodiscard]] constexpr bool has_minimum() const { return minimum_offset != 0; }
   [[nodiscard]] constexpr int code_bits() const { return low.bits + high.bits; }
   [[nodiscard]] constexpr int block_bytes() const {
-    if (is_float()) return encoding == Encoding::f32 ? 4 : 2;
+    if (is_float()) return encoding == Encoding::f32 ? 4 : is_minifloat() ? 1 : 2;
     return std::max(low.offset + block_values * low.bits / 8,
                     high.offset + block_values * high.bits / 8);
   }
@@ -108,6 +113,14 @@ inline constexpr auto kTurbo4aThresholds =
 inline constexpr Format f32{.id = KVA_FORMAT_F32, .name = "f32", .encoding = Encoding::f32};
 inline constexpr Format f16{.id = KVA_FORMAT_F16, .name = "f16", .encoding = Encoding::f16};
 inline constexpr Format bf16{.id = KVA_FORMAT_BF16, .name = "bf16", .encoding = Encoding::bf16};
+
+inline constexpr Format f8_e4m3{
+    .id = KVA_FORMAT_F8_E4M3,
+    .name = "f8_e4m3",
+    .encoding = Encoding::minifloat,
+    .low = {.bits = 3},
+    .zero = 7,
+};
 
 inline constexpr Format q8_0{
     .id = KVA_FORMAT_Q8_0,
@@ -221,15 +234,18 @@ inline constexpr Format turbo4a{
 inline constexpr std::array kFormats{
     &formats::f32,    &formats::f16,    &formats::bf16,    &formats::q8_0,    &formats::q5_1,
     &formats::q5_0,   &formats::q4_1,   &formats::q4_0,    &formats::iq4_nl,  &formats::turbo2,
-    &formats::turbo3, &formats::turbo4, &formats::turbo3a, &formats::turbo4a,
+    &formats::turbo3, &formats::turbo4, &formats::turbo3a, &formats::turbo4a, &formats::f8_e4m3,
 };
 inline constexpr int kMaxBlockValues = 128;
-// No format's scale overflows for values up to the first magnitude, and all do beyond the second.
+// No block's scale overflows for values up to the first magnitude, and all do beyond the second.
 inline constexpr float kSurelyEncodable = 400;
 inline constexpr float kNeverEncodable = 1e7F;
 
 // What the kernels of every backend take for granted.
 constexpr bool suits_kernels(const Format& format) {
+  // A minifloat is read as an f16, whose top exponent bit it needs for NaN.
+  if (format.is_minifloat())
+    return format.low.bits >= 3 && format.low.bits <= 6 && format.zero >= 1 && format.zero <= 15;
   if (format.is_float()) return true;
   const Plane& low = format.low;
   const Plane& high = format.high;

@@ -1,4 +1,4 @@
-// Unaligned access, and conversions of 16-bit floats. None depends on how subnormals are treated.
+// Unaligned access, and conversions of narrow floats. None depends on how subnormals are treated.
 #pragma once
 
 #include <bit>
@@ -52,5 +52,42 @@ constexpr uint16_t to_bf16(float value) {
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return static_cast<uint16_t>(bits >> 16 | 0x40U);
   return static_cast<uint16_t>((bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16);
 }
+
+// A float of one byte: a sign, an exponent and a fraction, with subnormals and no infinity. The
+// greatest magnitude, 0x7F, is NaN.
+struct Minifloat {
+  int fraction_bits, bias;
+
+  // Shifted left this far, its magnitude is that of an f16 which is smaller by half_factor().
+  [[nodiscard]] constexpr int half_shift() const { return 10 - fraction_bits; }
+  [[nodiscard]] constexpr float half_factor() const { return static_cast<float>(1 << (15 - bias)); }
+
+  // That f16, for a byte in the low half of each 16 bits.
+  [[nodiscard]] constexpr uint32_t to_halves(uint32_t bytes) const {
+    const uint32_t magnitudes = bytes & 0x007F007FU;
+    const uint32_t nans = (magnitudes + 0x00010001U) & 0x00800080U;
+    return (bytes & 0x00800080U) << 8 | magnitudes << half_shift() | nans * (0x7C00U / 0x80U);
+  }
+
+  [[nodiscard]] constexpr float decode(uint8_t byte) const {
+    return from_f16(static_cast<uint16_t>(to_halves(byte))) * half_factor();
+  }
+
+  // From an f32's bits, or a vector of them. Rounds to nearest even, and saturates.
+  template <class Bits>
+  [[nodiscard, gnu::always_inline]] constexpr Bits encode(Bits bits) const {
+    const uint32_t least_normal = 128 - bias;
+    const Bits magnitude = bits & 0x7FFFFFFFU;
+    const Bits exponent = magnitude >> 23 < least_normal ? magnitude >> 23 : Bits{} + least_normal;
+    // A normal number with our bias, or a subnormal's significand, which loses more bits.
+    const Bits rebiased = magnitude - ((exponent - 1) << 23);
+    const Bits lost = (least_normal + 23 - fraction_bits) - exponent;
+    const Bits shift = lost < 31 ? lost : Bits{} + 31;
+    const Bits half_step = (Bits{} + 1) << (shift - 1);
+    const Bits rounded = (rebiased + half_step - 1 + (rebiased >> shift & 1)) >> shift;
+    const Bits saturated = rounded < 0x7E ? rounded : Bits{} + 0x7E;
+    return magnitude > 0x7F800000U ? Bits{} + 0x7F : saturated | (bits >> 24 & 0x80);
+  }
+};
 
 }  // namespace kvattn

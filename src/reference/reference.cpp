@@ -54,7 +54,8 @@ class Row {
   // Nothing if the query does not see the key.
   std::optional<double> logit(int64_t key) {
     const int64_t ahead = key - (sequence_.first_query + at_.token);
-    if (ahead < -p_.window_left || ahead > p_.window_right) return std::nullopt;
+    if (ahead < -p_.window_left || ahead > p_.window_right || token_of(key) < 0)
+      return std::nullopt;
 
     double bias = p_.biased_by_distance() ? -std::abs(static_cast<double>(ahead)) : 0;
     if (p_.mask) {
@@ -72,8 +73,13 @@ class Row {
     return raw + slope_ * bias;
   }
 
+  [[nodiscard]] int64_t token_of(int64_t key) const {
+    return p_.key_rows ? p_.key_rows[p_.list_start(at_.batch) + key] : key;
+  }
+
   const Values& cached(const View& cache, int64_t key) {
-    RowIndex cell = p_.block_table ? p_.page_of(at_.batch, key) : RowIndex{at_.batch, 0, key};
+    RowIndex cell =
+        p_.block_table ? p_.page_of(at_.batch, key) : RowIndex{at_.batch, 0, token_of(key)};
     cell.head = at_.head / (p_.q.heads / cache.heads);
     decode_row(*cache.format, cache.row(cell), cache.size, decoded_.data());
     return decoded_;

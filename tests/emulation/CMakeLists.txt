@@ -65,7 +65,7 @@ target_compile_definitions(kvattn_simde PRIVATE KVATTN_UNTUNED
 set_target_properties(kvattn_simde PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_library(kvattn_emulated SHARED EXCLUDE_FROM_ALL processor.cpp $<TARGET_OBJECTS:kvattn_common>
-            $<TARGET_OBJECTS:kvattn_modules> $<TARGET_OBJECTS:kvattn_threads> $<TARGET_OBJECTS:kvattn_vulkan>
+            $<TARGET_OBJECTS:kvattn_modules> $<TARGET_OBJECTS:kvattn_threads_${KVATTN_THREADS}> $<TARGET_OBJECTS:kvattn_vulkan>
             $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_portable> $<TARGET_OBJECTS:kvattn_avx2>
             $<TARGET_OBJECTS:kvattn_simde>)
 target_link_libraries(kvattn_emulated PRIVATE kvattn_internal)

@@ -83,7 +83,7 @@ function(add_target_test name target order stride suites)
 endfunction()
 
 # The suites left out of these differ only with the width of a wave, or not at all.
-set(kernel_suites Ggml Gpu Masks Numbers Ragged)
+set(kernel_suites Ggml Gpu Masks Minifloats Numbers Ragged)
 add_target_test(cuda_mma cuda_mma forward 9 *)
 add_target_test(hip_wmma11 hip_wmma11 backward 5 "${kernel_suites};Layout")
 add_target_test(hip_wmma12 hip_wmma12 shuffled 7 "${kernel_suites}")

@@ -81,6 +81,10 @@ class Trial {
       cache = {in_.between(1, 4), kv_heads, in_.any_of({16, 1, 5, 128}), k_size};
       keys_ = (keys_ + cache.tokens - 1) / cache.tokens * cache.tokens;
       call_.block_table = indices(batches_ * keys_ / cache.tokens, 0, cache.batches - 1);
+    } else if (in_.one_in(4)) {
+      cache = {in_.any_of<int64_t>({1, batches_}), kv_heads, in_.between(0, keys_ + 9), k_size};
+      call_.key_rows = indices(batches_ * keys_, in_.any_of<int64_t>({-1, -1 - cache.tokens}),
+                               cache.tokens - 1, in_.one_in(3));
     }
     q_ = {in_, in_.float_format(), rows_};
     q_.fill([&](const Index&) { return in_.normal(); });

@@ -121,9 +121,10 @@ bool store(const Storing& storing, const Kernels& kernels) {
   for_each_row(values, [&](const RowIndex& at) {
     kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
     storing.transform.apply(at.head, {0, size}, values.size, row.data());
-    finite = finite &&
-             (kernels.greatest_magnitude(row.data(), round_up(size, kGroup)) <= kSurelyEncodable ||
-              stays_finite(format, row.data(), size));
+    const float peak = kernels.greatest_magnitude(row.data(), round_up(size, kGroup));
+    finite = finite && (format.is_float()
+                            ? stays_finite(format, &peak, 1)
+                            : peak <= kSurelyEncodable || stays_finite(format, row.data(), size));
     if (!finite) return;
     std::byte* cell = storing.cell(at);
     if (format.is_float()) return kernels.of(format).encode(row.data(), size, &cell);

@@ -34,6 +34,7 @@ struct MaskRow {
   const std::byte* entries = nullptr;  // null without a mask tensor
   Range window;
   int64_t position = 0;
+  int64_t batch = 0;
 
   bool operator==(const MaskRow&) const = default;
 };

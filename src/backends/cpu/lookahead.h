@@ -27,37 +27,41 @@ inline void prefetch_row(const std::byte* row, int64_t bytes) {
   __builtin_prefetch(row + bytes - 1);
 }
 
-// For decode, in address order. A tile is a set of equal runs of bytes: one per token, one per
-// head, or just one.
-struct Lookahead {
-  uintptr_t at = 0, run_end = 0;
-  int64_t run_bytes = 0, run_stride = 0;
+// Equal runs of bytes. The first ones begin `offset` past each of `starts`, and later ones repeat
+// that pattern every `stride` bytes. So evenly spaced runs need only one start.
+struct Runs {
+  const std::byte* const* starts = nullptr;
+  int start_count = 0;
+  int64_t offset = 0, stride = 0, bytes = 0;
+};
 
-  [[gnu::always_inline]] void burst(int64_t bytes) {
-    while (at + bytes >= run_end) [[unlikely]] {
-        bytes -= static_cast<int64_t>(run_end - at);
-        for (Trickle lines{at - at % kCacheLine, kCacheLine}; lines.at < run_end;) lines.next();
-        run_end += run_stride;
-        at = run_end - run_bytes;
-      }
-    Trickle lines{at, kCacheLine};
-    at += bytes;
-    for (; lines.at + 3 * kCacheLine < at;) {
-      for (int i = 0; i < 4; ++i) lines.next();
-    }
-    while (lines.at < at) lines.next();
-  }
+// For decode, a run at a time. A tile has one run per token, one per head, or just one.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  explicit Lookahead(const Runs& runs);
+
+  void burst(int64_t bytes);
 
   // For `count` prefetches that are at most a line apart.
   [[gnu::always_inline]] Trickle trickle(int64_t step, int64_t count) {
-    const Trickle lines{at, step};
-    if (at + step * count < run_end) {
-      at += step * count;
+    const Trickle lines{at_, step};
+    if (at_ + step * count < run_end_) {
+      at_ += step * count;
       return lines;
     }
     burst(step * count);
     return {lines.at, 0};
   }
+
+ private:
+  void enter_run();
+  void next_run();
+
+  uintptr_t at_ = 0, run_end_ = 0;  // the second is 0 for runs that are prefetched only whole
+  Runs runs_;
+  int start_ = 0;
+  int64_t owed_bytes_ = 0;
 };
 
 // For prefill: scattered lines, a few of which are prefetched between products.

@@ -20,8 +20,11 @@ Coverage Masking::coverage(std::span<const MaskRow> rows, Range tile) const {
   if (tile.within({first.begin, last.end}).empty()) return Coverage::hidden;
   const Coverage masked =
       problem_.mask ? kernels_.survey_mask(rows, bytes(tile), hidden_pattern_) : Coverage::open;
-  if (masked != Coverage::open) return masked;
-  const bool plain = tile.within(first).within(last) == tile && !problem_.biased_by_distance();
+  if (masked == Coverage::hidden) return masked;
+  const int64_t padding = problem_.key_rows ? problem_.count_padding(rows.front().batch, tile) : 0;
+  if (padding == tile.size()) return Coverage::hidden;
+  const bool plain = masked == Coverage::open && padding == 0 &&
+                     tile.within(first).within(last) == tile && !problem_.biased_by_distance();
   return plain ? Coverage::open : Coverage::mixed;
 }
 
@@ -43,6 +46,12 @@ void Masking::fill_bias(const MaskRow& row, Range tile, std::span<float> bias) c
   }
   std::ranges::fill(bias.first(seen.begin), kHidden);
   std::ranges::fill(bias.subspan(seen.end), kHidden);
+  if (!problem_.key_rows) return;
+  problem_.key_rows.for_each(tile.shifted(problem_.list_start(row.batch)),
+                             [entry = bias.data()](auto token) mutable {
+                               *entry = token < 0 ? kHidden : *entry;
+                               ++entry;
+                             });
 }
 
 void Masking::prefetch(std::span<const MaskRow> rows, Range tile, Errands& errands) const {

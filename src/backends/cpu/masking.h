@@ -1,4 +1,5 @@
-// Joins the mask tensor, the window and ALiBi's distances into one view of a tile of keys.
+// Joins the mask tensor, the window, a row list's padding and ALiBi's distances into one view of a
+// tile of keys.
 #pragma once
 
 #include <optional>
@@ -14,7 +15,7 @@ class Masking {
 
   [[nodiscard]] MaskRow row(const Sequence& sequence, const RowIndex& at) const {
     return {problem_.mask ? problem_.mask_row(at) : nullptr, problem_.window(sequence, at.token),
-            sequence.first_query + at.token};
+            sequence.first_query + at.token, at.batch};
   }
 
   // May say `mixed` of a tile that is really open or hidden.

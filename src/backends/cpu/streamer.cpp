@@ -11,19 +11,23 @@ void pad_tokens(const std::byte** tokens, int count) {
   std::fill(tokens + count, tokens + round_up(count, kGroup), tokens[count - 1]);
 }
 
-Lookahead lookahead_of(const Problem& problem, const View& cache, const RowBlock& block,
-                       Range tile) {
-  const std::byte* token = nullptr;
-  problem.locate(cache, block.batch, {tile.begin, tile.begin + 1}, &token);
-  const auto at = reinterpret_cast<uintptr_t>(
-      token + problem.head_offset(cache, block.groups.begin * problem.group_size));
+// `starts` has room for the tile's keys, and must last as long as the result.
+Lookahead lookahead_of(const Problem& problem, const View& cache, const RowBlock& block, Range tile,
+                       const std::byte** starts) {
+  // The two ends are enough to guess by: a wrong guess costs only time.
+  problem.locate(cache, block.batch, {tile.begin, tile.begin + 1}, starts);
+  problem.locate(cache, block.batch, {tile.end - 1, tile.end}, starts + 1);
+  const bool is_scattered = starts[1] - starts[0] != (tile.size() - 1) * cache.token_stride;
+  if (is_scattered) problem.locate(cache, block.batch, tile, starts);
+
+  const int64_t offset = problem.head_offset(cache, block.groups.begin * problem.group_size);
   const int64_t row = cache.row_bytes();
-  const bool by_head = cache.token_stride == row;
+  const bool by_head = cache.token_stride == row && !is_scattered;
   const int64_t run = row * (by_head                    ? tile.size()
                              : cache.head_stride == row ? block.groups.size()
                                                         : 1);
-  const int64_t stride = by_head ? cache.head_stride : cache.token_stride;
-  return {at, run == stride ? UINTPTR_MAX : at + run, run, stride};
+  const int64_t stride = by_head || is_scattered ? cache.head_stride : cache.token_stride;
+  return Lookahead({starts, is_scattered ? static_cast<int>(tile.size()) : 1, offset, stride, run});
 }
 
 }  // namespace
@@ -81,8 +85,8 @@ void Streamer::load_queries() {
 }
 
 void Streamer::look_ahead(const RowBlock& block, Range tile) {
-  ahead_ = {lookahead_of(problem_, problem_.k, block, tile),
-            lookahead_of(problem_, problem_.v, block, tile)};
+  ahead_ = {lookahead_of(problem_, problem_.k, block, tile, next_tokens_[0].data()),
+            lookahead_of(problem_, problem_.v, block, tile, next_tokens_[1].data())};
   has_lookahead_ = true;
 }
 

@@ -89,7 +89,7 @@ class Streamer {
   int run_count_ = 0;
   bool has_lookahead_ = false;
   std::array<Lookahead, 2> ahead_;  // K, then V
-  std::array<Tokens, 2> tile_tokens_{}, selected_tokens_{};
+  std::array<Tokens, 2> tile_tokens_{}, selected_tokens_{}, next_tokens_{};
   Tokens staged_tokens_{};
   std::array<float, kStreamKeys> bias_{};
 };

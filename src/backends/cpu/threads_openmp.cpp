@@ -1,7 +1,11 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <algorithm>
+
+#include "backends/cpu/quota.h"
 #include "backends/cpu/threads.h"
+#include "common/choice.h"
 
 #if __has_include(<sys/single_threaded.h>)
 #include <sys/single_threaded.h>
@@ -29,6 +33,13 @@ void run_on_threads(int workers, ThreadTask task, void* argument) {
   task(argument, omp_get_thread_num());
 }
 
-int default_threads() { return omp_get_max_threads(); }
+// OpenMP's own default counts processors, whatever time a container may take on them.
+int default_threads() {
+  static const bool is_set_by_variable = !variable("OMP_NUM_THREADS").empty();
+  static const int processors = omp_get_num_procs();
+  const int threads = omp_get_max_threads();
+  const bool is_chosen = is_set_by_variable || threads != processors;
+  return is_chosen ? threads : std::min(threads, own_processor_quota());
+}
 
 }  // namespace kvattn::cpu

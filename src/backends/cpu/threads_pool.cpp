@@ -9,6 +9,7 @@
 #include <mutex>
 #include <thread>
 
+#include "backends/cpu/quota.h"
 #include "backends/cpu/threads.h"
 
 #ifdef __APPLE__
@@ -124,7 +125,7 @@ int default_threads() {
     return cores;
 #elif defined(__linux__)
   if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-    return CPU_COUNT(&allowed);
+    return std::min(CPU_COUNT(&allowed), own_processor_quota());
 #endif
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }

@@ -86,6 +86,8 @@ void require_supported(const View& rows) {
 }
 
 void require_supported(const Problem& problem) {
+  if (problem.key_rows)
+    fail(KVA_UNSUPPORTED, "key_rows is given, but only the CPU reads row lists");
   require_supported(problem.k);
   require_supported(problem.v);
   arguments_of(problem);

@@ -12,19 +12,22 @@ namespace kvattn::gpu {
 namespace {
 
 // So small that a device which flushes subnormal f16 values or scales gets it wrong.
-constexpr float kValuePeak = 0x1p-13F;
+float value_peak(const Format& format) {
+  return format.is_minifloat() ? 0x1p-13F * format.minifloat().half_factor() : 0x1p-13F;
+}
 
 // All of a kernel's rows against keys in an open tile, a mixed one and a part of one. Decode
 // has enough keys to be split and merged. It has the options that a pipeline may be built for.
 class Question {
  public:
-  Question(const AttentionKernel& kernel, const Problem& like) {
+  Question(const AttentionKernel& kernel, const Problem& like)
+      : value_peak_(value_peak(*like.v.format)) {
     const int64_t heads = std::gcd(kernel.rows, 4);
     const int64_t queries = kernel.rows / heads;
     const int64_t keys = (kernel.is_decode ? kLeastSplitKeys : 2 * kernel.keys) + queries + 1;
     attention_.q = add(formats::f32, heads, queries, like.k.size);
     attention_.k = add(*like.k.format, 1, keys, like.k.size);
-    attention_.v = add(*like.v.format, 1, keys, like.v.size, kValuePeak);
+    attention_.v = add(*like.v.format, 1, keys, like.v.size, value_peak_);
     if (like.mask) attention_.mask = add(*like.mask.format, 1, queries, keys);
     attention_.softcap = like.softcap != 0 ? 3 : 0;
     attention_.alibi_max_bias = like.alibi_max_bias > 0 ? 20 : 0;
@@ -35,7 +38,7 @@ class Question {
 
   // The mean square of an output if all keys had one weight, which is the least that it can be.
   [[nodiscard]] double least_mean_square() const {
-    return kValuePeak * kValuePeak / 3 / static_cast<double>(attention_.v.tokens);
+    return value_peak_ * value_peak_ / 3 / static_cast<double>(attention_.v.tokens);
   }
 
   [[nodiscard]] std::vector<float> expected() const {
@@ -72,11 +75,14 @@ class Question {
   kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size,
                  float peak = 2) {
     const int64_t start = round_up(std::ssize(bytes_), 16);
-    const int64_t row = format.row_bytes(size);
-    std::vector<float> values(heads * tokens * size);
-    for (float& value : values) value = std::uniform_real_distribution<float>(-peak, peak)(engine_);
+    const int64_t row = round_up(format.row_bytes(size), 2);
+    std::vector<float> values(size);
     bytes_.resize(start + heads * tokens * row);
-    encode_row(format, values.data(), std::ssize(values), &bytes_[start]);
+    for (int64_t at = start; at < std::ssize(bytes_); at += row) {
+      for (float& value : values)
+        value = std::uniform_real_distribution<float>(-peak, peak)(engine_);
+      encode_row(format, values.data(), size, &bytes_[at]);
+    }
     return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};
   }
 
@@ -97,6 +103,7 @@ class Question {
     return values;
   }
 
+  float value_peak_;
   std::minstd_rand engine_;
   std::vector<std::byte> bytes_;
   kva_attention attention_{};

@@ -12,7 +12,7 @@ int small(const char* name, int64_t count) {
 int alignment_of(const View& view) {
   const auto step = [](int64_t extent, int64_t stride) { return extent > 1 ? stride : 0; };
   const auto bits = static_cast<uint64_t>(
-      16 | view.row_bytes() | step(view.batches, view.batch_stride) |
+      16 | round_up(view.row_bytes(), 2) | step(view.batches, view.batch_stride) |
       step(view.heads, view.head_stride) | step(view.tokens, view.token_stride));
   return 1 << std::countr_zero(bits | reinterpret_cast<uintptr_t>(view.data));
 }

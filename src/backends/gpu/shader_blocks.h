@@ -71,8 +71,8 @@ std::span<const std::byte> bytes_of(const Block& block) {
 static_assert(sizeof(AttentionBlock) == 736 && sizeof(ConvertBlock) == 1576 &&
               sizeof(MergeSplitsArguments) == 200 && sizeof(CheckArguments) == 152 &&
               sizeof(MergePartsArguments) == 2712 && sizeof(Fault) == 56);
-static_assert(static_cast<int>(Encoding::magnitude) == 3 &&
-              static_cast<int>(Encoding::rotated) == 7);
+static_assert(static_cast<int>(Encoding::minifloat) == 3 &&
+              static_cast<int>(Encoding::rotated) == 8);
 static_assert(kNeverEncodable == 1e7F);
 
 }  // namespace kvattn::gpu

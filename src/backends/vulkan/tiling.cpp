@@ -29,7 +29,10 @@ int greater_size(const Constants& constants) {
 int power_within(int64_t limit) { return static_cast<int>(std::bit_floor<uint64_t>(limit)); }
 
 bool has_whole_units(const View& cache) {
-  return !cache.format->is_float() || (gpu::alignment_of(cache) == 16 && cache.size % kUnit == 0);
+  const Format& format = *cache.format;
+  const bool is_aligned =
+      !format.is_float() || format.is_minifloat() || gpu::alignment_of(cache) == 16;
+  return is_aligned && cache.size % kUnit == 0;
 }
 
 bool has_byte_levels(const Format& format) {

@@ -31,14 +31,18 @@ void narrow_floats(const float* values, int count, std::byte* const* out) {
   if constexpr (F.encoding == Encoding::f32) {
     std::memcpy(row, values, F.row_bytes(count));
   } else {
-    using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;
-    const auto halves_at = [&](int i) KVATTN_LAMBDA {
-      return __builtin_convertvector(narrow<F.encoding>(load(values + i)), Halves);
+    const auto narrowed = [&](int i) KVATTN_LAMBDA {
+      if constexpr (F.is_minifloat()) {
+        using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
+        return __builtin_convertvector(F.minifloat().encode(read<U32>(values + i)), Bytes);
+      } else {
+        return __builtin_convertvector(narrow<F.encoding>(load(values + i)), LaneShorts);
+      }
     };
     int done = 0;
-    for (; done + kLanes <= count; done += kLanes) write(row + F.row_bytes(done), halves_at(done));
+    for (; done + kLanes <= count; done += kLanes) write(row + F.row_bytes(done), narrowed(done));
     if (done == count) return;
-    const Halves tail = halves_at(done);
+    const auto tail = narrowed(done);
     std::memcpy(row + F.row_bytes(done), &tail, F.row_bytes(count - done));
   }
 }

@@ -1,4 +1,4 @@
-// Reading f32, f16 and bf16: rows of the cache, and masks.
+// Reading float formats: rows of the cache, and masks.
 #pragma once
 
 #include "backends/cpu/kernels/math.h"
@@ -6,23 +6,39 @@
 namespace kvattn::cpu {
 namespace {
 
+// As Minifloat::to_halves, and then to f32.
+template <Minifloat M>
+KVATTN_INLINE F32 load_minifloats(const std::byte* from) {
+  constexpr int16_t kMagnitude = 0x7F << M.half_shift();
+  constexpr int16_t kKept = INT16_MIN | kMagnitude;
+  const auto shifted = load_signed_bytes(from) << M.half_shift();
+  const auto halves = (shifted & kKept) | ((shifted & kMagnitude) == kMagnitude);
+  return load_f16(&halves);
+}
+
+// What load_floats gives is too small by this power of two. Products apply it to their sums.
+template <const Format& F>
+inline constexpr float kLoadFactor = F.is_minifloat() ? F.minifloat().half_factor() : 1;
+
 template <const Format& F>
 KVATTN_INLINE F32 load_floats(const std::byte* row, ptrdiff_t index) {
   const std::byte* from = row + index * F.block_bytes();
   if constexpr (F.encoding == Encoding::f32) return read<F32>(from);
   if constexpr (F.encoding == Encoding::f16) return load_f16(from);
   if constexpr (F.encoding == Encoding::bf16) return load_bf16(from);
+  if constexpr (F.is_minifloat()) return load_minifloats<F.minifloat()>(from);
 }
 
 template <const Format& F>
 void widen_floats(const std::byte* row, int size, float* padded) {
   int done = 0;
 #pragma GCC unroll 4
-  for (; done + kLanes <= size; done += kLanes) store(padded + done, load_floats<F>(row, done));
+  for (; done + kLanes <= size; done += kLanes)
+    store(padded + done, load_floats<F>(row, done) * kLoadFactor<F>);
   if (done < size) {  // a whole vector could cross into an unmapped page
     std::array<std::byte, sizeof(F32)> tail{};
     std::memcpy(tail.data(), row + F.row_bytes(done), F.row_bytes(size - done));
-    store(padded + done, load_floats<F>(tail.data(), 0));
+    store(padded + done, load_floats<F>(tail.data(), 0) * kLoadFactor<F>);
     done += kLanes;
   }
   for (; done % kGroup != 0; done += kLanes) store(padded + done, F32{});

@@ -1,4 +1,4 @@
-// Decode kernels: what all formats share, and the f32 products over f32, f16 and bf16 rows.
+// Decode kernels: what all formats share, and the f32 products over rows of floats.
 // A lane is a dimension; up to kStreamRows rows share each load from the cache.
 #pragma once
 
@@ -170,7 +170,7 @@ void score_float_rows(const StreamScores& job, int first_row) {
     }
     unroll<Rows>([&](int row) KVATTN_LAMBDA {
       store(job.scores + (first_row + row) * kStreamKeys + first,
-            across_each<add, kLanes, kKeys>(partial[row].data()));
+            across_each<add, kLanes, kKeys>(partial[row].data()) * kLoadFactor<F>);
     });
   }
 }
@@ -214,7 +214,7 @@ void accumulate_float_rows(const StreamValues& job, int first_row, int first) {
       float* to = opaque(job.sums + (first_row + row) * padded + first);
       const F32 keep = splat(job.keep[first_row + row]);
       unroll<Vectors>([&](int i) KVATTN_LAMBDA {
-        store(to + i * kLanes, mul_add(load(to + i * kLanes), keep, sums[row][i]));
+        store(to + i * kLanes, mul_add(load(to + i * kLanes), keep, sums[row][i] * kLoadFactor<F>));
       });
     });
   }

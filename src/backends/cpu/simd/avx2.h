@@ -25,6 +25,9 @@ KVATTN_INLINE F32 load_f16(const void* from) {
 KVATTN_INLINE F32 load_bf16(const void* from) {
   return as<F32>(as<U32>(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
 }
+KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
+  return as<LaneShorts>(_mm_cvtepi8_epi16(_mm_set_epi64x(0, read<int64_t>(from))));
+}
 
 // One f16 in every lane.
 KVATTN_INLINE F32 splat_f16(const void* from) {

@@ -24,6 +24,9 @@ KVATTN_INLINE F32 load_f16(const void* from) {
 KVATTN_INLINE F32 load_bf16(const void* from) {
   return as<F32>(as<U32>(_mm512_cvtepu16_epi32(read<__m256i>(from))) << 16);
 }
+KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
+  return as<LaneShorts>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+}
 KVATTN_INLINE F32 splat_f16(const void* from) {
   return as<F32>(_mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))));
 }

@@ -21,6 +21,9 @@ KVATTN_INLINE F32 load_f16(const void* from) { return vcvt_f32_f16(read<float16x
 KVATTN_INLINE F32 load_bf16(const void* from) {
   return as<F32>(vshll_n_u16(read<uint16x4_t>(from), 16));
 }
+KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
+  return as<LaneShorts>(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+}
 KVATTN_INLINE F32 splat_f16(const void* from) {
   return vcvt_f32_f16(as<float16x4_t>(vdup_n_u16(read<uint16_t>(from))));
 }

@@ -30,6 +30,11 @@ KVATTN_INLINE F32 load_bf16(const void* from) {
   return as<F32>(__builtin_convertvector(read<Halves>(from), U32) << 16);
 }
 
+KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
+  using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
+  return __builtin_convertvector(read<Bytes>(from), LaneShorts);
+}
+
 KVATTN_INLINE F32 load_f16(const void* from) {
   const auto bits = as<I32>(load_bf16(from));
   const I32 magnitude = bits >> 3 & 0x0FFFE000;

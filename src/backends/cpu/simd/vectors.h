@@ -30,6 +30,7 @@ using I32 [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using U32 [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using I16 [[gnu::vector_size(4 * kLanes)]] = int16_t;
 using I8 [[gnu::vector_size(4 * kLanes)]] = int8_t;
+using LaneShorts [[gnu::vector_size(2 * kLanes)]] = int16_t;  // one for each lane
 
 template <class Vector>
 using UnitOf = std::remove_cvref_t<decltype(Vector{}[0])>;

@@ -4,7 +4,7 @@
 namespace msl {
 
 enum FormatId { kF32 = 1, kF16, kBf16 };
-enum Encoding { kMagnitude = 3, kPeak, kRange, kFitted, kRotated };
+enum Encoding { kMinifloat = 3, kMagnitude, kPeak, kRange, kFitted, kRotated };
 
 struct Plane {
   int offset, bits, split_halves;

@@ -35,6 +35,24 @@ METAL_FUNC ushort to_brain_bits(float value) {
   return ushort(isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+// These two are as Minifloat in formats/scalars.h, which explains them.
+METAL_FUNC float from_minifloat(Format format, uint code) {
+  const uint magnitude = code & 0x7F;
+  const uint bits = magnitude == 0x7F ? 0x7E00 : magnitude << (10 - format.low.bits);
+  return from_half_bits((code & 0x80) << 8 | bits) * float(1 << (15 - format.zero));
+}
+
+METAL_FUNC uchar to_minifloat(Format format, float value) {
+  const uint least_normal = 128 - format.zero;
+  const uint magnitude = as_type<uint>(value) & 0x7FFFFFFF;
+  const uint exponent = least(magnitude >> 23, least_normal);
+  const uint rebiased = magnitude - ((exponent - 1) << 23);
+  const uint shift = least(least_normal + 23 - format.low.bits - exponent, 31U);
+  const uint rounded = (rebiased + (1U << (shift - 1)) - 1 + (rebiased >> shift & 1)) >> shift;
+  if (magnitude > 0x7F800000) return 0x7F;
+  return uchar(least(rounded, 0x7EU) | (as_type<uint>(value) >> 24 & 0x80));
+}
+
 METAL_FUNC void barrier() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 
 // ---- Device memory. Rows start at even addresses, so wider values travel as packed shorts. ----

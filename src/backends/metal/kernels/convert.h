@@ -28,6 +28,7 @@ METAL_FUNC float decoded(constant Convert& call, threadgroup Run& run, RowIndex 
   if (format.level_count != 0) publish(run.others, member, call.from_codec.levels[member % 16]);
   if (index >= call.from.size) return 0;
   const device uchar* row = row_of(call.from, at);
+  if (format.encoding == kMinifloat) return from_minifloat(format, load<uchar>(row + index));
   if (is_float(format)) return load_float(format.id, row, index);
   const int unit = index / kUnit;
   return unpack(format, fetch_codes(format, row, unit), unit, run.others, no_offsets())
@@ -179,7 +180,13 @@ METAL_FUNC void convert(constant Convert& call, threadgroup Run& run, int group,
   if (call.places.data != nullptr)
     row += load_index(call.places, at.batch * call.rows.tokens + at.token);
   if (is_float(format)) {
-    if (call.fault == nullptr && exists) store_float(format.id, row, index, value);
+    if (call.fault == nullptr && exists) {
+      if (format.encoding == kMinifloat) {
+        store(row + index, to_minifloat(format, value));
+      } else {
+        store_float(format.id, row, index, value);
+      }
+    }
     if (call.fault != nullptr && (as_type<uint>(value) & 0x7FFFFFFF) >= call.overflow_bits)
       blame(call, at, index, value);
     return;

@@ -57,7 +57,8 @@ METAL_FUNC void fetch_tile(constant Attention& call, const thread Group& group,
     if (!slot.exists || slot.unit * kUnit >= size || (tile.seen >> slot.key & 1) == 0) continue;
     const device uchar* row =
         locate(call, cache, group.item, group.first_key + tile.first + slot.key);
-    fetched.slots[i] = is_float(format)
+    fetched.slots[i] = format.encoding == kMinifloat ? fetch_minifloats(row, slot.unit, size)
+                       : is_float(format)
                            ? fetch_floats(format.id, row, slot.unit, size, cache.alignment == 16)
                            : fetch_codes(format, row, slot.unit);
   }

@@ -49,6 +49,24 @@ METAL_FUNC Raw fetch_floats(int format, const device uchar* row, int unit, int s
   return raw;
 }
 
+// Zeros beyond the row's `size`.
+METAL_FUNC Raw fetch_minifloats(const device uchar* row, int unit, int size) {
+  const device uchar* from = row + long(unit) * kUnit;
+  const int count = size - unit * kUnit;
+  Raw raw = {};
+  if (size % kUnit == 0 || count >= kUnit) {
+    const uint2 two = load_two_words(from);
+    raw.words[0] = two[0];
+    raw.words[1] = two[1];
+    return raw;
+  }
+  KVATTN_UNROLL
+  for (int i = 0; i < kUnit; ++i) {
+    if (i < count) raw.words[i / 4] |= uint(load<uchar>(from + i)) << i % 4 * 8;
+  }
+  return raw;
+}
+
 METAL_FUNC Raw fetch_codes(Format format, const device uchar* row, int unit) {
   const uint units = format.block_values / kUnit;
   const device uchar* block = row + uint(unit) / units * format.block_bytes;
@@ -72,10 +90,12 @@ METAL_FUNC Raw fetch_codes(Format format, const device uchar* row, int unit) {
   return raw;
 }
 
-METAL_FUNC float float_in(int format, Raw raw, int i) {
-  if (format == kF32) return as_type<float>(raw.words[i]);
+METAL_FUNC float float_in(Format format, Raw raw, int i) {
+  if (format.encoding == kMinifloat)
+    return from_minifloat(format, as_type<uchar4>(raw.words[i / 4])[i % 4]);
+  if (format.id == kF32) return as_type<float>(raw.words[i]);
   const uint pair = raw.words[i / 2];
-  if (format == kF16) return float(as_type<half2>(pair)[i % 2]);
+  if (format.id == kF16) return float(as_type<half2>(pair)[i % 2]);
   return as_type<float>(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
 }
 
@@ -106,7 +126,7 @@ METAL_FUNC Floats unpack(Format format, Raw raw, int unit, const threadgroup flo
   KVATTN_UNROLL
   for (int i = 0; i < kUnit; ++i) {
     if (is_float(format)) {
-      result.values[i] = float_in(format.id, raw, i);
+      result.values[i] = float_in(format, raw, i);
       continue;
     }
     const uint codes = codes_in(format, raw, unit, i / 4);

@@ -36,7 +36,7 @@ class Convert {
           call.fault, call.refusal);
     };
     if (format.is_float()) {
-      if (call.fault == nullptr && exists) store_float(format.id, row, index, value);
+      if (call.fault == nullptr && exists) store_value(format, row, index, value);
       if (call.fault != nullptr && magnitude_bits(value) >= call.overflow_bits) blame();
       return;
     }
@@ -67,6 +67,7 @@ class Convert {
 
   static KVATTN_DEVICE float decode(const Codec& codec, const std::byte* row, int index) {
     const Format& format = codec.format;
+    if (format.is_minifloat()) return format.minifloat().decode(load<uint8_t>(row + index));
     if (format.is_float()) return load_float(format.id, row, index);
     const std::byte* block = row + format.row_bytes(index);
     const int i = index % format.block_values;
@@ -78,6 +79,12 @@ class Convert {
     const float product = level * low_half(load<Half>(block));
     return format.has_minimum() ? product + low_half(load<Half>(block + format.minimum_offset))
                                 : product;
+  }
+
+  static KVATTN_DEVICE void store_value(const Format& format, std::byte* row, int index,
+                                        float value) {
+    if (!format.is_minifloat()) return store_float(format.id, row, index, value);
+    store(row + index, static_cast<uint8_t>(format.minifloat().encode(std::bit_cast<Word>(value))));
   }
 
   // Lets all threads read each one's value.

@@ -58,7 +58,7 @@ class RegisterFetcher {
   KVATTN_DEVICE void request(const AttentionArguments& /*call*/, const Place<G>& /*place*/,
                              const CacheHead& head, const Span<G>& span, int tile) {
     const int thread = fresh_thread_index();
-    with_bytes_of(head.cache.format, [&]<class Bytes>(Bytes) KVATTN_LAMBDA {
+    with_bytes_of(head.cache.block, [&]<class Bytes>(Bytes) KVATTN_LAMBDA {
       KVATTN_UNROLL
       for (int i = 0; i < 2 * kSlots; ++i) {
         const Slot slot(0, thread, i / 2);

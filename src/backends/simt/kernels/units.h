@@ -38,7 +38,7 @@ KVATTN_DEVICE Halves scaled(Halves halves, Word factors, const Halves& offsets) 
   return halves;
 }
 
-// ---- Fetching. There are only three ways, which keeps the code small. ----
+// ---- Fetching. There are only four ways, which keeps the code small. ----
 
 template <int ValueBytes>
 struct FloatBytes {
@@ -74,6 +74,25 @@ struct FloatBytes {
   }
 };
 
+struct MinifloatBytes {
+  static constexpr int kWords = kUnit / 4;
+
+  // Zeros beyond the row's end.
+  static KVATTN_DEVICE Raw fetch(const Cache& cache, const std::byte* row, int unit) {
+    const std::byte* from = row + kUnit * static_cast<size_t>(static_cast<unsigned>(unit));
+    const int count = cache.size - kUnit * unit;
+    Words<kWords> words{};
+    if (count >= kUnit) {
+      words = load_words<kWords>(from);
+    } else {
+      KVATTN_ROLLED
+      for (int byte = count - 1; byte >= 0; --byte)
+        words = {{words[0] << 8 | load<uint8_t>(from + byte), words[1] << 8 | words[0] >> 24}};
+    }
+    return {words[0], words[1]};
+  }
+};
+
 struct BlockBytes {
   static constexpr int kWords = 4;
   enum Slot { kLow = 0, kHeader = 2, kHigh };  // the header is the scale, then any minimum
@@ -92,13 +111,15 @@ struct BlockBytes {
 
 // Calls use(bytes) with the way to fetch a format.
 template <class Use>
-KVATTN_DEVICE void with_bytes_of(kva_format format, Use use) {
-  if (format > KVA_FORMAT_BF16) {
+KVATTN_DEVICE void with_bytes_of(const BlockShape& block, Use use) {
+  if (block.bytes > 4) {
     use(BlockBytes{});
-  } else if (format == KVA_FORMAT_F32) {
+  } else if (block.bytes == 4) {
     use(FloatBytes<4>{});
-  } else {
+  } else if (block.bytes == 2) {
     use(FloatBytes<2>{});
+  } else {
+    use(MinifloatBytes{});
   }
 }
 
@@ -146,6 +167,38 @@ struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
       for (int i = 0; i < kUnit; ++i) values[i] = mul_add(values[i], factor, wide_offsets[i]);
       return narrowed(values, 1);
     }
+  }
+};
+
+// Every minifloat is an f16 too, so a unit is widened to that first.
+template <int Id>
+class MinifloatUnits : public MinifloatBytes {
+  using Wide = FloatUnits<KVA_FORMAT_F16>;
+  static constexpr int kFractionBits = kFormats[Id - 1]->minifloat().fraction_bits;
+  static constexpr int kBias = kFormats[Id - 1]->minifloat().bias;
+
+ public:
+  static KVATTN_DEVICE Word peak_bits(const Raw& raw) { return Wide::peak_bits(widen(raw)); }
+  static KVATTN_DEVICE Floats to_floats(const Raw& raw, int /*unit*/) {
+    return Wide::to_floats(widen(raw));
+  }
+  static KVATTN_DEVICE Halves to_halves(const Raw& raw, int unit, float factor,
+                                        const Halves& offsets) {
+    return Wide::to_halves(widen(raw), unit, factor, offsets);
+  }
+
+ private:
+  static KVATTN_DEVICE Raw widen(const Raw& raw) {
+    constexpr Minifloat kMinifloat{kFractionBits, kBias};
+    Raw halves{};
+    KVATTN_UNROLL
+    for (int i = 0; i < kUnit / 2; ++i) {
+      const Word pair = i % 2 == 0 ? pick_bytes<0, 0, 1, 1>(raw[i / 2], 0)
+                                   : pick_bytes<2, 2, 3, 3>(raw[i / 2], 0);
+      halves[i] =
+          mul_add_halves(kMinifloat.to_halves(pair), both_halves(kMinifloat.half_factor()), 0);
+    }
+    return halves;
   }
 };
 
@@ -284,9 +337,13 @@ class BlockUnits : public BlockBytes {
 };
 
 template <int Id>
-using Units = std::conditional_t<Id <= KVA_FORMAT_BF16, FloatUnits<Id>, BlockUnits<Id>>;
+inline constexpr int kBlockBytes = kFormats[Id - 1]->block_bytes();
+template <int Id>
+using Units =
+    std::conditional_t<kBlockBytes<Id> == 1, MinifloatUnits<Id>,
+                       std::conditional_t<(kBlockBytes<Id> <= 4), FloatUnits<Id>, BlockUnits<Id>>>;
 
-// For a float format that is known only at run time. Zeros beyond the row's end.
+// For f32, f16 or bf16, as is known only at run time. Zeros beyond the row's end.
 KVATTN_DEVICE Floats load_floats(kva_format format, const std::byte* row, int unit, int size) {
   Floats values;
   with_float_format(format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {

@@ -56,6 +56,10 @@ int bits_at(Plane plane, Address block, int index) {
 
 float decode(Address row, int index) {
   const Format format = call.from_codec.format;
+  if (format.encoding == kMinifloat) {
+    const uint code = load_short(row + Address(uint(index & ~1))) >> (index & 1) * 8 & 0xFFu;
+    return from_f16(minifloats_to_halves(format, uvec4(code)).x) * half_factor(format);
+  }
   if (is_float(format)) return load_float(format.id, row, index);
   const Address block = row + bytes_before(format, index);
   const int i = index % format.block_values;
@@ -215,6 +219,16 @@ void write_blocks(Format format, Quantized own, int count, Address to) {
   store_short(to + bytes_before(format, start) + at, pair);
 }
 
+// Stores have 16 bits, so even threads write for two. The byte after an odd row is put back.
+void write_minifloats(Format format, Address row, int index, float value) {
+  codes[thread_index()] = to_minifloat(format, value);
+  barrier();
+  if (index % 2 != 0 || index >= call.to.size) return;
+  const Address at = row + Address(uint(index));
+  const uint next = index + 1 < call.to.size ? codes[thread_index() + 1] : load_short(at) >> 8;
+  store_short(at, codes[thread_index()] | next << 8);
+}
+
 Address destination_of(RowIndex at) {
   const bool is_placed = call.places.data != 0;
   const Indices places = Indices(is_placed ? call.places.data : call.from.data & ~Address(3),
@@ -236,7 +250,9 @@ void main() {
   const bool exists = index < call.to.size;
   const Address row = destination_of(at);
   bool is_faulty = magnitude_bits(value) >= call.overflow_bits;
-  if (is_float(format)) {
+  if (format.encoding == kMinifloat) {
+    if (call.fault == 0) write_minifloats(format, row, index, value);
+  } else if (is_float(format)) {
     if (call.fault == 0 && exists) store_float(format.id, row, index, value);
   } else {
     const Quantized own = quantize(format, value);

@@ -1,5 +1,6 @@
 // A format as gpu/shader_blocks.h hands it over, from the description in formats/format.h.
-const int kMagnitude = 3, kPeak = 4, kRange = 5, kFitted = 6, kRotated = 7;  // Encoding
+const int kMinifloat = 3, kMagnitude = 4, kPeak = 5, kRange = 6, kFitted = 7,
+          kRotated = 8;  // Encoding
 
 struct Plane {
   int offset, bits, split_halves;
@@ -11,6 +12,27 @@ struct Format {
 };
 
 bool is_float(Format format) { return format.block_values == 1; }
+
+// ---- As Minifloat in formats/scalars.h, which explains them ----
+
+float half_factor(Format format) { return power_of_two(15 - format.zero); }
+
+uvec4 minifloats_to_halves(Format format, uvec4 bytes) {
+  const uvec4 magnitudes = bytes & 0x007F007Fu;
+  const uvec4 nans = magnitudes + 0x00010001u & 0x00800080u;
+  return (bytes & 0x00800080u) << 8 | magnitudes << 10 - format.low.bits | nans * 0xF8u;
+}
+
+uint to_minifloat(Format format, float value) {
+  const uint least_normal = uint(128 - format.zero);
+  const uint magnitude = magnitude_bits(value);
+  const uint exponent = min(magnitude >> 23, least_normal);
+  const uint rebiased = magnitude - (exponent - 1 << 23);
+  const uint shift = min(least_normal + uint(23 - format.low.bits) - exponent, 31u);
+  const uint rounded = rebiased + (1u << shift - 1) - 1 + (rebiased >> shift & 1u) >> shift;
+  if (magnitude > 0x7F800000u) return 0x7Fu;
+  return min(rounded, 0x7Eu) | floatBitsToUint(value) >> 24 & 0x80u;
+}
 
 // Declares `name` as a format whose fields are the 13 specialization constants from `first` on.
 #define CONSTANT_FORMAT(name, first)                                                       \

@@ -68,7 +68,7 @@ float value_unit() { return power_of_two(shift_for(value_peak)); }
 uint bound_of(Side side, Raw raw, int unit) {
   const Format format = side.format;
   if (!is_finite(format, raw)) return 0;
-  if (is_float(format)) return floatBitsToUint(peak_of(unpack_floats(format.id, raw)));
+  if (is_float(format)) return floatBitsToUint(peak_of(unpack(side, raw, unit)));
   const float level = format.level_count != 0       ? -call.levels[side.first_level]
                       : format.encoding == kMagnitude ? 128
                       : format.zero != 0              ? format.zero

@@ -6,7 +6,8 @@
 
 // A unit as it was loaded, since any arithmetic would wait for the load. All zeros decodes to zeros
 // in every format. Of a block, `first` has up to three words with the low bits, and how many bytes
-// come before those; `second` has the scale, any minimum and any high bits.
+// come before those; `second` has the scale, any minimum and any high bits. Minifloats lie as those
+// low bits do.
 struct Raw {
   uvec4 first, second;
 };
@@ -50,12 +51,27 @@ uvec4 fetch_bytes(Address at, int count) {
   return count == 8 ? uvec4(load_pair(base), last, skew) : uvec4(load_word(base), last, 0, skew);
 }
 
+// Zeros beyond the row's `size`, which the unit does not pass if it `is_whole`.
+uvec4 fetch_minifloats(Address row, int unit, int size, bool is_whole) {
+  const Address from = row + Address(uint(kUnit * unit));
+  if (is_whole || kUnit * unit + kUnit <= size) return fetch_bytes(from, kUnit);
+  uvec2 words = uvec2(0);
+  [[dont_unroll]] for (int at = size - kUnit * unit; at > 0;) {
+    --at;
+    const uint bits = load_short(from + Address(uint(at & ~1))) >> (at & 1) * 8;
+    words = words << 8 | uvec2(bits << 24, words.x) >> 24;
+  }
+  return uvec4(words, 0, 0);
+}
+
 uint unit_in_block(Format format, int unit) {
   return uint(unit) % uint(format.block_values / kUnit);
 }
 
 Raw fetch(Side side, Address row, int unit, bool is_whole) {
   const Format format = side.format;
+  if (format.encoding == kMinifloat)
+    return Raw(fetch_minifloats(row, unit, side.size, is_whole), uvec4(0));
   if (is_float(format)) return fetch_floats(format.id, row, unit, side.size, is_whole);
   const Address block =
       row + Address(uint(unit * kUnit) / format.block_values * format.block_bytes);
@@ -85,10 +101,21 @@ vec2 widened(uint halves) {
 
 vec2 scale_and_minimum(Raw raw) { return widened(raw.second.x | raw.second.y << 16); }
 
+// The eight bytes that fetch_bytes was asked for.
+uvec2 bytes_of(Raw raw) {
+  return raw.first.w == 0 ? raw.first.xy : raw.first.xy >> 16 | raw.first.yz << 16;
+}
+
+// A unit of minifloats as one of f16, too small by half_factor.
+Raw as_halves(Format format, Raw raw) {
+  const uvec4 pairs = bytes_of(raw).xxyy >> uvec4(0, 16, 0, 16) & 0xFFFFu;
+  return Raw(minifloats_to_halves(format, pairs | pairs << 8), uvec4(0));
+}
+
 // One to a byte.
 uvec2 codes_of(Format format, Raw raw, int unit) {
   const uint within = unit_in_block(format, unit);
-  uvec2 codes = raw.first.w == 0 ? raw.first.xy : raw.first.xy >> 16 | raw.first.yz << 16;
+  uvec2 codes = bytes_of(raw);
   if (format.low.split_halves != 0) {
     codes = codes >> within / 2 * 4 & 0x0F0F0F0Fu;
   } else if (format.low.bits == 4) {
@@ -124,6 +151,8 @@ Unit unpack_floats(int format, Raw raw) {
 }
 
 Unit unpack(Side side, Raw raw, int unit) {
+  if (side.format.encoding == kMinifloat)
+    return unpack_floats(kF16, as_halves(side.format, raw)) * half_factor(side.format);
   if (is_float(side.format)) return unpack_floats(side.format.id, raw);
   const uvec2 codes = codes_of(side.format, raw, unit);
   const vec2 header = scale_and_minimum(raw);
@@ -131,13 +160,14 @@ Unit unpack(Side side, Raw raw, int unit) {
   return side.format.minimum_offset != 0 ? scaled + header.y : scaled;
 }
 
-// For a float format that is known only at run time.
+// For f32, f16 or bf16, as is known only at run time.
 Unit load_unit(int format, Address row, int unit, int size) {
   return unpack_floats(format, fetch_floats(format, row, unit, size, false));
 }
 
 // One more in an exponent of all ones carries into the sign.
 bool is_finite(Format format, Raw raw) {
+  if (format.encoding == kMinifloat) raw = as_halves(format, raw);
   const uint exponents = format.id == kF32    ? 0x7F800000u
                          : format.id == kBf16 ? 0x7F807F80u
                                               : 0x7C007C00u;
