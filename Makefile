@@ -152,6 +152,7 @@ tools-macos: $(VENV)/installed
 
 tools-hosts: tools-gpu tools-vulkan
 	@$(VENV)/bin/python -m scripts.conda_forge
+	@$(VENV)/bin/python -m scripts.llama_cpp_python >/dev/null
 
 tools-python: tools-hosts $(VENV)/with-torch
 	@scripts/install-packages python3-dev

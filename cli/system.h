@@ -3,7 +3,6 @@
 
 #include <sys/types.h>
 
-#include <csignal>
 #include <filesystem>
 
 namespace kvattn::cli {
@@ -17,14 +16,13 @@ extern const Preloading kPreloading;
 
 std::filesystem::path own_executable();
 
-// Has this process killed when its parent ends. It holds across exec.
-void end_with_parent(pid_t parent);
+// Gives this thread the processors that the process started with. Under OMP_PROC_BIND or
+// OMP_PLACES, the library's OpenMP runtime has pinned it to one.
+void restore_processors();
 
-struct Signal {
-  int number;  // below 1 if the wait was interrupted
-  bool from_terminal;
-};
-// The signals must be blocked.
-Signal wait_for_signal(const sigset_t& awaited);
+// Whether orphans become this process's children, as in a container's first process.
+bool adopts_orphans();
+// A descriptor that becomes readable when a process ends, or -1.
+int watch_process(pid_t process);
 
 }  // namespace kvattn::cli

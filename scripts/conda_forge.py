@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from pathlib import Path
 
 import rattler
@@ -28,6 +29,8 @@ def install(name: str, specs: list[str]) -> Path:
             asyncio.run(_install(specs, prefix))
         except (GatewayError, InstallerError, SolverError) as error:
             raise DownloadError(f"cannot install {name} from conda-forge: {error}") from error
+        # rattler's threads are still on their way out of Python, and abort it if it exits first.
+        time.sleep(1)
 
     return cached_directory(name, fill) / "bin"
 

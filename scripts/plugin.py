@@ -11,6 +11,8 @@ _KERNEL_LINE = re.compile(
     r"kvattn: (?P<backend>\S+) (?P<isa>\S+) (?P<engine>prefill|decode)\S*"
     r" K=(?P<k_format>\w+)\S* V=(?P<v_format>\w+).*"
 )
+_START_LINE = re.compile(r"kvattn: attention runs on .*")
+_COUNT_LINE = re.compile(r"kvattn: computed (\d+) of (\d+) attention nodes")
 _UNUSED_LINE = re.compile(r"kvattn: the plug-in was not used(?: on a GPU)?: (.*)")
 
 
@@ -70,6 +72,18 @@ def kernels_in(log: str) -> list[Kernel]:
         Kernel(match["engine"], match["k_format"], match["v_format"], match[0])
         for match in _KERNEL_LINE.finditer(log)
     ]
+
+
+def node_counts_in(log: str) -> list[tuple[int, int]]:
+    """For each wrapped CPU backend that the host has freed: the nodes computed, and those met."""
+    return [(int(computed), int(seen)) for computed, seen in _COUNT_LINE.findall(log)]
+
+
+def complaints_in(log: str) -> list[str]:
+    """The plug-in's other lines, each of which says that it left something to the host."""
+    routine = (_KERNEL_LINE, _START_LINE, _COUNT_LINE)
+    lines = re.findall(r"kvattn: .*", log)
+    return [line for line in lines if not any(kind.match(line) for kind in routine)]
 
 
 def unused_reason(log: str) -> str | None:

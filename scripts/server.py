@@ -39,7 +39,7 @@ class Server:
     def __enter__(self) -> Self:
         self._log_file = tempfile.TemporaryFile()
         try:
-            # Its own process group lets __exit__ reach the server behind `kvattn run` too.
+            # Its own process group lets __exit__ reach any children too.
             self.process = subprocess.Popen(
                 self._command,
                 env=self._environment,
@@ -72,7 +72,7 @@ class Server:
             self._log_file.close()
 
     def stop(self, signal_number: int) -> int:
-        """Signals the launcher alone, and returns its exit status."""
+        """Returns its exit status."""
         self.process.send_signal(signal_number)
         return self.process.wait(_STOP_SECONDS)
 

@@ -1,5 +1,6 @@
 """The kvattn command, as a user meets it."""
 
+import ctypes
 import json
 import os
 import platform
@@ -17,6 +18,7 @@ BUILD = Path(os.environ.get("KVATTN_BUILD_DIR", "build")).absolute()
 KVATTN = BUILD / "bin" / "kvattn"
 
 needs_vulkan = pytest.mark.skipif(sys.platform == "darwin", reason="macOS builds without Vulkan")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses what only Linux has")
 
 
 def kvattn(*arguments, program=KVATTN, stdin="", **variables):
@@ -67,6 +69,24 @@ def test_bench_counts_only_the_keys_in_a_window(mask):
     (row,) = report("bench", *flags, "--mask", mask)["shapes"][0]["results"]
     assert row["gflops"] * row["milliseconds"] * 1e6 == pytest.approx(32 * 32 * 100 * 512)
     assert row["error"] < 1e-5
+
+
+def test_bench_takes_row_lists():
+    flags = (
+        "--queries",
+        "32,1",
+        "--keys",
+        "1024",
+        "--batches",
+        "2",
+        "--formats",
+        "q8_0",
+        "-r",
+        "1",
+    )
+    for shape in report("bench", *flags, "--rows", "dense,consecutive,scattered")["shapes"]:
+        assert [row["rows"] for row in shape["results"]] == ["dense", "consecutive", "scattered"]
+        assert all(0 < row["error"] < 1e-5 for row in shape["results"])
 
 
 def test_a_preset_leaves_out_the_formats_that_its_head_size_rules_out():
@@ -169,6 +189,74 @@ def test_run_passes_signals_on(number):
         process.stdout.readline()
         process.send_signal(number)
         assert process.wait() == 42
+
+
+@needs_linux
+def test_a_signal_to_the_process_group_arrives_once():
+    program = """import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+os.killpg(0, signal.SIGUSR1)
+count = 0
+while signal.sigtimedwait([signal.SIGUSR1], 0.5):
+    count += 1
+print(os.getpid(), count)"""
+    with subprocess.Popen(
+        [KVATTN, "run", "--", sys.executable, "-c", program],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        assert process.communicate()[0].split() == [str(process.pid), "1"]
+
+
+@needs_linux
+@pytest.mark.parametrize("setting", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}])
+def test_the_program_keeps_every_processor(setting):
+    ask = ("grep", "Cpus_allowed_list", "/proc/self/status")
+    usual = kvattn(*ask[1:], program=ask[0]).stdout
+    assert kvattn("run", "--", *ask, **setting).stdout == usual
+    preload = str(BUILD / "lib" / "libggml-kvattn.so")
+    assert kvattn(*ask[1:], program=ask[0], LD_PRELOAD=preload, **setting).stdout == usual
+
+
+@pytest.mark.parametrize("directory", ["", "/no/such/directory"])
+def test_run_does_without_a_usable_tmpdir(directory):
+    result = kvattn("run", "--", "sh", "-c", 'echo "[$TMPDIR]"', TMPDIR=directory)
+    assert (result.returncode, result.stdout) == (0, f"[{directory}]\n")
+    assert "the plug-in was not used" in result.stderr
+
+
+@pytest.mark.parametrize("adopts_orphans", [False, pytest.param(True, marks=needs_linux)])
+def test_the_program_has_no_child_or_descriptor_of_ours(adopts_orphans):
+    program = """import os
+print(sorted(os.listdir("/dev/fd")))
+try:
+    os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    print("no child")"""
+    alone = kvattn("-c", program, program=sys.executable).stdout
+    assert "no child" in alone
+    set_child_subreaper = 36
+    ours = subprocess.check_output(
+        [KVATTN, "run", "--", sys.executable, "-c", program],
+        text=True,
+        preexec_fn=lambda: adopts_orphans and ctypes.CDLL(None).prctl(set_child_subreaper, 1),
+    )
+    assert ours == alone
+
+
+@needs_linux
+@pytest.mark.parametrize(("setting", "threads"), [({}, 1), ({"OMP_NUM_THREADS": "2"}, 2)])
+def test_the_default_thread_count_follows_a_containers_quota(setting, threads, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    # In a mount namespace of its own, where a made-up group allows one processor's time.
+    limit = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
+        echo 100000 100000 | tee cpu.max >cpu/cpu.max && exec "$@" """
+    limited = ("--map-root-user", "--mount", "sh", "-c", limit, "sh")
+    if kvattn(*limited, "true", program="unshare").returncode != 0:
+        pytest.skip("this user cannot have a mount namespace")
+    result = kvattn(*limited, KVATTN, "info", "--json", program="unshare", **setting)
+    assert json.loads(result.stdout)["threads"] == threads
 
 
 def test_the_program_does_not_outlive_a_killed_run(tmp_path):

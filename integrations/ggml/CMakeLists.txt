@@ -1,16 +1,18 @@
 # Apart from the library, so that tests can link it with an emulator.
-add_library(kvattn_plugin OBJECT attention.cpp claims.cpp device.cpp gpu_takeover.cpp
+add_library(kvattn_plugin OBJECT attention.cpp casts.cpp claims.cpp device.cpp gpu_takeover.cpp
   handoff_cuda.cpp handoff_metal.cpp host.cpp import_route.cpp libraries.cpp report.cpp settings.cpp
-  takeover.cpp types.cpp wrap.cpp)
+  slots.cpp takeover.cpp types.cpp wrap.cpp)
 target_include_directories(kvattn_plugin PRIVATE ${PROJECT_SOURCE_DIR})
 kvattn_join_sources(kvattn_plugin)
 target_link_libraries(kvattn_plugin PUBLIC kvattn_headers ${CMAKE_DL_LIBS})
-kvattn_export_only(kvattn_plugin INTERFACE ggml_backend_init ggml_backend_dev_init)
+kvattn_export_only(kvattn_plugin INTERFACE ggml_backend_init ggml_backend_dev_init kvattn_wrap_cpu_device)
 # The host's buffers may call into the plug-in after the host has unloaded it.
 kvattn_never_unload(kvattn_plugin INTERFACE)
 
-add_library(ggml-kvattn MODULE)
-target_link_libraries(ggml-kvattn PRIVATE kvattn_plugin kvattn_static)
+# Without OpenMP, whose runtime may pin any program that it is loaded into to one processor.
+find_package(Threads REQUIRED)
+add_library(ggml-kvattn MODULE ${KVATTN_OBJECTS_WITH_POOL})
+target_link_libraries(ggml-kvattn PRIVATE kvattn_plugin kvattn_frameworks Threads::Threads)
 
 if(APPLE)
   add_library(kvattn-interpose SHARED interpose.c)

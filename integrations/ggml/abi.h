@@ -1,5 +1,5 @@
-// The layouts of ggml's backend interface, API version 2. The plug-in is not built against ggml,
-// so that one binary serves many releases; host.cpp checks what can be checked before any work.
+// The layouts that we take from ggml. The plug-in is not built against it, so that one binary
+// serves many releases; host.cpp and slots.cpp check these before any work.
 #pragma once
 
 #include <array>
@@ -8,14 +8,19 @@
 
 namespace kvattn::ggml {
 
-inline constexpr int kApiVersion = 2;
+inline constexpr int kF32 = 0, kF16 = 1, kI32 = 26;  // types
+
+// The slots of an attention node.
+enum Source { kQ, kK, kV, kMask, kSinks, kRows };
+enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kMostVisibleKeys };
 
 enum class Status : int { no_memory = -2, failed = -1, success = 0, aborted = 1 };
 enum class DeviceType : int { cpu = 0, gpu = 1, integrated_gpu = 2, accelerator = 3 };
 enum class BufferUsage : int { any = 0, weights = 1, compute = 2 };
 
 struct Graph;
-struct Arena;  // ggml_context
+struct Arena;    // ggml_context
+struct Backend;  // see slots.h
 struct Device;
 struct Registry;
 
@@ -69,6 +74,7 @@ struct GraphView {
   std::array<void*, 64> slots;
 };
 
+// As in backend API version 2. Only the route to a GPU looks inside one.
 struct BufferType {
   const char* (*name)(BufferType*);
   void* (*allocate)(BufferType*, size_t bytes);
@@ -85,33 +91,16 @@ struct Event {
   void* native;  // on CUDA and ROCm, the runtime's own event
 };
 
-// The slots that follow these move between releases.
-struct Backend {
-  const std::array<uint8_t, 16>* guid;
-  const char* (*name)(Backend*);
-  void (*free)(Backend*);
-};
-
+using Guid = std::array<uint8_t, 16>;
+using CreateBackend = Backend* (*)(Device*, const char* options);
+using FindFunction = void* (*)(Registry*, const char* name);
+using OptimizeGraph = void (*)(Backend*, Graph*, void* options);  // version 2 passes no options
 using ComputeGraph = Status (*)(Backend*, Graph*);
 using AbortCallback = bool (*)(void*);
 using SetThreads = void (*)(Backend*, int);
 using SetAbortCallback = void (*)(Backend*, AbortCallback, void*);
 inline constexpr const char* kSetThreads = "ggml_backend_set_n_threads";
 inline constexpr const char* kSetAbortCallback = "ggml_backend_set_abort_callback";
-
-// Hosts that export ggml_backend_tensor_set_2d_async have five copy slots, and older ones three.
-template <int CopySlots>
-struct BackendLayout {
-  Backend head;
-  std::array<void*, CopySlots> async_copies;
-  void* synchronize;
-  std::array<void*, 4> graph_plans;
-  ComputeGraph compute;
-  std::array<void*, 2> events;
-  void* optimize;
-  Device* device;
-  void* context;
-};
 
 // Its leading fields; the struct grows at its end.
 struct DeviceProperties {
@@ -129,7 +118,7 @@ struct Device {
   void (*memory)(Device*, size_t* free_bytes, size_t* total_bytes);
   DeviceType (*type)(Device*);
   void (*properties)(Device*, DeviceProperties*);
-  Backend* (*create_backend)(Device*, const char* options);
+  CreateBackend create_backend;
   BufferType* (*buffer_type)(Device*);
   void* pinned_buffer_type;
   Buffer* (*buffer_from_pointer)(Device*, void* memory, size_t bytes, size_t max_tensor_bytes);
@@ -146,7 +135,7 @@ struct Registry {
   const char* (*name)(Registry*);
   size_t (*device_count)(Registry*);
   Device* (*device)(Registry*, size_t index);
-  void* (*function)(Registry*, const char* name);
+  FindFunction function;
   void* context;
 };
 

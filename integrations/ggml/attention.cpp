@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <span>
+#include <utility>
 
 #include "report.h"
 #include "types.h"
 
 namespace kvattn::ggml {
 namespace {
-
-enum Source { kQ, kK, kV, kMask, kSinks, kSourceCount };
-enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kParameterCount };
 
 kva_context_options options_from(const Settings& settings) {
   auto options = kva::make<kva_context_options>();
@@ -23,15 +21,14 @@ kva_context_options options_from(const Settings& settings) {
   return options;
 }
 
-// For a tensor whose dimensions are (size, tokens, heads, batches).
+// For a tensor whose dimensions are (size, tokens, heads, batches). Leaves out its memory.
 kva_tensor tensor_of(const Host& host, const Tensor* tensor) {
   if (tensor == nullptr) return {};
   const kva_format format = format_of(host, tensor->type);
   const auto stride = [&](int axis) { return static_cast<int64_t>(tensor->strides[axis]); };
   if (stride(0) != kva::describe(format).block_bytes)
     throw std::runtime_error("an operand's rows are not packed");
-  return {.data = {.handle = tensor->data},
-          .format = format,
+  return {.format = format,
           .batches = tensor->extents[3],
           .heads = tensor->extents[2],
           .tokens = tensor->extents[1],
@@ -42,17 +39,18 @@ kva_tensor tensor_of(const Host& host, const Tensor* tensor) {
 }
 
 // A later ggml may give attention a meaning that we would silently get wrong.
-void require_known_options(const Tensor& node) {
+void require_known_options(const Host& host, const Tensor& node) {
   const auto any_set = [](auto slots) {
     return std::ranges::any_of(slots, [](auto slot) { return slot != decltype(slot){}; });
   };
-  if (any_set(std::span(node.sources).subspan(kSourceCount))) {
+  if (any_set(std::span(node.sources).subspan(host.known_sources()))) {
     throw std::runtime_error("it has an operand that kvattn does not know");
   }
-  // Both known precisions, "default" and "f32", are met by summing in f32.
+  // Summing in f32 meets the default precision, which is 0, f32, which is 10, and all the narrower
+  // ones, which are greater. kMostVisibleKeys is only a hint.
   const int32_t precision = node.parameters[kPrecision];
-  if (any_set(std::span(node.parameters).subspan(kParameterCount)) ||
-      (precision != 0 && precision != 10)) {
+  if (any_set(std::span(node.parameters).subspan(host.known_parameters())) ||
+      (precision != 0 && precision < 10)) {
     throw std::runtime_error("it has a parameter that kvattn does not know");
   }
 }
@@ -91,12 +89,15 @@ Attention::Attention(const Host& host, const kva_context_options& options, kva_m
 }
 
 kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit) const {
-  require_known_options(node);
+  require_known_options(host_, node);
+  const auto buffer_of = [&](const Tensor& tensor) -> kva_buffer {
+    if (visit != nullptr) return visit->place(tensor);
+    // Before it is imported, an address is no Metal buffer. A plan needs none.
+    return {memory_, memory_ == KVA_MEMORY_METAL ? nullptr : tensor.data};
+  };
   const auto operand = [&](const Tensor* tensor) {
     kva_tensor result = tensor_of(host_, tensor);
-    // Before it is imported, an address is no Metal buffer. A plan needs none.
-    result.data = {memory_, memory_ == KVA_MEMORY_METAL ? nullptr : result.data.handle};
-    if (visit != nullptr && tensor != nullptr) result.data = visit->place(*tensor);
+    if (tensor != nullptr) result.data = buffer_of(*tensor);
     return result;
   };
   auto attention = kva::make<kva_attention>();
@@ -111,6 +112,10 @@ kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit
     const kva_tensor row = operand(node.sources[kSinks]);
     attention.sinks = kva::tensor(nullptr, row.format, {.heads = row.size});
     attention.sinks.data = row.data;
+  }
+  if (const Tensor* rows = node.sources[kRows]) {
+    if (rows->type != kI32) throw std::runtime_error("its row lists are not in i32");
+    attention.key_rows = {buffer_of(*rows), KVA_INDEX_I32, rows->extents[0] * rows->extents[1]};
   }
   attention.scale = std::bit_cast<float>(node.parameters[kScale]);
   attention.softcap = std::bit_cast<float>(node.parameters[kSoftcap]);
@@ -145,7 +150,12 @@ Status Attention::run(const kva::Context& context, const kva_attention& attentio
   };
   const kva_status status = kva_attend(context.get(), &attention, &launch);
   if (status != KVA_CANCELLED) kva::check(status);
-  if (settings_.logs) say_once(context.plan(attention).kernel);
+  if (settings_.log != Log::nothing && std::exchange(announced_, &context) != &context) {
+    const kva_context_info info = context.info();
+    say_once(std::string("attention runs on ") + info.backend_name + " " + info.variant + ", in " +
+             host_release());
+  }
+  if (settings_.log == Log::details) say_once(context.plan(attention).kernel);
   report_progress(memory_ == KVA_MEMORY_HOST ? progress::kAttended : progress::kAttendedOnGpu);
   return status == KVA_CANCELLED ? Status::aborted : Status::success;
 }

@@ -23,6 +23,7 @@ class Attention {
 
   [[nodiscard]] const Host& host() const { return host_; }
   [[nodiscard]] const kva::Context& context() const { return context_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
 
   // Looks at shapes and types alone. Says why if it declines.
   [[nodiscard]] bool accepts(const Tensor& node) const noexcept;
@@ -51,6 +52,7 @@ class Attention {
   ImportRoute* route_ = nullptr;  // is tried ahead of the context
   kva_memory memory_;
   Settings settings_ = Settings::from_environment();
+  const kva::Context* announced_ = nullptr;  // the last that the user was told of
   AbortCallback abort_callback_ = nullptr;
   void* abort_argument_ = nullptr;
 };

@@ -1,16 +1,18 @@
 // The way in through ggml's own extension point: an accelerator that works in the CPU's buffers.
+#include <atomic>
 #include <cstring>
 #include <new>
 
 #include "attention.h"
+#include "report.h"
 
 namespace kvattn::ggml::accelerator {
 namespace {
 
 constexpr const char* kName = "kvattn";
 constexpr const char* kDescription = "Flash attention that reads any KV cache format in place";
-constexpr std::array<uint8_t, 16> kGuid{0x6B, 0x76, 0x61, 0x74, 0x74, 0x6E, 0x4D, 0x1C,
-                                        0x9A, 0x35, 0xE2, 0x70, 0x0B, 0xC8, 0x57, 0xF3};
+constexpr Guid kGuid{0x6B, 0x76, 0x61, 0x74, 0x74, 0x6E, 0x4D, 0x1C,
+                     0x9A, 0x35, 0xE2, 0x70, 0x0B, 0xC8, 0x57, 0xF3};
 
 // Answers the scheduler's questions. Null if we declined the host.
 const Attention* judge() {
@@ -18,9 +20,28 @@ const Attention* judge() {
   return attention;
 }
 
+// Every OpenMP runtime has GCC's entry point.
+using StartTeam = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+
+void run_on_team(void* start_team, int32_t count, void (*task)(void*, int32_t), void* argument) {
+  std::atomic<int32_t> next{0};  // the team may be smaller than we ask
+  auto work = [&] {
+    for (int32_t i = next++; i < count; i = next++) task(argument, i);
+  };
+  reinterpret_cast<StartTeam>(start_team)(
+      [](void* erased) { (*static_cast<decltype(work)*>(erased))(); }, &work, count, 0);
+}
+
+// A host's OpenMP threads spin between its pieces of a graph, so we run on those. The plug-in links
+// no runtime of its own, since loading one may pin a program that merely inherits the preload.
+std::unique_ptr<Attention> attention_on_host_threads() {
+  void* start_team = find_cpu_backend_function("GOMP_parallel");
+  return Attention::create(start_team != nullptr ? run_on_team : nullptr, start_team);
+}
+
 struct OwnBackend {
-  BackendLayout<5> slots{};  // the larger layout; the host sees only this
-  std::unique_ptr<Attention> attention = Attention::create();
+  std::array<void*, kMaxSlots> slots{};  // the host sees only these
+  std::unique_ptr<Attention> attention = attention_on_host_threads();
 
   static OwnBackend* from(Backend* backend) { return reinterpret_cast<OwnBackend*>(backend); }
 };
@@ -40,14 +61,13 @@ Status compute(Backend* backend, Graph* graph) {
 Backend* create_backend(Device* device, const char* /*options*/) {
   std::unique_ptr<OwnBackend> own(new (std::nothrow) OwnBackend);
   if (!own || !own->attention) return nullptr;
-  own->attention->host().with_layout(&own->slots.head, [&](auto& slots) {
-    slots.head = {.guid = &kGuid,
-                  .name = [](Backend*) { return kName; },
-                  .free = [](Backend* backend) { delete OwnBackend::from(backend); }};
-    slots.compute = compute;
-    slots.device = device;
-  });
-  return &own.release()->slots.head;
+  const BackendSlots& slots = own->attention->host().backend_slots;
+  slots.guid.in(own.get()) = &kGuid;
+  slots.name.in(own.get()) = [](Backend*) { return kName; };
+  slots.free.in(own.get()) = [](Backend* backend) { delete OwnBackend::from(backend); };
+  slots.compute.in(own.get()) = compute;
+  slots.device.in(own.get()) = device;
+  return reinterpret_cast<Backend*>(own.release());
 }
 
 // Views are accepted because test-backend-ops skips a case unless all its tensors are.
@@ -95,17 +115,32 @@ Device device{
 };
 
 Registry registry{
-    .api_version = kApiVersion,
     .name = [](Registry*) { return kName; },
     .device_count = [](Registry*) -> size_t { return 1; },
     .device = [](Registry*, size_t) { return &device; },
     .function = function_named,
 };
 
+// The loader refuses any but its own. If no backend is loaded yet that could tell us, we go by a
+// function that came with version 3.
+int host_api_version() {
+  if (void* cpu_registry = find_cpu_backend_function("ggml_backend_cpu_reg"))
+    return reinterpret_cast<Registry* (*)()>(cpu_registry)()->api_version;
+  return find_host_function("ggml_backend_buft_alloc_buffer_n") != nullptr ? 3 : 2;
+}
+
 }  // namespace
 
 extern "C" KVA_API Registry* ggml_backend_init() {
-  return judge() == nullptr ? nullptr : &registry;
+  if (judge() == nullptr) return nullptr;
+  try {
+    check_device_layout();
+    registry.api_version = host_api_version();
+    return &registry;
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+    return nullptr;
+  }
 }
 
 }  // namespace kvattn::ggml::accelerator

@@ -14,9 +14,13 @@ void warm_up(const kva::Context& context) {
 }
 
 std::unique_ptr<Handoff> handoff_for(const Host& host, Device* device) {
-  if (device->buffer_type(device)->device != device)
-    throw std::runtime_error("its ggml has an unknown layout of buffer types");
   Registry* registry = host.registry_of(device);
+  if (registry->api_version != 2) {
+    throw std::runtime_error("its " + host_release() + " has backend API version " +
+                             std::to_string(registry->api_version) + ", and --gpu needs version 2");
+  }
+  check_device_layout();
+  if (device->buffer_type(device)->device != device) throw unknown_to_us("layout of buffer types");
   const std::string vendor = registry->name(registry);
   if (vendor == "CUDA" || vendor == "ROCm") return cuda_handoff(host, device, vendor);
   if (vendor == "MTL" || vendor == "Metal") return metal_handoff(host, device);

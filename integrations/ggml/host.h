@@ -5,12 +5,20 @@
 #include <stdexcept>
 #include <string>
 
-#include "abi.h"
+#include "slots.h"
 
 namespace kvattn::ggml {
 
 // Null if the host has no such function. Never finds the plug-in's own.
 void* find_host_function(const char* name);
+
+// One of its CPU backend, or of what that links. Null if there is none.
+void* find_cpu_backend_function(const char* name);
+
+// Such as "ggml 0.12.0".
+std::string host_release();
+// Says that the host's release has something that we do not know.
+std::runtime_error unknown_to_us(const std::string& what);
 
 // Two releases in one process may number their operators differently.
 bool uses_another_ggml(const Device& device);
@@ -19,7 +27,7 @@ bool uses_another_ggml(const Device& device);
 class HostFunction {
  public:
   explicit HostFunction(const char* name) : address_(find_host_function(name)) {
-    if (address_ == nullptr) throw std::runtime_error(std::string("its ggml lacks ") + name);
+    if (address_ == nullptr) throw std::runtime_error("its " + host_release() + " lacks " + name);
   }
   template <class Function>
   operator Function*() const {  // NOLINT(google-explicit-constructor)
@@ -45,11 +53,10 @@ class Host {
   // A graph may hold branches that are switched off, and nodes without elements.
   [[nodiscard]] bool needs_result(const Tensor& node) const;
 
-  // Calls use(layout) with the backend's slots as this host lays them out.
-  template <class Use>
-  auto with_layout(Backend* backend, Use use) const {
-    if (has_2d_copies_) return use(*reinterpret_cast<BackendLayout<5>*>(backend));
-    return use(*reinterpret_cast<BackendLayout<3>*>(backend));
+  // How many of an attention node's sources and parameters mean what abi.h says.
+  [[nodiscard]] size_t known_sources() const { return has_rows_ ? kRows + 1 : kRows; }
+  [[nodiscard]] size_t known_parameters() const {
+    return has_most_visible_keys_ ? kMostVisibleKeys + 1 : kMostVisibleKeys;
   }
 
   const TypeTraits* (*type_traits)(int) = HostFunction("ggml_get_type_traits");
@@ -60,13 +67,15 @@ class Host {
   bool (*is_host_memory)(BufferType*) = HostFunction("ggml_backend_buft_is_host");
   DeviceType (*device_type)(Device*) = HostFunction("ggml_backend_dev_type");
   Registry* (*registry_of)(Device*) = HostFunction("ggml_backend_dev_backend_reg");
+  BackendSlots backend_slots;
 
  private:
   Host();
   void probe();
+  void probe_later_options();
 
   static constexpr int kMaxOps = 256;
-  bool has_2d_copies_ = find_host_function("ggml_backend_tensor_set_2d_async") != nullptr;
+  bool has_rows_ = false, has_most_visible_keys_ = false;
   int attention_op_ = 0, custom_op_ = 0;
   std::bitset<kMaxOps> view_ops_;
   int32_t compute_flag_ = 0;

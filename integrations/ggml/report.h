@@ -1,4 +1,4 @@
-// What the plug-in says. Each distinct line is said once, and a repeat allocates nothing.
+// What the plug-in says.
 #pragma once
 
 #include <string_view>
@@ -8,10 +8,16 @@
 namespace kvattn::ggml {
 
 // To standard error.
+void say(std::string_view line) noexcept;
+// The rest pass over a line that they have had before, and then allocate nothing.
 void say_once(std::string_view line) noexcept;
-// To `kvattn run`, if that started the host.
+// For the explanation at the end; see progress.h.
 void report_progress(std::string_view line) noexcept;
-// To both.
+// Both of those: "declined <what>, which keeps ggml's own attention: <why>".
 void report_declined(const char* what, const char* why) noexcept;
+
+// If the host runs a model or is declined, and the plug-in is never used, this process will say why
+// as it exits. That is already so in the one that `kvattn run` started.
+void explain_at_exit() noexcept;
 
 }  // namespace kvattn::ggml

@@ -20,6 +20,11 @@ std::optional<int32_t> device_number(const char* name) {
       "'; choose from the numbers that `kvattn info` lists"));
 }
 
+Log log_level(const char* name) {
+  if (variable(name).empty()) return Log::start;
+  return is_switched_on(name) ? Log::details : Log::nothing;
+}
+
 }  // namespace
 
 Settings Settings::from_environment() {
@@ -29,7 +34,7 @@ Settings Settings::from_environment() {
       .backend = backend.empty() ? KVA_BACKEND_CPU : backend_named("KVATTN_BACKEND", backend),
       .device = device_number("KVATTN_DEVICE"),
       .precision = is_exact ? KVA_PRECISION_EXACT : KVA_PRECISION_DEFAULT,
-      .logs = is_switched_on("KVATTN_LOG"),
+      .log = log_level("KVATTN_LOG"),
       .takes_gpus = is_switched_on(progress::kGpuVariable)};
   if (settings.device.value_or(0) != 0 && settings.backend == KVA_BACKEND_CPU)
     throw UnknownChoice(

@@ -7,6 +7,9 @@
 
 namespace kvattn::ggml {
 
+// Problems are reported at every level.
+enum class Log { nothing, start, details };
+
 struct Settings {
   // Throws if any of them has a value that means nothing, whether or not it would be used.
   static Settings from_environment();
@@ -14,7 +17,7 @@ struct Settings {
   kva_backend backend = KVA_BACKEND_CPU;  // for the CPU's layers
   std::optional<int32_t> device;
   kva_precision precision = KVA_PRECISION_DEFAULT;
-  bool logs = false;
+  Log log = Log::start;
   bool takes_gpus = false;
 };
 

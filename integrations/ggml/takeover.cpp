@@ -1,5 +1,7 @@
 #include "takeover.h"
 
+#include <cinttypes>
+#include <cstdio>
 #include <cstring>
 
 #include "report.h"
@@ -13,6 +15,14 @@ std::unique_ptr<Takeover> Takeover::create() {
   };
   takeover->attention_ = Attention::create(on_crew, takeover.get());
   return takeover->attention_ ? std::move(takeover) : nullptr;
+}
+
+Takeover::~Takeover() {
+  if (nodes_seen_ == 0 || attention_->settings().log != Log::details) return;
+  std::array<char, 96> line{};
+  std::snprintf(line.data(), line.size(), "computed %" PRId64 " of %" PRId64 " attention nodes",
+                nodes_computed_, nodes_seen_);
+  say(line.data());
 }
 
 Takeover::Loan::Loan(Takeover& lender, Tensor& node)
@@ -39,6 +49,7 @@ void Takeover::on_each_thread(Tensor* /*node*/, const Tensor* /*source*/, int th
     self.attention_->set_threads(threads);
     self.status_ = self.attention_->compute(original);
     self.crew_ = nullptr;
+    if (self.status_ == Status::success) ++self.nodes_computed_;
   }
   crew.release();
 }
@@ -48,8 +59,9 @@ void Takeover::lend_nodes(Graph* graph) {
   const Host& host = attention_->host();
   for (int i = 0, count = host.node_count(graph); i < count; ++i) {
     Tensor& node = *host.node_at(graph, i);
-    if (host.is_attention(node) && host.needs_result(node) && attention_->accepts(node))
-      loans_.emplace_back(*this, node);
+    if (!host.is_attention(node) || !host.needs_result(node)) continue;
+    ++nodes_seen_;
+    if (attention_->accepts(node)) loans_.emplace_back(*this, node);
   }
 }
 

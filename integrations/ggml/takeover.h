@@ -24,6 +24,7 @@ class Takeover final : public Interceptor {
  public:
   // Null if we cannot serve this host or these settings; the user has then been told why.
   static std::unique_ptr<Takeover> create();
+  ~Takeover() override;
 
   Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
   void set_abort_callback(AbortCallback callback, void* argument) noexcept override {
@@ -51,6 +52,7 @@ class Takeover final : public Interceptor {
   std::deque<Loan> loans_;
   Crew* crew_ = nullptr;  // of the node that is being computed
   Status status_ = Status::success;
+  int64_t nodes_seen_ = 0, nodes_computed_ = 0;
 };
 
 }  // namespace kvattn::ggml

@@ -1,11 +1,13 @@
-// The way in for a preloaded plug-in. It stands in for the function that creates backends, and
-// gives each backend a new "compute graph" that takes over the attention nodes. The
-// host's scheduler sees no change, so its default flags work.
+// The way in that wraps the host's own backends: as each is created, it gets a new "compute graph"
+// that takes over the attention nodes. The host's scheduler sees no change, so its default flags
+// work. Preloaded, we stand in for the function that creates backends; loaded later, for the CPU
+// device's slot behind it.
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "casts.h"
 #include "claims.h"
 #include "gpu_takeover.h"
 #include "report.h"
@@ -24,7 +26,8 @@ struct Wrappings {
   std::mutex lock;
   std::map<Backend*, Wrapped> backends;
   Registry* registry = nullptr;
-  void* (*host_function_named)(Registry*, const char*) = nullptr;
+  FindFunction host_function_named = nullptr;
+  CreateBackend host_create_backend = nullptr;  // once we have replaced it
 
   Wrapped* find(Backend* backend) {
     const std::lock_guard guard(lock);
@@ -73,21 +76,16 @@ void* function_named(Registry* /*registry*/, const char* name) {
 
 void check_layout(const Host& host, Device* device, Backend* backend) {
   if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
-  host.with_layout(backend, [&](const auto& slots) {
-    if (host.registry_of(device)->api_version != kApiVersion || slots.device != device ||
-        slots.compute == nullptr) {
-      throw std::runtime_error("its ggml has an unknown backend layout");
-    }
-  });
+  const BackendSlots& slots = host.backend_slots;
+  if (slots.device.in(backend) != device || slots.compute.in(backend) == nullptr)
+    throw unknown_to_us("backend layout");
 }
 
 void install(const Host& host, Backend* backend, std::unique_ptr<Interceptor> takeover) {
   const std::lock_guard guard(wrappings().lock);
-  host.with_layout(backend, [&](auto& slots) {
-    wrappings().backends[backend] = {std::move(takeover), slots.compute, slots.head.free};
-    slots.compute = compute;
-    slots.head.free = free_backend;
-  });
+  Wrapped& wrapped = wrappings().backends[backend];
+  wrapped = {std::move(takeover), std::exchange(host.backend_slots.compute.in(backend), compute),
+             std::exchange(host.backend_slots.free.in(backend), free_backend)};
   report_progress(progress::kWrapped);
 }
 
@@ -95,18 +93,20 @@ void listen_to(Registry* registry) {
   Wrappings& all = wrappings();
   const std::lock_guard guard(all.lock);
   if (all.registry == nullptr) {
+    all.host_function_named = std::exchange(find_function_slot().in(registry), function_named);
     all.registry = registry;
-    all.host_function_named = std::exchange(registry->function, function_named);
   }
   if (all.registry != registry) throw std::runtime_error("it has a second CPU backend");
 }
 
 void wrap_cpu(const Host& host, Device* device, Backend* backend) {
+  if (wrappings().find(backend) != nullptr) return;  // both ways in are in use
   try {
     check_layout(host, device, backend);
     std::unique_ptr<Takeover> takeover = Takeover::create();
     if (!takeover) return;
     listen_to(host.registry_of(device));
+    remove_casts_on(host, backend);
     install(host, backend, std::move(takeover));
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
@@ -129,12 +129,34 @@ bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
   }
 }
 
+Backend* create_wrapped_backend(Device* device, const char* options) {
+  Backend* backend = wrappings().host_create_backend(device, options);
+  if (backend != nullptr) wrap_cpu(*Host::get(), device, backend);
+  return backend;
+}
+
 }  // namespace
+
+// Wraps the backends that the host's CPU device creates from now on. No other thread may be
+// creating one. False, after saying why, if we cannot serve this host or these settings.
+extern "C" KVA_API bool kvattn_wrap_cpu_device(Device* device) {
+  if (!Attention::create()) return false;
+  try {
+    if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
+    CreateBackend& slot = create_backend_slot().in(device);
+    if (wrappings().host_create_backend == nullptr)
+      wrappings().host_create_backend = std::exchange(slot, create_wrapped_backend);
+    explain_at_exit();
+    return true;
+  } catch (const std::exception& error) {
+    report_declined("this program", error.what());
+    return false;
+  }
+}
 
 extern "C" KVA_API Backend* ggml_backend_dev_init(Device* device, const char* options) {
   // A ggml that we cannot find must work all the same, and its function does no more than this.
-  const auto own = reinterpret_cast<decltype(device->create_backend)>(
-      find_host_function("ggml_backend_dev_init"));
+  const auto own = reinterpret_cast<CreateBackend>(find_host_function("ggml_backend_dev_init"));
   Backend* backend = (own != nullptr ? own : device->create_backend)(device, options);
   const Host* host = Host::get();
   if (backend == nullptr || host == nullptr) return backend;
@@ -142,7 +164,7 @@ extern "C" KVA_API Backend* ggml_backend_dev_init(Device* device, const char* op
   if (type == DeviceType::cpu) wrap_cpu(*host, device, backend);
   const bool is_gpu = type == DeviceType::gpu || type == DeviceType::integrated_gpu;
   if (is_gpu && gpu_is_wanted() && !wrap_gpu(*host, device, backend)) {
-    backend->free(backend);
+    host->backend_slots.free.in(backend)(backend);
     return nullptr;
   }
   return backend;

@@ -149,6 +149,22 @@ class GraphCopy {
   std::deque<WholeTensor> tensors_;
 };
 
+// Hosts that export ggml_backend_tensor_set_2d_async have five copy slots, and older ones three.
+template <int CopySlots>
+struct BackendLayout {
+  const Guid* guid;
+  const char* (*name)(Backend*);
+  void (*free)(Backend*);
+  std::array<void*, CopySlots> async_copies;
+  void* synchronize;
+  std::array<void*, 4> graph_plans;
+  ComputeGraph compute;
+  std::array<void*, 2> events;
+  void* optimize;
+  Device* device;
+  void* context;
+};
+
 struct StandIn {
   BackendLayout<5> slots{};
   void* queue = emulator::create_lazy_queue();
@@ -194,14 +210,16 @@ void free_backend(Backend* backend) {
 }
 
 Backend* create_backend(Device* /*device*/, const char* /*options*/) {
-  static constexpr std::array<uint8_t, 16> kGuid{'s', 't', 'a', 'n', 'd', '-', 'i', 'n'};
+  static constexpr Guid kGuid{'s', 't', 'a', 'n', 'd', '-', 'i', 'n'};
   auto* own = new StandIn;
   // Past the plug-in, which would take over this backend's attention too.
   auto* cpu = host<Device*>("ggml_backend_dev_by_type", DeviceType::cpu);
   own->cpu = cpu->create_backend(cpu, nullptr);
   reinterpret_cast<SetThreads>(cpu->registry->function(cpu->registry, kSetThreads))(own->cpu, 2);
   const auto fill = [](auto& slots) {
-    slots.head = {&kGuid, [](Backend*) { return device_name.c_str(); }, free_backend};
+    slots.guid = &kGuid;
+    slots.name = [](Backend*) { return device_name.c_str(); };
+    slots.free = free_backend;
     slots.async_copies[1] = reinterpret_cast<void*>(fetch_later);
     slots.synchronize = reinterpret_cast<void*>(synchronize);
     slots.compute = compute;
@@ -209,7 +227,7 @@ Backend* create_backend(Device* /*device*/, const char* /*options*/) {
     slots.device = &device;
   };
   has_2d_copies ? fill(own->slots) : fill(reinterpret_cast<BackendLayout<3>&>(own->slots));
-  return &own->slots.head;
+  return reinterpret_cast<Backend*>(own);
 }
 
 Event* new_event(Device* /*device*/) { return new Event{&device, emulator::create_event()}; }
@@ -243,7 +261,7 @@ Device device{
 };
 
 Registry registry{
-    .api_version = kApiVersion,
+    .api_version = 2,
     .name = [](Registry*) { return vendor.c_str(); },
     .device_count = [](Registry*) -> size_t { return 1; },
     .device = [](Registry*, size_t) { return &device; },

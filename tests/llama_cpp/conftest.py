@@ -86,10 +86,15 @@ def way_in(request):
 
 
 @pytest.fixture
-def compute(way_in, build, llama_bin, kvattn_run):
+def ggml_library(llama_bin):
+    return llama_bin.parent / "lib" / "libggml.so"
+
+
+@pytest.fixture
+def compute(way_in, build, ggml_library, kvattn_run):
     def compute(variables=None, **options):
         """Runs one_node.py, and returns its report and its log."""
-        options = {"library": str(llama_bin.parent / "lib" / "libggml.so"), "threads": 2} | options
+        options = {"library": str(ggml_library), "threads": 2} | options
         if way_in == "device":
             options["device"] = plugin.as_device(build).variables["GGML_BACKEND_PATH"]
         launcher = kvattn_run if way_in == "wrapped" else plugin.STOCK

@@ -10,5 +10,5 @@ def assert_plugin_ran(log, k_format, v_format, engines=("prefill",)):
 
     lines = [kernel.line for kernel in kernels]
     assert len(lines) == len(set(lines)), f"a kernel was logged twice:\n{log}"
-    # Any other line from the plug-in says that it left some attention to the host.
-    assert log.count("kvattn: ") == len(lines), log
+    assert log.count("kvattn: attention runs on ") == 1, log
+    assert plugin.complaints_in(log) == [], log

@@ -1,7 +1,8 @@
 """A tiny ggml host: computes one attention node twice, and prints what happened as JSON.
 
 Its one argument is JSON: `library`, `threads`, and optionally `device` (the plug-in's path),
-`abort`, `k_type`, `parameter` and `size`. K is zero and V is 3, so every output is 3.
+`abort`, `k_type`, `parameter` (its number and value), `rows` (a row list), `api_version` (for the
+host to claim) and `size`. K is zero and V is 3, so every output is 3.
 
 With `shim` (the path of the Vulkan tests' loader) the tensors lie in a ggml buffer, and the report
 has the live Vulkan allocations after each run and after that buffer is freed. `spare_bytes`
@@ -15,8 +16,8 @@ from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 KEYS, HEADS = 4096, 8
-F32, CPU_DEVICE = 0, 0
-FIFTH_PARAMETER_OFFSET = 100
+F32, F16, I32, CPU_DEVICE = 0, 1, 26, 0
+PARAMETERS_OFFSET = 84
 LIVE_ALLOCATIONS, SUBMISSION_RESULT, DEVICE_LOST = 2, 8, -4
 
 options = json.loads(sys.argv[1])
@@ -49,8 +50,11 @@ def thread_count():
     return len(list(Path("/proc/self/task").iterdir()))
 
 
+if "api_version" in options:
+    c_int.from_address(call("ggml_backend_cpu_reg").value).value = options["api_version"]
 if "device" in options:
-    if shim:  # libggml would bring in ggml's own Vulkan, which needs the real loader
+    # libggml would bring in ggml's own Vulkan, which needs the real loader, and knows its version.
+    if shim or "api_version" in options:
         entry = ctypes.CDLL(options["device"]).ggml_backend_init
         entry.restype = c_void_p
         loaded = c_void_p(entry())
@@ -74,14 +78,23 @@ arena = call("ggml_init", InitParams(64 << 20, None, bool(shim)))
 q = tensor(arena, F32, 1, HEADS)
 k = tensor(arena, options.get("k_type", F32), KEYS, 1)
 v = tensor(arena, F32, KEYS, 1)
-node = call("ggml_flash_attn_ext", arena, q, k, v, None, c_float(1), c_float(0), c_float(0))
+floats = (c_float(1), c_float(0), c_float(0))
+if entries := options.get("rows"):
+    mask, rows = (call("ggml_new_tensor_1d", arena, t, c_int64(len(entries))) for t in (F16, I32))
+    call("ggml_set_f32", mask, c_float(0))
+    (c_int * len(entries)).from_address(call("ggml_get_data", rows).value)[:] = entries
+    node = call("ggml_flash_attn_ext_rows", arena, q, k, v, mask, rows, *floats)
+else:
+    node = call("ggml_flash_attn_ext", arena, q, k, v, None, *floats)
 if shim:
     call("ggml_new_tensor_1d", arena, F32, c_int64(options.get("spare_bytes", 4) // 4))
     buffer = call("ggml_backend_alloc_ctx_tensors", arena, backend)
 for zeroed in (q, k):
     ctypes.memset(call("ggml_get_data", zeroed), 0, call("ggml_nbytes", zeroed, result=c_size_t))
 call("ggml_set_f32", v, c_float(3))
-c_int.from_address(node.value + FIFTH_PARAMETER_OFFSET).value = options.get("parameter", 0)
+if "parameter" in options:
+    number, setting = options["parameter"]
+    c_int.from_address(node.value + PARAMETERS_OFFSET + 4 * number).value = setting
 graph = call("ggml_new_graph", arena)
 call("ggml_build_forward_expand", graph, node)
 
@@ -100,6 +113,8 @@ report = {
     "new_threads": thread_count() - threads_before,
     "output": sorted({round(value, 3) for value in output}),
 }
+if "api_version" in options:
+    report["api_version"] = c_int.from_address(registry.value).value
 if shim:
     call("ggml_backend_buffer_free", buffer)
     report["allocations"] = [*allocations, shim[LIVE_ALLOCATIONS]]

@@ -29,5 +29,5 @@ def test_embedding_is_unchanged(run_llama, kvattn_run, fetch):
     cosine = ours @ stock
     print(f"\ncosine to the embedding without the plug-in {cosine:.8f}")
 
-    assert_plugin_ran(log, "f16", "f16")
+    assert_plugin_ran(log, "f32", "f32")
     assert cosine >= MIN_COSINE

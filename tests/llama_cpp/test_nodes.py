@@ -1,11 +1,31 @@
 """What the plug-in owes a host: its thread count, its abort callback, and declining cleanly."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from scripts import plugin
+from scripts import conda_forge, llama_cpp_python, plugin
 
-SUCCESS, ABORTED = 0, 1
+FAILED, SUCCESS, ABORTED = -1, 0, 1
 Q4_K = 12
+PRECISION, MOST_VISIBLE_KEYS = 3, 4  # parameters
+on_current_host = pytest.mark.parametrize("host", ["current"], indirect=True)
+
+
+@pytest.fixture(params=[*conda_forge.BUILDS, "current"])
+def host(request):
+    return request.param
+
+
+@pytest.fixture
+def ggml_library(host):
+    if host == "current":
+        return llama_cpp_python.install() / "llama_cpp" / "lib" / "libggml.so"
+    return conda_forge.install_llama_cpp(host).parent / "lib" / "libggml.so"
 
 
 @pytest.mark.parametrize("threads", [1, 5])
@@ -23,7 +43,7 @@ def test_honours_the_abort_callback(compute):
 
 
 @pytest.mark.parametrize(
-    ("unknown", "reason"), [({"k_type": Q4_K}, "type q4_K"), ({"parameter": 7}, "a parameter")]
+    ("unknown", "reason"), [({"k_type": Q4_K}, "type q4_K"), ({"parameter": (5, 7)}, "a parameter")]
 )
 def test_leaves_what_it_does_not_know_to_the_host(compute, way_in, unknown, reason):
     report, log = compute(**unknown)
@@ -35,6 +55,82 @@ def test_leaves_what_it_does_not_know_to_the_host(compute, way_in, unknown, reas
         assert reason in plugin.unused_reason(log)
     else:
         assert report["statuses"] == []
+
+
+def test_the_hint_of_visible_keys_is_taken_only_where_the_host_has_it(compute, host):
+    _, log = compute(parameter=(MOST_VISIBLE_KEYS, 4096))
+    assert bool(plugin.kernels_in(log)) == (host == "current"), log
+
+
+@on_current_host
+@pytest.mark.parametrize("options", [{"rows": [4095, -1, 7]}, {"parameter": (PRECISION, 15)}])
+def test_takes_what_ggml_1_adds(compute, options):
+    report, log = compute(**options)
+    assert (report["statuses"], report["output"]) == ([SUCCESS] * 2, [3])
+    assert plugin.kernels_in(log), log
+
+
+@on_current_host
+def test_a_row_out_of_range_fails_the_graph(compute):
+    report, log = compute(rows=[0, 4096])
+    assert (report["statuses"], report["output"]) == ([FAILED] * 2, [-1])
+    assert "key_rows names token 4096 for key 1 of sequence 0, but k has 4096 tokens" in log
+
+
+@on_current_host
+def test_a_later_api_version_with_the_same_layouts_is_served(compute):
+    report, log = compute(api_version=4)
+    assert (report["api_version"], report["output"]) == (4, [3])
+    assert plugin.kernels_in(log), log
+
+
+def run_python(launcher, program, *arguments):
+    command = launcher.command(sys.executable, "-c", program, *arguments)
+    result = subprocess.run(command, env=launcher.environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize(
+    ("use", "k_type"), [("plain", "f32"), ("shared", "f16"), ("overwritten", "f16")]
+)
+def test_a_cast_is_dropped_only_where_that_changes_nothing(kvattn_run, ggml_library, use, k_type):
+    script = Path(__file__).with_name("cast_graph.py").read_text()
+    ours = run_python(kvattn_run, script, ggml_library, use)
+    assert [kernel.k_format for kernel in plugin.kernels_in(ours.stderr)] == [k_type]
+    alone = run_python(plugin.STOCK, script, ggml_library, use)
+    assert json.loads(ours.stdout) == pytest.approx(json.loads(alone.stdout), rel=1e-2)
+
+
+def test_a_host_that_cannot_be_served_is_named_and_carries_on(kvattn_run, tmp_path):
+    source = """const char* ggml_version(void) { return "9.8.7"; }
+                long ggml_backend_dev_init(void) { return 42; }"""
+    library = tmp_path / "libggml-base.so"
+    compile_it = (os.environ.get("CC", "cc"), "-shared", "-fPIC", "-xc", "-", "-o", library)
+    subprocess.run(compile_it, input=source, text=True, check=True)
+    program = """import ctypes, sys
+ctypes.CDLL(sys.argv[1])
+print(ctypes.CDLL(None).ggml_backend_dev_init(None, None))"""
+    result = run_python(kvattn_run, program, library)
+    assert result.stdout == "42\n"
+    assert "its ggml 9.8.7 lacks" in plugin.unused_reason(result.stderr)
+
+
+@on_current_host
+def test_a_gpu_of_api_version_3_is_left_to_the_host(build, ggml_library):
+    program = """import ctypes, sys
+from ctypes import c_void_p
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+process, entry = ctypes.CDLL(None), ctypes.CDLL(sys.argv[2]).ggml_backend_init
+entry.restype = process.ggml_backend_reg_dev_get.restype = c_void_p
+process.ggml_backend_dev_init.restype = c_void_p
+ctypes.c_int.from_address(entry()).value = 3
+device = process.ggml_backend_reg_dev_get(c_void_p(entry()), ctypes.c_size_t(0))
+assert process.ggml_backend_dev_init(c_void_p(device), None)"""
+    launcher = plugin.kvattn_run(build / "emulated", gpu=True, KVATTN_STAND_IN="CUDA")
+    stand_in = build / "emulated" / "lib" / "libggml-stand-in.so"
+    log = run_python(launcher, program, ggml_library, stand_in).stderr
+    assert "has backend API version 3, and --gpu needs version 2" in plugin.unused_reason(log)
 
 
 @pytest.mark.parametrize("way_in", ["wrapped"])

@@ -71,6 +71,26 @@ def test_pages_and_a_ragged_batch():
     assert not output[:, :, 7:].any()
 
 
+def test_row_lists_pick_each_sequences_keys_from_one_pool():
+    lists = np.array([[69, 3, 3, 40, *range(10, 20)], [*range(30, 41), -1, -1, -1]])
+    pool = kvattn.quantize(K[:1], "q8_0")
+    output = kvattn.attention(Q, pool, V[:1], is_causal=True, key_rows=lists, **EXACT)
+    for i, rows in enumerate(lists):
+        k, v = (x[0][:, rows[rows >= 0]] for x in (kvattn.dequantize(pool), V))
+        assert error(output[i], attend(Q[i], k, v, causal=True)[0]) < 1e-10
+    with pytest.raises(ValueError, match="key_rows names token 70 for key 0 of sequence 1"):
+        kvattn.attention(Q, K, V, key_rows=[[0], [70]])
+    with pytest.raises(ValueError, match="key_rows has 1 rows, but there are 2 sequences"):
+        kvattn.attention(Q, K, V, key_rows=[[0, 1]])
+
+
+def test_pytorchs_float8_is_f8_e4m3():
+    k, v = (torch.from_numpy(x).to(torch.float8_e4m3fn) for x in (K, V))
+    assert np.array_equal(kvattn.quantize(K, "f8_e4m3").data, k.view(torch.uint8).numpy())
+    output = kvattn.attention(Q, k, v, **EXACT)
+    assert error(output, attend(Q, k.float().numpy(), v.float().numpy())[0]) < 1e-10
+
+
 def test_a_ragged_call_with_turbo_leaves_other_tokens_alone():
     out, v = np.full_like(Q[:1], 7), kvattn.quantize(V[:1], "turbo4")
     kvattn.attention(Q[:1], K[:1], v, query_starts=[2, 5], out=out)

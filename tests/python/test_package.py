@@ -72,7 +72,14 @@ def test_the_command_runs_llama_cpp_on_the_plugin(run):
     assert {kernel.k_format for kernel in plugin.kernels_in(log)} == {"q8_0"}
 
 
-def test_one_call_switches_it_on_in_llama_cpp_python(run):
+def test_the_command_hands_on_its_processors_and_locale(run):
+    script = 'nproc; echo "[$LC_CTYPE]"'
+    bare = ("env", "-i", "PATH=/usr/bin:/bin", "OMP_PROC_BIND=true")
+    ours = run(*bare, BIN / "kvattn", "run", "--", "sh", "-c", script).stdout
+    assert ours.split() == [str(len(os.sched_getaffinity(0))), "[]"]
+
+
+def test_one_call_switches_it_on_in_an_older_llama_cpp_python(run):
     libraries = conda_forge.install_llama_cpp(conda_forge.BUILDS[-1]).parent / "lib"
     program = f"""import kvattn, llama_cpp
 kvattn.enable_llama_cpp()

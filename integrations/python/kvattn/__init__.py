@@ -4,6 +4,7 @@ Arrays are NumPy's or PyTorch's, shaped (batch, head, token, size), and are neve
 `kvattn.transformers` has the attention and the cache for Hugging Face's models.
 """
 
+from kvattn import _inherited  # noqa: F401  (first: it looks before any native library is loaded)
 from kvattn._attention import attention, merge
 from kvattn._cache import KVCache
 from kvattn._formats import FORMATS, Format, Quantized, dequantize, quantize

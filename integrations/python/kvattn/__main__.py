@@ -1,11 +1,9 @@
 """The `kvattn` command. All but `advise` is the native program's work."""
 
-import os
-import signal
 import sys
 from pathlib import Path
 
-from kvattn import _native
+from kvattn import _inherited, _native
 
 
 def main() -> None:
@@ -14,11 +12,7 @@ def main() -> None:
         from kvattn._advise.command import advise
 
         sys.exit(advise(arguments[1:]))
-    # Python ignores these, and a program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    program = str(Path(_native.__file__).parent / "bin" / "kvattn")
-    os.execv(program, [program, *arguments])
+    _inherited.become(Path(_native.__file__).parent / "bin" / "kvattn", arguments)
 
 
 if __name__ == "__main__":

@@ -31,16 +31,17 @@ class _ArrayOptions(Options, total=False):
     key_lengths: Indices | None
     key_positions: Indices | None
     block_table: Array | Sequence[Sequence[int]] | None
+    key_rows: Array | Sequence[Sequence[int]] | None
     query_starts: Indices | None
     max_queries: int
 
 
-def _check_rows(table: Array, query: Array, starts: Array | None) -> None:
+def _check_rows(name: str, table: Array, query: Array, starts: Array | None) -> None:
     """The library sees only the table's entries, and would share them out evenly."""
     rows = math.prod(table.shape[:-1])
     sequences = math.prod(query.shape[:-3]) if starts is None else math.prod(starts.shape) - 1
     if rows != sequences:
-        raise ValueError(f"block_table has {rows} rows, but there are {sequences} sequences")
+        raise ValueError(f"{name} has {rows} rows, but there are {sequences} sequences")
 
 
 @overload
@@ -87,6 +88,7 @@ def attention(
     query_positions: Any = None,
     key_positions: Any = None,
     block_table: Any = None,
+    key_rows: Any = None,
     query_starts: Any = None,
     max_queries: int = 0,
     precision: Precision = "default",
@@ -111,6 +113,8 @@ def attention(
         query_positions, key_positions: Of each sequence's first query and first key.
         block_table: A row of page numbers for each sequence. K and V are then pools of shape
             (page, head, token, size).
+        key_rows: A list of token numbers for each sequence, which are its keys; a negative one is
+            padding. K and V may then have one batch for all. Only on the CPU.
         query_starts: For a ragged batch in one row of `query`: each sequence's first token, and
             then the end of the last.
         max_queries: Of any one ragged sequence. A tight bound is faster on a GPU.
@@ -136,14 +140,17 @@ def attention(
     logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
     table = indices("block_table", block_table, query)
     starts = indices("query_starts", query_starts, query)
-    if table is not None:
-        _check_rows(table, query, starts)
+    lists = indices("key_rows", key_rows, query)
+    for name, rows in (("block_table", table), ("key_rows", lists)):
+        if rows is not None:
+            _check_rows(name, rows, query, starts)
     layout = (
         indices("key_lengths", key_lengths, query),
         indices("query_positions", query_positions, query),
         indices("key_positions", key_positions, query),
         table,
         starts,
+        lists,
         max_queries,
     )
     _native.attend((query, result, lse, *logits, precision), key, value, layout)

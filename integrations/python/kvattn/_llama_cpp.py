@@ -2,11 +2,12 @@
 
 import ctypes
 import functools
-import os
 from importlib import import_module
 from pathlib import Path
 
 from kvattn import _native
+
+_CPU_DEVICE = 0  # GGML_BACKEND_DEVICE_TYPE_CPU
 
 
 def plugin_path() -> Path:
@@ -16,20 +17,22 @@ def plugin_path() -> Path:
 
 @functools.cache
 def enable_llama_cpp() -> None:
-    """Gives llama-cpp-python's attention on the CPU to kvattn.
+    """Gives llama-cpp-python's attention on the CPU to kvattn, as `kvattn run` would.
 
     Call it before creating a `Llama`, and create that with `flash_attn=True`.
     """
     # Through the handle of the very library that it loaded, which leads to its own ggml.
     host = import_module("llama_cpp.llama_cpp")._lib
     try:
-        load = host["ggml_backend_load"]
+        find_device = host["ggml_backend_dev_by_type"]
     except AttributeError:
-        raise RuntimeError("this llama-cpp-python cannot load backends; upgrade it") from None
-    load.argtypes, load.restype = [ctypes.c_char_p], ctypes.c_void_p
-    # It looks for the host's own backends only while it has none.
-    host["llama_backend_init"]()
-    if not load(os.fsencode(plugin_path())):
-        raise RuntimeError(
-            f"llama-cpp-python did not accept {plugin_path()}; the reason is on standard error"
-        )
+        raise RuntimeError("this llama-cpp-python lists no devices; upgrade it") from None
+    find_device.restype = ctypes.c_void_p
+    host["llama_backend_init"]()  # loads the backends that are not linked in
+    device = find_device(_CPU_DEVICE)
+    if device is None:
+        raise RuntimeError("this llama-cpp-python has no CPU backend")
+    wrap = ctypes.CDLL(str(plugin_path()))["kvattn_wrap_cpu_device"]
+    wrap.argtypes, wrap.restype = [ctypes.c_void_p], ctypes.c_bool
+    if not wrap(device):
+        raise RuntimeError("kvattn declined llama-cpp-python; the reason is on standard error")

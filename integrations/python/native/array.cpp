@@ -130,6 +130,7 @@ kva_tensor Array::floats() const {
   if (dtype_ == scalar(dtype_code::Float, 32)) return rows(KVA_FORMAT_F32, extents_[3]);
   if (dtype_ == scalar(dtype_code::Float, 16)) return rows(KVA_FORMAT_F16, extents_[3]);
   if (dtype_ == scalar(dtype_code::Bfloat, 16)) return rows(KVA_FORMAT_BF16, extents_[3]);
+  if (dtype_ == scalar(dtype_code::Float8_E4M3FN, 8)) return rows(KVA_FORMAT_F8_E4M3, extents_[3]);
   wrong_dtype("float32, float16 or bfloat16");
 }
 

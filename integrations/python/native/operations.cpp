@@ -12,7 +12,8 @@ void read_layout(Call& call, kva_attention& attention, const nb::tuple& layout) 
   attention.key_positions = call.optional_indices("key_positions", layout[2]);
   attention.block_table = call.optional_indices("block_table", layout[3]);
   attention.query_starts = call.optional_indices("query_starts", layout[4]);
-  attention.max_queries = integer("max_queries", layout[5]);
+  attention.key_rows = call.optional_indices("key_rows", layout[5]);
+  attention.max_queries = integer("max_queries", layout[6]);
 }
 
 void attend(const nb::tuple& query, nb::handle key, nb::handle value, const nb::tuple& layout) {
@@ -22,7 +23,7 @@ void attend(const nb::tuple& query, nb::handle key, nb::handle value, const nb::
   attention.v = call.stored("value", value);
   read_layout(call, attention, layout);
   for (kva_tensor* shared : {&attention.k, &attention.v}) {
-    if (shared->batches == 1 && attention.block_table.type == 0)
+    if (shared->batches == 1 && attention.block_table.type == 0 && attention.key_rows.type == 0)
       shared->batches = attention.q.batches;
   }
   call.run([&](const auto& context, auto* launch) { context.attend(attention, launch); });
