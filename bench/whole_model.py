@@ -93,7 +93,7 @@ def main() -> None:
         context = bindings.Context(model, formats, room, flash_attn_type=flash, **sharing)
         return Contestant(context, formats, flash, is_ours)
 
-    # Contexts from before this call keep the host's attention, so all can take turns in one process.
+    # Contexts from before this call keep the host's attention, so one process serves all.
     hosts = {unified: [create(unified, *one) for one in HOST_SETTINGS] for unified in (False, True)}
     kvattn.enable_llama_cpp()
     for is_unified, theirs in hosts.items():

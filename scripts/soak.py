@@ -86,15 +86,10 @@ class Client:
 
 
 def resident_bytes(server: Server) -> int:
-    """Of llama-server, which is the child of `kvattn run`."""
-    for status in Path("/proc").glob("[0-9]*/status"):
-        try:
-            fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
-        except OSError:
-            continue
-        if int(fields["PPid"]) == server.process.pid:
-            return int(fields["VmRSS"].split()[0]) << 10
-    raise ScriptError("the soak failed: llama-server has gone")
+    _require(server.process.poll() is None, "llama-server has gone")
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    fields = dict(line.split(":", 1) for line in status.splitlines())
+    return int(fields["VmRSS"].split()[0]) << 10
 
 
 def soak(build: Path, programs: Path, requests: int) -> tuple[Counter[str], list[int]]:

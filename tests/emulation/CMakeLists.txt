@@ -5,8 +5,8 @@ set_directory_properties(PROPERTIES LABELS emulated)
 # Emulation is slow, so it takes a sample of the conformance cases and leaves out the longest tests.
 # The sets of a family share all but loads and products, so only one of each gets the other suites.
 set(slow_tests *ErrorDoesNotGrow* *ABatchOf65536* *QuietChannels* *Threads.* *ManyCores*)
-set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Numbers.Rounding*/ISA
-    Numbers.ValuesOfAnySize*/ISA)
+set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Minifloats.*/ISA
+    Numbers.Rounding*/ISA Numbers.ValuesOfAnySize*/ISA)
 if(CMAKE_CROSSCOMPILING)
   list(APPEND slow_tests *FourGibibytes*)  # qemu takes real memory for each reserved page
 endif()

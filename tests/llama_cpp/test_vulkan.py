@@ -49,7 +49,8 @@ def test_a_buffer_is_imported_once_and_released_with_the_hosts(
     report, log = compute_in_buffer(spare_bytes=spare_bytes)
     assert_computed(report)
     assert backends_in(log) == ["vulkan"]
-    assert len(log.splitlines()) == 1, log
+    start, _kernel = log.splitlines()
+    assert start.startswith("kvattn: attention runs on vulkan ")
     first, second, freed = report["allocations"]
     assert first == second == freed + imports
 

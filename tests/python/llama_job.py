@@ -35,7 +35,7 @@ def embed(path):
 
 
 def one_sequence(path, formats, output):
-    """Small batches in a large cache, so that a copy of it would fill most of the compute buffer."""
+    """Small batches in a large cache, so that a copy of it would show in the compute buffer."""
     model = Model(path)
     tokens = model.tokenize(texts.licence("GPL-3"))
     context = Context(model, formats, 8192, n_ubatch=16)

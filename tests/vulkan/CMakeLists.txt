@@ -43,7 +43,7 @@ function(add_lavapipe_test name width stride filter)
 endfunction()
 
 add_lavapipe_test(tiled 256 13 */vulkan_tiled)
-add_lavapipe_test(coopmat 256 39 Gpu.*coopmat:Masks.*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*)
+add_lavapipe_test(coopmat 256 39 Gpu.*coopmat:Masks.*coopmat:Minifloats.Nan*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*)
 add_lavapipe_test(coopmat_16x16x16 256 13 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16)
 add_lavapipe_test(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*)
 add_lavapipe_test(subgroup_4 128 43 ${table}_tiled ${few_pairs})

@@ -90,12 +90,10 @@ METAL_FUNC Raw fetch_codes(Format format, const device uchar* row, int unit) {
   return raw;
 }
 
-METAL_FUNC float float_in(Format format, Raw raw, int i) {
-  if (format.encoding == kMinifloat)
-    return from_minifloat(format, as_type<uchar4>(raw.words[i / 4])[i % 4]);
-  if (format.id == kF32) return as_type<float>(raw.words[i]);
+METAL_FUNC float float_in(int format, Raw raw, int i) {
+  if (format == kF32) return as_type<float>(raw.words[i]);
   const uint pair = raw.words[i / 2];
-  if (format.id == kF16) return float(as_type<half2>(pair)[i % 2]);
+  if (format == kF16) return float(as_type<half2>(pair)[i % 2]);
   return as_type<float>(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
 }
 
@@ -126,7 +124,9 @@ METAL_FUNC Floats unpack(Format format, Raw raw, int unit, const threadgroup flo
   KVATTN_UNROLL
   for (int i = 0; i < kUnit; ++i) {
     if (is_float(format)) {
-      result.values[i] = float_in(format, raw, i);
+      result.values[i] = format.encoding == kMinifloat
+                             ? from_minifloat(format, as_type<uchar4>(raw.words[i / 4])[i % 4])
+                             : float_in(format.id, raw, i);
       continue;
     }
     const uint codes = codes_in(format, raw, unit, i / 4);
