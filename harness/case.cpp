@@ -25,11 +25,13 @@ class Source {
 
   float key(const Index& at) {
     if (spec_.data == Data::tiny_queries) return normal() * 1e4F;
+    if (spec_.data == Data::away_from_zero) return away_from_zero();
     return normal() + (is_outlier(at) ? 60.0F : 0.0F);
   }
 
   float value(const Index& at) {
     if (spec_.data == Data::shifted_values) return normal() + 5;
+    if (spec_.data == Data::away_from_zero) return away_from_zero();
     return normal() * (spec_.data == Data::loud_values && at.token % 37 == 20 ? 1000.0F : 1.0F);
   }
 
@@ -47,6 +49,11 @@ class Source {
   }
 
  private:
+  float away_from_zero() {
+    const float value = normal();
+    return value + std::copysign(0x1p-6F, value);
+  }
+
   [[nodiscard]] bool is_outlier(const Index& at) const {
     return spec_.data == Data::outlier_channels && (at.i == 5 || at.i == 46 || at.i == 99);
   }

@@ -7,6 +7,7 @@ namespace kvattn::harness {
 
 enum class Data {
   normal,            // unit normal
+  away_from_zero,    // K and V have no magnitude below 1/64
   shifted_values,    // V has mean 5
   tiny_queries,      // Q about 1e-6 and K about 1e4, with a scale to match
   outlier_channels,  // three channels of K offset by 60, and the same ones of Q times 8

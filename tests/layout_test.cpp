@@ -124,8 +124,11 @@ TEST_P(Layout, NothingIsTouchedBeyondAnOperand) {
   KVATTN_NEEDS_HOST_MEMORY();
   for (const kva_format format : kva::formats()) {
     const int64_t block = kva::describe(format).block_values;
+    // On a GPU, rows start at even addresses.
+    const int64_t uneven =
+        format == KVA_FORMAT_F8_E4M3 && GetParam().backend != KVA_BACKEND_CPU ? 34 : 33;
     for (const int64_t size :
-         block == 1 ? std::vector<int64_t>{33, 48} : std::vector{block, 3 * block}) {
+         block == 1 ? std::vector<int64_t>{uneven, 48} : std::vector{block, 3 * block}) {
       for (const int queries : {1, 3, 19}) {
         if (!takes_next_case()) continue;
         for (const bool at_end : {true, false}) {

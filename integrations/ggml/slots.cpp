@@ -27,9 +27,9 @@ constexpr Decoy kDecoy = make_decoy(std::make_index_sequence<kMaxSlots>{});
 
 // Any further arguments point to zeros, which pass for an empty name, graph or tensor.
 void* call_with(const char* name, Decoy decoy) {
-  void* (*const function)(void*, void*, void*) = HostFunction(name);
-  std::array<void*, 128> zeros{};
-  return function(decoy.data(), zeros.data(), zeros.data());
+  void* (*const function)(Decoy*, std::byte*, std::byte*) = HostFunction(name);
+  alignas(void*) std::array<std::byte, 1024> zeros{};
+  return function(&decoy, zeros.data(), zeros.data());
 }
 
 size_t found(size_t index, const char* name) {

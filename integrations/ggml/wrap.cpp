@@ -130,6 +130,7 @@ bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
 }
 
 Backend* create_wrapped_backend(Device* device, const char* options) {
+  // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): set as this function is installed
   Backend* backend = wrappings().host_create_backend(device, options);
   if (backend != nullptr) wrap_cpu(*Host::get(), device, backend);
   return backend;

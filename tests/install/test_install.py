@@ -102,7 +102,7 @@ def exports(library):
 def test_only_the_api_is_exported(prefix):
     declared = set(re.findall(r"\b(kva_\w+)\(", "\n".join(abi.recorded())))
     assert exports(prefix / "lib" / "libkvattn.so") == declared
-    entry_points = {"ggml_backend_init", "ggml_backend_dev_init"}
+    entry_points = {"ggml_backend_init", "ggml_backend_dev_init", "kvattn_wrap_cpu_device"}
     assert exports(prefix / "lib" / "libggml-kvattn.so") == entry_points
 
 
