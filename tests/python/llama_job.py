@@ -19,7 +19,8 @@ def answer(path):
     types = {"type_k": TYPES["q8_0"], "type_v": TYPES["q4_0"]}
     model = llama_cpp.Llama(str(path), n_ctx=4096, n_threads=2, flash_attn=True, **types)
     text = " ".join(texts.licence("GPL-3").split()[:2000])
-    prompt = f"The secret word is pineapple.\n\n{text}\n\nAs I said at first, the secret word is"
+    fact = "secret word is yellow"
+    prompt = f"The {fact} pineapple.\n\n{text}\n\nAs I said at first, the {fact}"
     reply = model(prompt, max_tokens=4, temperature=0)
     model.close()
     return {"text": reply["choices"][0]["text"], "prompt_tokens": reply["usage"]["prompt_tokens"]}
