@@ -44,6 +44,12 @@ struct Tensor {
   void* data;
 };
 
+// The tensor that owns the bytes of `tensor`, which may be a view.
+template <class MaybeConstTensor>
+MaybeConstTensor* storage_of(MaybeConstTensor* tensor) {
+  return tensor->view_source != nullptr ? tensor->view_source : tensor;
+}
+
 // The parameters of a node from ggml_map_custom1.
 struct CustomOperator {
   using Function = void (*)(Tensor* node, const Tensor* source, int thread, int threads,

@@ -56,10 +56,6 @@ class CastRemover {
            source->strides[0] == sizeof(float) && source->extents == node.extents;
   }
 
-  static Tensor* storage_of(Tensor* tensor) {
-    return tensor->view_source != nullptr ? tensor->view_source : tensor;
-  }
-
   // The cast's place ahead of attention. Nothing if it is in another part of the graph, or if a
   // node between the two writes to its source.
   [[nodiscard]] std::optional<int> find_unspoilt(Graph* graph, const Tensor& cast,

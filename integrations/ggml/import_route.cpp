@@ -67,7 +67,7 @@ ImportRoute::Watched& ImportRoute::watch(Buffer* buffer) {
 }
 
 const ImportRoute::Range& ImportRoute::range_with(const Tensor& tensor) {
-  const Tensor& whole = tensor.view_source != nullptr ? *tensor.view_source : tensor;
+  const Tensor& whole = *storage_of(&tensor);
   auto* start = static_cast<std::byte*>(whole.data);
   const size_t bytes = tensor_bytes_(&whole);
   std::list<Range>& ranges = watch(tensor.buffer).ranges;
