@@ -44,7 +44,7 @@ enum {
   KVA_OUT_OF_MEMORY = 4,
   KVA_CANCELLED = 5, /* outputs may be partly written */
   KVA_INTERNAL_ERROR = 6,
-  KVA_DEVICE_ERROR = 7, /* from a GPU's runtime */
+  KVA_DEVICE_ERROR = 7, /* from a GPU's runtime; after a lost device, create a new context */
   KVA_CACHE_FULL = 8
 };
 
@@ -91,6 +91,14 @@ KVA_API kva_status kva_row_bytes(kva_format format, int64_t values, int64_t* byt
 
 /* ---- Operands ------------------------------------------------------------------------------ */
 
+/* On Vulkan, a buffer needs SHADER_DEVICE_ADDRESS usage, and transfer usage for kva_copy. Shaders
+ * read whole words, so its size must be a multiple of 4; and an f8_e4m3 row of odd size needs the
+ * byte after it to exist, and to be left alone during a call. A buffer is limited by the device's
+ * maxMemoryAllocationSize, not by maxStorageBufferRange.
+ *
+ * On Metal, a buffer may be shared or private. One whose hazards are untracked, as MLX's are, is
+ * refused, and so is an operand that leaves its buffer. A command buffer does not retain buffers,
+ * so keep them and the context until it has completed. */
 typedef int32_t kva_memory;
 enum {
   KVA_MEMORY_HOST = 0,   /* the handle is an address in this process */
@@ -190,7 +198,8 @@ enum {
  * A call that is given a command buffer records into it, outside any render pass. It replaces the
  * bound compute pipeline and descriptor sets, and puts barriers against compute and transfer work
  * on both sides. The recording may be submitted any number of times while the context lives, but
- * only to `queue`: use a context for each queue. */
+ * only to `queue`: use a context for each queue. After submitting it, kva_synchronize waits for it
+ * and reports faults in its data. */
 typedef struct kva_vulkan_device {
   size_t struct_size;
   void (*get_instance_proc_addr)(void); /* vkGetInstanceProcAddr, cast; null: the system's */
@@ -236,7 +245,8 @@ typedef struct kva_context_info {
 
 /* A device, its threads and a workspace. Threads may share a context: calls that use its
  * workspace take turns, and calls that bring their own run at once. On a GPU, calls that use
- * its workspace must also be on one queue, or on queues that the caller has put in order. */
+ * its workspace must also be on one queue, or on queues that the caller has put in order; that
+ * workspace has 16 MiB and never moves. Calls may come from inside an OpenMP parallel region. */
 typedef struct kva_context kva_context;
 
 /* `options` may be null. */
@@ -258,11 +268,13 @@ typedef struct kva_launch {
   void* cancelled_user;
 } kva_launch;
 
-/* CPU calls finish before they return; GPU calls only add to a queue. This waits for the work on
- * `queue`, and reports the first fault that the context's kernels have found in their data since
- * it was last called. A call with such a fault has written nothing. On Vulkan and Metal, `queue`
- * is null here and in kva_copy. It stands for all that has been submitted to the Vulkan queue; wait
- * for Metal command buffers of your own first. */
+/* CPU calls finish before they return. GPU calls only add to a queue, though on kvattn's own Vulkan
+ * queue they wait while 16 submissions are in flight.
+ *
+ * This waits for the work on `queue`, and reports the first fault that the context's kernels have
+ * found in their data since it was last called. A call with such a fault has written nothing. On
+ * Vulkan and Metal, `queue` is null here and in kva_copy. It stands for all that has been submitted
+ * to the Vulkan queue; wait for Metal command buffers of your own first. */
 KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 
 /* ---- Memory and queues, for programs that do not use a GPU's runtime themselves ------------ */
@@ -271,7 +283,8 @@ KVA_API kva_status kva_synchronize(kva_context* context, void* queue);
 KVA_API kva_status kva_allocate(kva_context* context, int64_t bytes, kva_buffer* buffer);
 /* On Vulkan and Metal, gives host memory to the device without a copy. It must stay allocated until
  * the buffer is released. `host` lies at the buffer's offset, which need not be 0, so add to that.
- * KVA_UNSUPPORTED if the device cannot take it. */
+ * On Metal it should lie in one region from mmap or vm_allocate. KVA_UNSUPPORTED if the device
+ * cannot take it. */
 KVA_API kva_status kva_import(kva_context* context, void* host, int64_t bytes, kva_buffer* buffer);
 /* Zeroes `buffer`. */
 KVA_API kva_status kva_release(kva_context* context, kva_buffer* buffer);
@@ -382,7 +395,10 @@ KVA_API kva_status kva_plan_attention(kva_context* context, const kva_attention*
  * this, a GPU call neither allocates nor waits, so it can be captured in a graph. That holds for
  * any number of keys. On Vulkan and Metal, the other extents must stay as they were. So must, on
  * Metal, the mask's format and whether there is a cap or ALiBi; and on Vulkan, whether the rows of
- * K and V start at multiples of 16 bytes, which a null handle counts as doing. */
+ * K and V start at multiples of 16 bytes, which a null handle counts as doing.
+ *
+ * On those two backends, kva_encode, kva_decode, kva_rotate and kva_merge cannot be prepared, and
+ * build a pipeline on first use. Metal builds one for each pair of formats that is converted. */
 KVA_API kva_status kva_prepare_attention(kva_context* context, const kva_attention* attention,
                                          const kva_launch* launch);
 
@@ -431,8 +447,12 @@ KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const
 /* Layers of K and V for some sequences, in a context's memory. Callers pass plain Q, K and V: the
  * cache pads, rotates and encodes them. It grows a page at a time, and never moves what it holds.
  *
- * Calls on one cache take turns, and a refused call changes nothing. On a GPU they may wait for
- * their queue, so they cannot be captured or recorded; keep a cache to one queue. */
+ * Calls on one cache take turns, and one that is refused or runs out of memory changes nothing. On
+ * a GPU they may wait for their queue, so they cannot be captured or recorded; keep a cache to one
+ * queue. A cache takes up to 65,536 heads in a layer, and 2^20 sequences of 2^40 tokens.
+ *
+ * A layer that runs out of pages grows by an eighth. Rotated queries and outputs need scratch in
+ * f32, for at most 256 queries of each sequence (1,024 on a GPU) or for all of a ragged batch. */
 typedef struct kva_cache kva_cache;
 
 /* For K and V in block formats. Neither changes what attention means, only its error. */
@@ -481,7 +501,8 @@ KVA_API void kva_cache_destroy(kva_cache* cache);
 /* Layers are numbered from 0; `number` may be null. A new one is empty, and takes no memory yet. */
 KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer,
                                        int64_t* number);
-/* Allocates now the pages that every sequence needs to reach this length in every layer. */
+/* Allocates now the pages that every sequence needs to reach this length in every layer. It takes
+ * them in pieces of up to 1 GiB, which matters where a driver allows only 4,096 allocations. */
 KVA_API kva_status kva_cache_reserve(kva_cache* cache, int64_t length);
 KVA_API kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info);
 /* Counts the tokens that a ring has dropped, too. */
