@@ -1,6 +1,10 @@
 // Runs the GPU kernels' own source on the CPU, for tests. A thread is a fiber, and the library
 // reaches it through the same Driver as a real runtime.
 //
+// It enforces each device's launch limits, counts the bytes read and the matrix instructions run,
+// and varies the order of fibers to expose a missing barrier. It cannot show speed, a compiler's
+// bug, or a misreading of an instruction that the sources of its lane layouts share.
+//
 // Variables set its Settings for a whole program:
 //   KVATTN_EMULATOR_ORDER=forward|backward|shuffled
 //   KVATTN_EMULATOR_QUEUES=lazy|eager

@@ -3,6 +3,13 @@
 // Products are taken transposed, with K or V on the left. A lane then holds sums of one row only,
 // lane % 16, which is also the row that it holds of the right operand: so weights never leave
 // their registers.
+//
+// Where to look first when tuning on gfx1100. Prefill at head size 256 takes 128 rows by 32 keys,
+// in 16 waves with 64,560 bytes of shared memory. Clang 19 gives it 215 registers, which leave a
+// SIMD room for 7 waves; two groups would need 8, so one runs. Per wave and tile, the main loop has
+// 692 instructions for f16 (32 of them WMMA), 732 for q8_0 and 791 for turbo3, counted with the
+// format fixed and no hidden keys. Each WMMA needs two 16-byte reads of shared memory, and the
+// compiler waits for loads at every barrier, so a load overlaps only one product.
 #pragma once
 
 #include "backends/simt/vocabulary.h"

@@ -1,4 +1,10 @@
-// What the backend needs from Apple's API, so that all the rest can run anywhere.
+// What the backend needs from Apple's API, so that all the rest can run anywhere. Its real
+// implementation, apple.mm, has been compiled by clang 19 against the macOS 14 headers, outside CI,
+// but never linked or run.
+//
+// The library embeds the kernels' source and compiles it on first use, so users need no Xcode.
+// Metal 3.0 is C++14 without lambdas, which is why its decoders are not those of CUDA and HIP. The
+// kernels assume the same layout of a matrix over lanes as MLX and metal-flash-attention do.
 #pragma once
 
 #include <cstddef>

@@ -141,7 +141,8 @@ struct SharedLayout {
   }
 };
 
-// A row's place in the staging area. A copy may start two bytes before the row.
+// A row's place in the staging area. A copy may start two bytes before the row. They lie in the
+// same 4-byte word as its first bytes, so reading them cannot fault.
 constexpr int staged_row_bytes(int row_bytes) {
   return static_cast<int>(round_up(row_bytes + 2, 16));
 }

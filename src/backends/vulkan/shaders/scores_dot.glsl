@@ -8,7 +8,7 @@ int dot_bytes(uint a, uint b, spirv_literal int packed_format);
 shared uvec2 key_levels[kKeys * kPaddedUnits];  // signed bytes
 shared vec2 key_headers[kKeys * kSlices];
 
-// A slice of Q is step * (256 * high + low).
+// A slice of Q is step * (256 * high + low). One byte would miss the bound with outlier channels.
 struct Query {
   uint high[8], low[8];
   float step, sum;
