@@ -2,8 +2,8 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # Apart from the library, so that tests can link it with an emulator.
-add_library(kvattn_commands OBJECT bench.cpp check.cpp info.cpp main.cpp progress_line.cpp run.cpp
-                                   system_${KVATTN_SYSTEM}.cpp)
+add_library(kvattn_commands OBJECT bench.cpp case_order.cpp check.cpp info.cpp main.cpp
+                                   progress_line.cpp run.cpp system_${KVATTN_SYSTEM}.cpp)
 target_link_libraries(kvattn_commands PUBLIC kvattn_harness PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 target_compile_definitions(kvattn_commands PRIVATE KVATTN_BIN_TO_LIB="${bin_to_lib}")

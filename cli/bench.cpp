@@ -140,7 +140,9 @@ class Bench {
                 {"head_size", shape.key_size},
                 {"value_size", shape.value_size},
                 {"queries", shape.queries},
-                {"keys", shape.keys}};
+                {"keys", shape.keys},
+                {"causal", shape.mask == harness::Mask::causal || shape.window != KVA_WINDOW_ALL},
+                {"v_inside_k", shape.v_inside_k}};
     if (ceiling > 0)
       report[streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops"] = ceiling / 1e9;
     for (Contestant& contestant : contestants)
@@ -205,8 +207,10 @@ class Bench {
             {"share_of_ceiling",
              ceiling > 0 ? Json((workload.is_streaming() ? bytes : operations) / ceiling) : Json()},
             {"cache_bytes", workload.cache_bytes()},
+            {"caches", workload.calls().size()},
             {"workspace_bytes", plan.workspace_bytes},
-            {"error", workload.sampled_error(workload.calls().front().output)}};
+            {"error", workload.sampled_error(workload.calls().front().output)},
+            {"error_bound", harness::error_bound(contestant.calls.front(), contestant.spec.data)}};
   }
 
   const BenchOptions& options_;

@@ -14,20 +14,32 @@ int info(bool json);
 
 inline Choices row_orders() { return {"dense", "consecutive", "scattered"}; }  // as harness::Rows
 
-struct BenchOptions {
+// What `bench` and `check` both take.
+struct TargetOptions {
+  std::optional<std::string> backend, variant;
+  std::optional<int> device;
+  int threads = 0;
+  bool json = false;
+};
+
+struct BenchOptions : TargetOptions {
   std::vector<std::string> presets, formats, rows{"dense"};
   // These replace a preset's own.
   std::vector<int64_t> queries, keys;
   std::optional<int64_t> batches, heads, kv_heads, head_size, value_size, window;
-  std::optional<std::string> mask, backend, variant;
-  std::optional<int> device;
-  bool exact = false, json = false;
-  int threads = 0, repeats = 5;
+  std::optional<std::string> mask;
+  bool exact = false;
+  int repeats = 5;
 };
 int bench(const BenchOptions& options);
 
-int check(const std::optional<std::string>& backend, std::optional<int> device, int threads,
-          bool json);
+struct CheckOptions : TargetOptions {
+  std::vector<std::string> families;  // all, if empty
+  std::optional<double> seconds;      // no case starts later than this, except the first
+  size_t skip = 0;
+  bool list = false, events = false;
+};
+int check(const CheckOptions& options);
 
 int run(const std::vector<std::string>& command, bool gpu);
 

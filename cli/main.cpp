@@ -25,6 +25,16 @@ CLI::Validator positive_count() {
   return (CLI::AsNumberWithUnit(units) & CLI::Range(int64_t{1}, int64_t{1} << 31)).description("");
 }
 
+void add_target_options(CLI::App& command, TargetOptions& options, const char* backend_help) {
+  command.add_option("-t,--threads", options.threads, "Threads (default: all)")
+      ->check(CLI::Range(1, 1024));
+  CLI::Option* backend = command.add_option("-b,--backend", options.backend, backend_help);
+  command.add_option("--device", options.device, "One of the backend's, as `info` lists them")
+      ->needs(backend);
+  command.add_option("--variant", options.variant, "One of the backend's, as `info` lists them");
+  command.add_flag("--json", options.json, "Print JSON");
+}
+
 void add_bench_options(CLI::App& command, BenchOptions& options) {
   Choices presets;
   for (const auto& [name, shape] : harness::presets()) presets.emplace_back(name);
@@ -61,11 +71,27 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
       ->transform(one_of("--rows", row_orders()));
   command.add_option("--window", options.window, "The most keys that a query sees")
       ->transform(extent);
-  command.add_option("--variant", options.variant, "One of the backend's, as `info` lists them");
   command.add_flag("--exact", options.exact, "Use f32 arithmetic throughout");
   command.add_option("-r,--repeats", options.repeats, "Timed rounds, of which the best counts")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
+  add_target_options(command, options, "cpu (the default), cuda, hip, vulkan or metal");
+}
+
+void add_check_options(CLI::App& command, CheckOptions& options) {
+  add_target_options(command, options, "Only cpu, cuda, hip, vulkan or metal");
+  command.get_option("--variant")->needs("--backend");
+  command.add_option("--family", options.families, "Only these families of cases; see --list")
+      ->delimiter(',');
+  command
+      .add_option("--seconds", options.seconds,
+                  "Start no case after this long; those that ran are a sample of all")
+      ->check(CLI::Range(0.0, 1e9).description(""));
+  command.add_option("--skip", options.skip, "Leave out this many cases, to resume an earlier run")
+      ->check(CLI::Range(0, 1 << 30).description(""));
+  command.add_flag("--list", options.list, "Show the variants and families, and check nothing");
+  command.add_flag("--events", options.events, "Print a line of JSON before and after each case")
+      ->excludes("--json", "--list");
 }
 
 int parse_and_run(int argc, char** argv) {
@@ -86,21 +112,12 @@ int parse_and_run(int argc, char** argv) {
       app.add_subcommand("advise", "Measure which cache formats a Hugging Face model can take");
   advise_command->prefix_command()->set_help_flag();
 
-  BenchOptions options;
-  add_bench_options(*bench_command, options);
-  for (CLI::App* command : {bench_command, check_command}) {
-    command->add_option("-t,--threads", options.threads, "Threads (default: all)")
-        ->check(CLI::Range(1, 1024));
-    CLI::Option* backend = command->add_option("-b,--backend", options.backend,
-                                               command == bench_command
-                                                   ? "cpu (the default), cuda, hip, vulkan or metal"
-                                                   : "Only cpu, cuda, hip, vulkan or metal");
-    command->add_option("--device", options.device, "One of the backend's, as `info` lists them")
-        ->needs(backend);
-  }
-  for (CLI::App* command : {info_command, bench_command, check_command}) {
-    command->add_flag("--json", options.json, "Print JSON");
-  }
+  bool info_json = false;
+  info_command->add_flag("--json", info_json, "Print JSON");
+  BenchOptions bench_options;
+  add_bench_options(*bench_command, bench_options);
+  CheckOptions check_options;
+  add_check_options(*check_command, check_options);
 
   if (argc > 1 && argv[1][0] != '-') {
     Choices names;
@@ -116,10 +133,9 @@ int parse_and_run(int argc, char** argv) {
       return run({first + (has_separator ? 1 : 0), argv + argc}, gpu);
   }
   CLI11_PARSE(app, argc, argv);
-  if (info_command->parsed()) return info(options.json);
-  if (bench_command->parsed()) return bench(options);
-  if (check_command->parsed())
-    return check(options.backend, options.device, options.threads, options.json);
+  if (info_command->parsed()) return info(info_json);
+  if (bench_command->parsed()) return bench(bench_options);
+  if (check_command->parsed()) return check(check_options);
   if (run_command->parsed()) return run({}, false);
   if (advise_command->parsed()) {
     throw std::runtime_error(
