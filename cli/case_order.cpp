@@ -24,7 +24,9 @@ std::vector<CaseIndex> case_order(std::span<const harness::Family> families, boo
     const size_t stride = stride_for(count);
     for (size_t step = 0; step < count; ++step) {
       const double progress = static_cast<double>(step) / static_cast<double>(count);
-      by_progress.emplace(interleaved ? progress : 0, CaseIndex{family, step * stride % count});
+      // The first in a list tends to be the most trivial, so it comes last.
+      const CaseIndex index{family, (step + 1) * stride % count};
+      by_progress.emplace(interleaved ? progress : 0, index);
     }
   }
   std::vector<CaseIndex> order;

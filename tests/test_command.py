@@ -58,7 +58,9 @@ def test_bench_reports_each_shape_in_each_format():
         sizes = [row["cache_bytes"] // (1024 * 8) for row in shape["results"]]
         assert sizes == [256 + 256, 136 + 72]
         for row in shape["results"]:
-            assert 0 < row["error"] < (1e-5 if row["format"] == "f16" else 2e-4)
+            assert row["error_bound"] == (1e-5 if row["format"] == "f16" else 2e-4)
+            assert 0 < row["error"] < row["error_bound"]
+            assert (row["caches"] > 1) == (shape is decode)
             assert row["workspace_bytes"] > 0
             assert row["share_of_ceiling"] == pytest.approx(row[rate] / shape[ceiling])
 
@@ -102,6 +104,55 @@ def test_check_passes_on_every_available_backend():
     assert {row["variant"] for row in checked["results"]} == available - {"float64"}
 
 
+PORTABLE = ("check", "--backend", "cpu", "--variant", "portable")
+
+
+def started_cases(*flags):
+    result = kvattn(*PORTABLE, "--events", *flags)
+    assert result.returncode == 0, result.stderr
+    events = [json.loads(line) for line in result.stdout.splitlines()]
+    assert all(event["cases"] == 1 and event["kernels"] for event in events[1::2])
+    return [(event["starting"], event["family"], event["case"]) for event in events[::2]]
+
+
+def test_check_takes_a_variant_and_families():
+    flags = ("--family", "Masks,lengths")
+    listed = report(*PORTABLE, *flags, "--list")
+    assert listed["variants"] == [{"backend": "cpu", "variant": "portable"}]
+    assert [entry["family"] for entry in listed["families"]] == ["lengths", "masks"]
+    checked = report(*PORTABLE, *flags)
+    assert (checked["passed"], checked["complete"]) == (True, True)
+    rows = [{"family": row["family"], "cases": row["cases"]} for row in checked["results"]]
+    assert rows == listed["families"]
+
+
+def test_check_under_a_time_limit_visits_each_case_once_and_any_prefix_is_a_sample():
+    flags = ("--family", "lengths,logit_options", "--seconds", "1000")
+    cases = started_cases(*flags)
+    sizes = [entry["cases"] for entry in report(*PORTABLE, *flags, "--list")["families"]]
+    assert len({case[1:] for case in cases}) == len(cases) == sum(sizes)
+    assert {family for _, family, _ in cases[:2]} == {"lengths", "logit_options"}
+    formats = {case.split(",")[0] for _, family, case in cases[:10] if family == "lengths"}
+    assert formats == {"f16", "q8_0", "turbo3"}  # the list has a third of its length in each
+    assert started_cases(*flags, "--skip", str(len(cases) - 3)) == cases[-3:]
+
+
+def test_check_says_what_did_not_fit_in_the_time():
+    flags = (*PORTABLE, "--family", "lengths", "--seconds", "0")
+    checked = report(*flags)
+    (row,) = checked["results"]
+    assert (checked["passed"], checked["complete"], row["cases"]) == (True, False, 1)
+    table = kvattn(*flags).stdout
+    assert f"1 of {row['cases_left'] + 1}" in table
+    assert f"{row['cases_left']} cases were not run" in table
+
+
+def test_a_check_of_no_case_fails():
+    result = kvattn(*PORTABLE, "--skip", "1000000", "--json")
+    assert (result.returncode, json.loads(result.stdout)["passed"]) == (1, False)
+    assert "no case was checked" in result.stderr
+
+
 def test_check_reports_a_misspelt_instruction_set():
     result = kvattn("check", KVATTN_ISA="portible")
     assert result.returncode != 0
@@ -116,6 +167,12 @@ def test_check_reports_a_misspelt_instruction_set():
         ("bench --mask casual", "did you mean causal?"),
         ("bench lama-decode", "did you mean llama-decode?"),
         ("check --backend vulcan", "did you mean vulkan?"),
+        ("check --family mask", "did you mean masks?"),
+        ("check --backend cpu --variant portible", "did you mean portable?"),
+        ("check --variant portable", "--backend"),
+        ("check --seconds -1", "--seconds"),
+        ("check --skip -1", "--skip"),
+        ("check --events --json", "excludes"),
         ("bnech", "did you mean bench?"),
         ("bench --head-size 80 --formats q4_0", "pad it to 96"),
         ("bench --heads 7", "must divide"),
