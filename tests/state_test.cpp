@@ -77,6 +77,34 @@ TEST_P(State, ACallersWorkspaceMayHoldAnythingAndLieAnywhere) {
   }
 }
 
+// Rows and keys are both taken some at a time, and what is left over must not read stale scratch.
+TEST_P(CpuState, NoCountOfRowsOrKeysLetsTheWorkspaceShow) {
+  const kva::Context one(options(1));
+  for (const kva_format format : kva::formats()) {
+    for (const int64_t keys : {3, 11, 19, 27}) {
+      const Operands operands(
+          {.heads = 1, .queries = 35, .keys = keys, .k_format = format, .v_format = format});
+      for (int64_t rows = 1; rows <= 35; ++rows) {
+        kva_attention attention = operands.attention;
+        attention.q = token_range(attention.q, 0, rows);
+        attention.output = token_range(attention.output, 0, rows);
+        const auto answer_over = [&](uint8_t contents) {
+          std::vector<uint8_t> memory(one.plan(attention).workspace_bytes, contents);
+          const kva_launch launch{.struct_size = sizeof launch,
+                                  .workspace = {.handle = memory.data()},
+                                  .workspace_bytes = std::ssize(memory)};
+          return solve(one, attention, &launch);
+        };
+        // 0x7B repeated is a huge number in f16 and f32, and 0xFF is NaN.
+        for (const uint8_t contents : {0x7B, 0xFF}) {
+          EXPECT_TRUE(same_bits(answer_over(contents), answer_over(0)))
+              << kva::describe(format).name << ", " << rows << " rows, " << keys << " keys";
+        }
+      }
+    }
+  }
+}
+
 TEST_P(CpuState, TheCallersRoundingModeIsNeitherUsedNorChanged) {
   for (const Case& spec : on_every_path(kCase)) {
     const Operands operands(spec);

@@ -173,8 +173,12 @@ float score_block_rows(const StreamScores& job, int first_row) {
 template <const Format& F>
 float score_blocks(const StreamScores& job) {
   float length = 0;
-  for_row_chunks(job.rows,
-                 [&](auto rows, int first) { length = score_block_rows<F, rows>(job, first); });
+  for_row_chunks(job.rows, [&](auto rows, int first) {
+    // A later chunk may take keys in wider steps, and so go past those that the first transposed.
+    // The softmax hides those scores, but nothing would hide their lengths.
+    const float own = score_block_rows<F, rows>(job, first);
+    if (first == 0) length = own;
+  });
   return length;
 }
 
