@@ -11,11 +11,23 @@
 namespace kvattn::harness {
 namespace {
 
+constexpr size_t kPoolValues = 1 << 16;
+
 class Source {
  public:
   explicit Source(const Case& spec) : spec_(spec), engine_(spec.seed) {}
 
-  float normal() { return normal_(engine_); }
+  // Picked from a pool, since computing each one would take longer than attending to it.
+  float normal() {
+    static const std::vector<float> pool = [] {
+      std::mt19937 engine;
+      std::normal_distribution<float> distribution;
+      std::vector<float> values(kPoolValues);
+      for (float& value : values) value = distribution(engine);
+      return values;
+    }();
+    return pool[engine_() % kPoolValues];
+  }
   int64_t up_to(int64_t most) { return std::uniform_int_distribution<int64_t>(0, most)(engine_); }
 
   float query(const Index& at) {
@@ -60,7 +72,6 @@ class Source {
 
   const Case& spec_;
   std::mt19937 engine_;
-  std::normal_distribution<float> normal_;
 };
 
 }  // namespace

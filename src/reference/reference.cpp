@@ -1,7 +1,9 @@
 #include "reference/reference.h"
 
 #include <limits>
+#include <numeric>
 #include <optional>
+#include <utility>
 
 #include "common/choice.h"
 #include "core/float_mode.h"
@@ -12,85 +14,149 @@ namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
-using Values = std::array<float, kMaxHeadSize>;
+// A block's queries and sums are on the stack, and these bound them.
+constexpr int64_t kBlockValues = 4 * kMaxHeadSize;
+constexpr int64_t kMostBlockRows = 32;
 
-class Row {
+void widen(const View& view, const RowIndex& at, double* wide) {
+  std::array<float, kMaxHeadSize> values;
+  decode_row(*view.format, view.row(at), view.size, values.data());
+  std::copy_n(values.begin(), view.size, wide);
+}
+
+// In several sums, so that no addition waits for the one before it.
+double dot(const double* a, const double* b, int64_t size) {
+  constexpr int64_t kSums = 8;
+  std::array<double, kSums> sums{};
+  int64_t i = 0;
+  for (; i + kSums <= size; i += kSums) {
+    for (int64_t j = 0; j < kSums; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  for (; i < size; ++i) sums[0] += a[i] * b[i];
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+// The K or V of one head of one sequence. It keeps the last row that it decoded.
+class CachedHead {
  public:
-  Row(const Problem& problem, const RowIndex& at)
-      : p_(problem),
-        at_(at),
-        sequence_(problem.sequence(at.batch)),
-        slope_(problem.slope(at.head)) {
-    decode_row(*p_.q.format, p_.q.row(at), p_.q.size, query_.data());
+  CachedHead(const Problem& problem, const View& cache, int64_t batch, int64_t query_head)
+      : p_(problem), cache_(cache), batch_(batch), head_(query_head / (p_.q.heads / cache.heads)) {}
+
+  // Negative for the padding in a row list.
+  [[nodiscard]] int64_t token_of(int64_t key) const {
+    return p_.key_rows ? p_.key_rows[p_.list_start(batch_) + key] : key;
   }
 
-  void attend() {
-    const double sink = p_.sinks ? p_.sinks.scalar({0, at_.head, 0}) : kMinusInfinity;
-    double peak = sink;
-    for (int64_t key = 0; key < sequence_.keys; ++key) {
-      peak = std::max(peak, logit(key).value_or(kMinusInfinity));
+  const double* row(int64_t key) {
+    if (std::exchange(key_, key) != key) {
+      RowIndex cell = p_.block_table ? p_.page_of(batch_, key) : RowIndex{batch_, 0, token_of(key)};
+      cell.head = head_;
+      widen(cache_, cell, values_.data());
     }
-
-    double total = sink == kMinusInfinity ? 0 : std::exp(sink - peak);
-    std::array<double, kMaxHeadSize> sums{};
-    for (int64_t key = 0; key < sequence_.keys; ++key) {
-      const std::optional<double> visible = logit(key);
-      if (!visible) continue;
-      const double weight = std::exp(*visible - peak);
-      const Values& value = cached(p_.v, key);
-      for (int64_t i = 0; i < p_.v.size; ++i) sums[i] += weight * value[i];
-      total += weight;
-    }
-
-    Values output{};
-    for (int64_t i = 0; i < p_.v.size; ++i) {
-      output[i] = total == 0 ? 0 : static_cast<float>(sums[i] / total);
-    }
-    encode_row(*p_.output.format, output.data(), p_.v.size, p_.output.row(at_));
-    if (p_.log_sum_exp) write(p_.log_sum_exp.row(at_), static_cast<float>(peak + std::log(total)));
+    return values_.data();
   }
 
  private:
+  const Problem& p_;
+  const View& cache_;
+  int64_t batch_, head_, key_ = -1;
+  std::array<double, kMaxHeadSize> values_{};
+};
+
+// Rows of one group of heads. They go through the keys together, so as to share the decoding.
+class Block {
+ public:
+  static int64_t most_rows(const Problem& problem) {
+    return std::min(kMostBlockRows, kBlockValues / (problem.k.size + problem.v.size));
+  }
+
+  // `rows` are numbered as in Problem::rows.
+  Block(const Problem& problem, int64_t batch, int64_t group, Range rows)
+      : p_(problem),
+        sequence_(p_.sequence(batch)),
+        k_(p_, p_.k, batch, group * p_.group_size),
+        v_(p_, p_.v, batch, group * p_.group_size),
+        count_(rows.size()) {
+    for (int64_t i = 0; i < count_; ++i) {
+      const int64_t number = rows.begin + i;
+      Row& row = rows_[i];
+      row.at = {batch, group * p_.group_size + number % p_.group_size, number / p_.group_size};
+      row.slope = p_.slope(row.at.head);
+      row.offset = p_.logit_offsets ? p_.logit_offsets.scalar(row.at) : 0;
+      row.sink = row.max = p_.sinks ? p_.sinks.scalar({0, row.at.head, 0}) : kMinusInfinity;
+      row.query = &values_[i * (p_.k.size + p_.v.size)];
+      row.sums = row.query + p_.k.size;
+      widen(p_.q, row.at, row.query);
+    }
+  }
+
+  void attend() {
+    for_each_logit(
+        [](Row& row, int64_t /*key*/, double logit) { row.max = std::max(row.max, logit); });
+    for_each_logit([&](Row& row, int64_t key, double logit) {
+      const double weight = std::exp(logit - row.max);
+      const double* value = v_.row(key);
+      for (int64_t i = 0; i < p_.v.size; ++i) row.sums[i] += weight * value[i];
+      row.total += weight;
+    });
+    for (const Row& row : rows()) finish(row);
+  }
+
+ private:
+  struct Row {
+    RowIndex at;
+    double slope, offset, sink, max, total;
+    double* query;
+    double* sums;
+  };
+
+  std::span<Row> rows() { return std::span(rows_).first(count_); }
+
+  void for_each_logit(const auto& visit) {
+    for (int64_t key = 0; key < sequence_.keys; ++key) {
+      for (Row& row : rows()) {
+        if (const std::optional<double> visible = logit(row, key)) visit(row, key, *visible);
+      }
+    }
+  }
+
   // Nothing if the query does not see the key.
-  std::optional<double> logit(int64_t key) {
-    const int64_t ahead = key - (sequence_.first_query + at_.token);
-    if (ahead < -p_.window_left || ahead > p_.window_right || token_of(key) < 0)
+  std::optional<double> logit(const Row& row, int64_t key) {
+    const int64_t ahead = key - (sequence_.first_query + row.at.token);
+    if (ahead < -p_.window_left || ahead > p_.window_right || k_.token_of(key) < 0)
       return std::nullopt;
 
     double bias = p_.biased_by_distance() ? -std::abs(static_cast<double>(ahead)) : 0;
     if (p_.mask) {
       float entry = 0;
-      decode_row(*p_.mask.format, p_.mask_row(at_) + p_.mask.format->row_bytes(key), 1, &entry);
+      decode_row(*p_.mask.format, p_.mask_row(row.at) + p_.mask.format->row_bytes(key), 1, &entry);
       if (entry == kMinusInfinity) return std::nullopt;
       bias = entry;
     }
 
-    const Values& values = cached(p_.k, key);
-    double dot = 0;
-    for (int64_t i = 0; i < p_.k.size; ++i) dot += double{query_[i]} * values[i];
-    double raw = p_.scale * dot + (p_.logit_offsets ? p_.logit_offsets.scalar(at_) : 0);
+    double raw = p_.scale * dot(row.query, k_.row(key), p_.k.size) + row.offset;
     if (p_.softcap != 0) raw = p_.softcap * std::tanh(raw / p_.softcap);
-    return raw + slope_ * bias;
+    return raw + row.slope * bias;
   }
 
-  [[nodiscard]] int64_t token_of(int64_t key) const {
-    return p_.key_rows ? p_.key_rows[p_.list_start(at_.batch) + key] : key;
-  }
-
-  const Values& cached(const View& cache, int64_t key) {
-    RowIndex cell =
-        p_.block_table ? p_.page_of(at_.batch, key) : RowIndex{at_.batch, 0, token_of(key)};
-    cell.head = at_.head / (p_.q.heads / cache.heads);
-    decode_row(*cache.format, cache.row(cell), cache.size, decoded_.data());
-    return decoded_;
+  void finish(const Row& row) const {
+    const double total =
+        row.total + (row.sink == kMinusInfinity ? 0 : std::exp(row.sink - row.max));
+    std::array<float, kMaxHeadSize> output{};
+    for (int64_t i = 0; i < p_.v.size; ++i) {
+      output[i] = total == 0 ? 0 : static_cast<float>(row.sums[i] / total);
+    }
+    encode_row(*p_.output.format, output.data(), p_.v.size, p_.output.row(row.at));
+    if (p_.log_sum_exp)
+      write(p_.log_sum_exp.row(row.at), static_cast<float>(row.max + std::log(total)));
   }
 
   const Problem& p_;
-  RowIndex at_;
   Sequence sequence_;
-  double slope_;
-  Values query_{};
-  Values decoded_{};
+  CachedHead k_, v_;
+  int64_t count_;
+  std::array<Row, kMostBlockRows> rows_{};
+  std::array<double, kBlockValues> values_{};
 };
 
 class Reference final : public Backend {
@@ -107,15 +173,18 @@ class Reference final : public Backend {
 
   Outcome run(const Problem& problem, const Plan& /*plan*/, const Execution& how) const override {
     const FloatMode mode(Subnormals::keep);
-    bool cancelled = false;
+    const int64_t step = Block::most_rows(problem);
     for (int64_t batch = 0; problem.queries > 0 && batch < problem.batches; ++batch) {
       const Range tokens = problem.tokens(batch);
-      for_each_row({1, problem.q.heads, tokens.size()}, [&](const RowIndex& at) {
-        cancelled = cancelled || how.cancellation.requested();
-        if (!cancelled) Row(problem, {batch, at.head, tokens.begin + at.token}).attend();
-      });
+      const int64_t end = tokens.end * problem.group_size;
+      for (int64_t group = 0; group < problem.groups(); ++group) {
+        for (int64_t first = tokens.begin * problem.group_size; first < end; first += step) {
+          if (how.cancellation.requested()) return Outcome::cancelled;
+          Block(problem, batch, group, {first, std::min(first + step, end)}).attend();
+        }
+      }
     }
-    return cancelled ? Outcome::cancelled : Outcome::finished;
+    return Outcome::finished;
   }
 };
 
