@@ -109,7 +109,11 @@ void* GgmlGraphs::graph_of(const kva_attention& attention, void* mask) const {
   void* node =
       call("ggml_flash_attn_ext", arena_, token_major(attention.q), token_major(attention.k),
            token_major(attention.v), mask, attention.scale, 0.0F, 0.0F);
-  call<void>("ggml_flash_attn_ext_set_prec", node, setup_.precision);
+  if (const char* since_1_0 = "ggml_prec_set_acc"; dlsym(library_, since_1_0) != nullptr) {
+    call<bool>(since_1_0, node, setup_.precision);
+  } else {
+    call<void>("ggml_flash_attn_ext_set_prec", node, setup_.precision);
+  }
   place(node, attention.output.data.handle);
   if (!setup_.gpu.empty() && !call<bool>("ggml_backend_supports_op", backend_, node))
     throw std::runtime_error("ggml does not support this on " + setup_.gpu);
@@ -126,6 +130,7 @@ void GgmlGraphs::fetch(const kva_tensor& output) const {
 }
 
 std::string GgmlGraphs::device_name() const {
+  if (setup_.gpu.empty()) return "CPU";  // ik_llama.cpp has no devices to ask
   return call<const char*>("ggml_backend_dev_description",
                            call("ggml_backend_get_device", backend_));
 }
