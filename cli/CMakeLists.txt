@@ -7,7 +7,7 @@ add_library(kvattn_commands OBJECT bench.cpp case_order.cpp check.cpp info.cpp m
 target_link_libraries(kvattn_commands PUBLIC kvattn_harness PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 target_compile_definitions(kvattn_commands PRIVATE KVATTN_BIN_TO_LIB="${bin_to_lib}")
-target_compile_options(kvattn_commands PRIVATE -O1)  # nothing here is hot, and the parsers build slowly
+target_compile_options(kvattn_commands PRIVATE -Og)  # nothing here is hot, and the parsers build slowly
 kvattn_join_sources(kvattn_commands)
 
 add_executable(kvattn_cli)

@@ -1,15 +1,9 @@
 # What differs in a build under AddressSanitizer and UndefinedBehaviorSanitizer. Included only there.
 
 # One set for each width of vector that this processor runs. Each takes minutes to build.
-if(NOT KVATTN_INSTRUCTION_SETS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(KVATTN_INSTRUCTION_SETS avx2)
-  if(EXISTS /proc/cpuinfo)
-    file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512_vnni)
-  endif()
-  if(has_avx512)
-    list(APPEND KVATTN_INSTRUCTION_SETS avx512)
-  endif()
-elseif(NOT KVATTN_INSTRUCTION_SETS)
+if(KVATTN_INSTRUCTION_SETS STREQUAL all AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(KVATTN_INSTRUCTION_SETS avx2 native)
+elseif(KVATTN_INSTRUCTION_SETS STREQUAL all)
   set(KVATTN_INSTRUCTION_SETS neon)
 endif()
 

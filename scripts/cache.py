@@ -1,6 +1,8 @@
 """The directory that keeps llama.cpp builds and converted models between runs."""
 
 import os
+import platform
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +16,13 @@ def cache_root() -> Path:
     if override := os.environ.get("KVATTN_CACHE"):
         return Path(override).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "kvattn"
+
+
+def processor_identity() -> tuple[str, ...]:
+    """The architecture and its features, for entries that hold only on such a processor."""
+    description = Path("/proc/cpuinfo")
+    text = description.read_text() if description.exists() else ""
+    return platform.machine(), *re.findall(r"^(?:flags|Features)\s*:.*", text, re.MULTILINE)[:1]
 
 
 def cached_directory(name: str, fill: Callable[[Path], None]) -> Path:

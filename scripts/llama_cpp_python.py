@@ -4,14 +4,12 @@ It goes into the cache and not into the environment, since building it takes min
 """
 
 import hashlib
-import platform
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from scripts.cache import cached_directory
+from scripts.cache import cached_directory, processor_identity
 from scripts.errors import DownloadError
 
 VERSION = "0.3.38"
@@ -19,10 +17,7 @@ VERSION = "0.3.38"
 
 def _built_for() -> str:
     """A build may use every feature of the processor, so another kind needs its own."""
-    description = Path("/proc/cpuinfo")
-    text = description.read_text() if description.exists() else ""
-    features = re.findall(r"^(?:flags|Features)\s*:.*", text, re.MULTILINE)[:1]
-    facts = (platform.machine(), sys.implementation.cache_tag, features)
+    facts = (*processor_identity(), sys.implementation.cache_tag)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 

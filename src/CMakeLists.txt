@@ -24,6 +24,9 @@ target_compile_options(kvattn_internal INTERFACE -ffp-contract=off -fno-math-err
 target_compile_definitions(kvattn_internal INTERFACE KVATTN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvattn_internal INTERFACE kvattn_headers kvattn_threading)
 
+include(backends/cpu/instruction_sets.cmake)
+set(KVATTN_BUILT_SETS ${KVATTN_BUILT_SETS} PARENT_SCOPE)
+
 add_library(kvattn_common OBJECT
   api/cache.cpp
   api/context.cpp
@@ -93,43 +96,8 @@ target_link_libraries(kvattn_modules PRIVATE kvattn_internal)
 set(objects $<TARGET_OBJECTS:kvattn_common> $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_processor>
             $<TARGET_OBJECTS:kvattn_threads_${threads}>)
 
-# Least demanding first: of an inline function that several objects hold, the linker keeps the
-# first copy.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(instruction_sets avx2 avxvnni avx512bw avx512)
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avxvnni_flags ${avx2_flags} -mavxvnni)
-  set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  set(avx512_flags ${avx512bw_flags} -mavx512vnni)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  set(instruction_sets neon dotprod i8mm)
-  if(APPLE)
-    # The baseline is the M1, which has dotprod. zig does not understand -march.
-    set(i8mm_flags "SHELL:-Xclang -target-feature -Xclang +i8mm")
-  else()
-    set(dotprod_flags -march=armv8.2-a+dotprod)
-    set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
-  endif()
-endif()
-set(omitted)
-if(KVATTN_INSTRUCTION_SETS)
-  foreach(isa ${KVATTN_INSTRUCTION_SETS})
-    if(NOT isa IN_LIST instruction_sets AND NOT isa STREQUAL portable)
-      message(FATAL_ERROR "KVATTN_INSTRUCTION_SETS has ${isa}; choose from ${instruction_sets};portable")
-    endif()
-  endforeach()
-  set(omitted ${instruction_sets})
-  list(REMOVE_ITEM omitted ${KVATTN_INSTRUCTION_SETS})
-  list(REMOVE_ITEM instruction_sets "" ${omitted})
-endif()
-list(TRANSFORM omitted REPLACE .+ "\"\\0\"")
-list(JOIN omitted , omitted)
-target_compile_definitions(kvattn_common PRIVATE KVATTN_OMITTED_SETS=${omitted})
-
-foreach(isa portable ${instruction_sets})
-  add_library(kvattn_${isa} OBJECT backends/cpu/isa/${isa}.cpp)
-  target_compile_options(kvattn_${isa} PRIVATE ${${isa}_flags} ${KVATTN_KERNEL_OPTIONS})
-  target_link_libraries(kvattn_${isa} PRIVATE kvattn_internal)
+list(APPEND objects $<TARGET_OBJECTS:kvattn_sets>)
+foreach(isa ${KVATTN_BUILT_SETS})
   list(APPEND objects $<TARGET_OBJECTS:kvattn_${isa}>)
 endforeach()
 

@@ -1,17 +1,19 @@
 if(CMAKE_CROSSCOMPILING)
   set(KVATTN_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's source, for cross builds")
   add_subdirectory(${KVATTN_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
-  set(gtest gmock gtest_main)
-  foreach(library gtest gtest_main gmock)
-    target_compile_options(${library} PRIVATE -w)  # its warnings are not ours to fix
+  set(gtest gmock)
+  foreach(library gtest gmock)
+    target_compile_options(${library} PRIVATE -w -Og)  # its warnings are not ours to fix
   endforeach()
 else()
   find_package(GTest REQUIRED)
-  set(gtest GTest::gmock GTest::gtest_main)
+  set(gtest GTest::gmock)
 endif()
-include(GoogleTest)
+include(runs.cmake)
 
-add_library(kvattn_test_support STATIC support.cpp)
+add_library(kvattn_test_support STATIC main.cpp runner.cpp support.cpp)
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # a program may have its own
+kvattn_join_sources(kvattn_test_support)
 target_link_libraries(kvattn_test_support PUBLIC kvattn_harness ${gtest})
 # Optimising assertions takes longer than running them.
 target_compile_options(kvattn_test_support PUBLIC -Og)
@@ -60,20 +62,38 @@ endif()
 
 foreach(program ${programs})
   target_link_libraries(${program} PRIVATE kvattn_test_support kvattn)
-  if(NOT CMAKE_CROSSCOMPILING)
-    gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
-  endif()
 endforeach()
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_run(core.conformance kvattn_tests FILTER Conformance.* TESTS 8 TARGETS "cpu portable" LABELS core kernels)
+  set(elsewhere Conformance.*)
+  foreach(isa ${KVATTN_BUILT_SETS})
+    add_run(core.${isa} kvattn_tests FILTER */${isa} TESTS 86 TARGETS "cpu ${isa}" IF_SET ${isa} LABELS core kernels)
+    list(APPEND elsewhere */${isa})
+  endforeach()
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize)  # which would blame a GPU's driver
+    list(APPEND elsewhere */cuda_* */hip_* */metal_* */vulkan_*)
+  else()
+    add_run(core.allocation kvattn_allocation_tests FILTER * TESTS 2 LABELS core)
+  endif()
+  list(JOIN elsewhere : elsewhere)
+  add_run(core.rest kvattn_tests FILTER *-${elsewhere} TESTS 82 LABELS core)
+  add_run(core.shortage kvattn_shortage_tests FILTER * TESTS 3 LABELS core)
+endif()
 
 # The same objects, with the thread pool in place of OpenMP.
 if(NOT APPLE AND NOT CMAKE_CROSSCOMPILING)
   add_executable(kvattn_pool_tests pool_test.cpp quota_test.cpp ${KVATTN_OBJECTS_WITH_POOL}
                  $<TARGET_OBJECTS:kvattn_thread_cases> ${allocation_cases})
   target_link_libraries(kvattn_pool_tests PRIVATE kvattn_test_support kvattn_internal ${CMAKE_DL_LIBS})
-  add_test(NAME pool COMMAND kvattn_pool_tests --gtest_brief=1 --gtest_filter=Pool.*:Quota.*:*/portable)
-  set_tests_properties(pool PROPERTIES TIMEOUT 900 ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
+  add_run(core.pool kvattn_pool_tests FILTER Pool.*:Quota.*:*/portable TESTS 20 LABELS core
+          ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
   add_subdirectory(fuzz)
 endif()
+
+# Only try_run builds it, but clang-tidy reads it from here.
+add_library(kvattn_native_probe OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/backends/cpu/native.cpp)
+target_link_libraries(kvattn_native_probe PRIVATE kvattn_internal)
 
 if(KVATTN_TEST_EMULATED)
   add_subdirectory(emulation)

@@ -15,12 +15,7 @@ TEST_P(Conformance, EveryTargetIsWithinTheAccuracyTable) {
   ASSERT_FALSE(contexts.empty());
   ASSERT_FALSE(GetParam().cases.empty());
   for (int index = 0; const Case& spec : GetParam().cases) {
-    if (!is_sampled(index++)) continue;
-    for (const Verdict& verdict : judge(spec, contexts)) {
-      EXPECT_LE(verdict.share_of_bound, 1)
-          << verdict.kernel << ": " << describe(spec) << ": mean " << verdict.errors.mean
-          << ", worst " << verdict.errors.worst;
-    }
+    if (is_sampled(index++)) expect_conformance(spec, contexts);
   }
 }
 
@@ -71,19 +66,24 @@ TEST_P(Plans, EveryPairHasTheTunedKernels) {
   }
 }
 
-TEST_P(Plans, WorkspaceIsFlatAndAtMostTwoMebibytesPerThread) {
+TEST_P(Plans, WorkspaceIsFlatAndWithinItsStatedBound) {
+  constexpr std::array<std::pair<int, double>, 3> kMebibytesPerThread{
+      {{128, 1.1}, {256, 2.2}, {1024, 3}}};
   for (const kva_format format : kva::formats()) {
     for (const int64_t queries : {1, 8, 512, 2048}) {
-      const auto workspace = [&](int64_t keys) {
-        const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {1, 32, queries, 128});
-        const kva_tensor cache = kva::tensor(nullptr, format, {1, 8, keys, 128});
-        kva_attention attention = kva::attention(rows, cache, cache, rows);
-        attention.window = KVA_WINDOW_CAUSAL;
-        return context().plan(attention).workspace_bytes;
-      };
-      EXPECT_LE(workspace(4096), context().info().threads * (2 << 20));
-      for (const int64_t keys : {1, 512, 131072, 262144})
-        EXPECT_EQ(workspace(keys), workspace(4096));
+      for (const auto& bound : kMebibytesPerThread) {
+        const auto workspace = [&](int64_t keys) {
+          const kva_tensor rows =
+              kva::tensor(nullptr, KVA_FORMAT_F32, {1, 32, queries, bound.first});
+          const kva_tensor cache = kva::tensor(nullptr, format, {1, 8, keys, bound.first});
+          kva_attention attention = kva::attention(rows, cache, cache, rows);
+          attention.window = KVA_WINDOW_CAUSAL;
+          return context().plan(attention).workspace_bytes;
+        };
+        EXPECT_LE(workspace(4096), context().info().threads * bound.second * (1 << 20));
+        for (const int64_t keys : {1, 512, 131072, 1 << 20})
+          EXPECT_EQ(workspace(keys), workspace(4096));
+      }
     }
   }
 }

@@ -68,12 +68,11 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
       const bool is_pair = name == std::string_view("format_pairs");
       if (!(is_pair ? takes_next_case("KVATTN_PAIR_STRIDE") : takes_next_case())) continue;
       const std::span contexts(&context(), 1);
+      SCOPED_TRACE(name);
       for (const Verdict& verdict :
-           every_case ? judge(spec, contexts)
-                      : judge(spec, contexts, sampled_precisions(GetParam(), turn++))) {
-        EXPECT_LE(verdict.share_of_bound, 1)
-            << name << ": " << verdict.kernel << ": " << describe(spec) << ": mean "
-            << verdict.errors.mean << ", worst " << verdict.errors.worst;
+           every_case
+               ? expect_conformance(spec, contexts)
+               : expect_conformance(spec, contexts, sampled_precisions(GetParam(), turn++))) {
         EXPECT_THAT(verdict.kernel,
                     HasSubstr(GetParam().variant + std::string(decodes ? " decode" : " prefill")));
         EXPECT_THAT(verdict.kernel, ::testing::EndsWith(expected_arithmetic(

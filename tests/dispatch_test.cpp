@@ -8,7 +8,9 @@ namespace kvattn::testing {
 namespace {
 
 TEST(Dispatch, PicksTheBestThatTheProcessorHas) {
+  ::testing::internal::CaptureStderr();
   const kva::Context context;
+  const std::string said = ::testing::internal::GetCapturedStderr();
   const auto expected = [](const char* variable, const char* otherwise) {
     const char* value = std::getenv(variable);
     return value != nullptr && *value != '\0' ? value : otherwise;
@@ -16,8 +18,10 @@ TEST(Dispatch, PicksTheBestThatTheProcessorHas) {
   const char* best = available_contexts(1, KVA_BACKEND_CPU).front().info().variant;
   EXPECT_STREQ(context.info().variant,
                expected("KVATTN_EXPECTED_ISA", expected("KVATTN_ISA", best)));
-  if (const char* processor = expected("KVATTN_EXPECTED_PROCESSOR", nullptr)) {
-    EXPECT_STREQ(context.info().device_name, processor);
+  if (const char* warning = expected("KVATTN_EXPECTED_WARNING", nullptr)) {
+    EXPECT_THAT(said, HasSubstr(warning));
+  } else if (expected("KVATTN_EXPECTED_ISA", nullptr) != nullptr) {
+    EXPECT_EQ(said, "");
   }
 }
 
@@ -29,8 +33,7 @@ TEST(Dispatch, WhatItOffersAnswersInEveryFormat) {
           .heads = heads, .queries = queries, .keys = 150, .k_format = format, .v_format = format};
       // Its subnormals are widened as those of f16, which qemu 7.2 flushes and no processor does.
       if (format == KVA_FORMAT_F8_E4M3) spec.data = Data::away_from_zero;
-      for (const Verdict& verdict : judge(spec, contexts))
-        EXPECT_LE(verdict.share_of_bound, 1) << verdict.kernel << ": " << describe(spec);
+      expect_conformance(spec, contexts);
     }
   }
 }

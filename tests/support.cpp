@@ -6,6 +6,8 @@
 #include <bit>
 #include <numbers>
 
+#include "runner.h"
+
 namespace kvattn::testing {
 namespace {
 
@@ -53,7 +55,20 @@ void OnEachTarget::expect_within_bound(kva_attention attention, Data data) const
         << "K in " << kva::describe(attention.k.format).name << ", " << attention.q.tokens
         << " queries, precision " << precision << ": mean " << errors.mean << ", worst "
         << errors.worst << ", log-sum-exp " << errors.log_sum_exp;
+    note_judged(context(), context().plan(DeviceCopies(context()).of(attention)).kernel);
   }
+}
+
+std::vector<Verdict> expect_conformance(const Case& spec, std::span<const kva::Context> contexts,
+                                        const std::vector<kva_precision>& precisions) {
+  std::vector<Verdict> verdicts = judge(spec, contexts, precisions);
+  for (const Verdict& verdict : verdicts) {
+    EXPECT_LE(verdict.share_of_bound, 1)
+        << verdict.kernel << ": " << describe(spec) << ": mean " << verdict.errors.mean
+        << ", worst " << verdict.errors.worst;
+    note_judged(contexts[verdict.context], verdict.kernel);
+  }
+  return verdicts;
 }
 
 std::optional<int> chosen_device() {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <optional>
 
-#include "harness/accuracy.h"
+#include "harness/conformance.h"
 #include "harness/targets.h"
 
 namespace kvattn::testing {
@@ -52,6 +52,11 @@ std::string name_of(const kva_target_info& target);
   INSTANTIATE_TEST_SUITE_P(, Name, ::testing::ValuesIn(targets_to_test(kinds)), \
                            [](const auto& target) { return name_of(target.param); })
 // NOLINTEND(bugprone-macro-parentheses)
+
+// Compares each context's answers with the reference, and returns the verdicts.
+std::vector<Verdict> expect_conformance(const Case& spec, std::span<const kva::Context> contexts,
+                                        const std::vector<kva_precision>& precisions = {
+                                            KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT});
 
 // The case for one query, a few and many, each with a float, a byte and a narrow format.
 std::vector<Case> on_every_path(Case spec);

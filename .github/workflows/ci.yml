@@ -20,7 +20,7 @@ jobs:
     timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
-      - run: .ci/run
+      - run: .ci/run --all
 
   linux-arm:
     runs-on: ubuntu-24.04-arm

@@ -1,7 +1,5 @@
 # Runs the tests on instruction sets that this processor may lack.
 
-set_directory_properties(PROPERTIES LABELS emulated)
-
 # Emulation is slow, so it takes a sample of the conformance cases and leaves out the longest tests.
 # The sets of a family share all but loads and products, so only one of each gets the other suites.
 set(slow_tests *ErrorDoesNotGrow* *ABatchOf65536* *QuietChannels* *Threads.* *ManyCores*)
@@ -19,38 +17,59 @@ list(JOIN slow_tests : slow_tests)
 list(JOIN own_code : own_code)
 
 # Checks which kernels the library picks, and that they run, on a model of a processor.
-function(add_dispatch_test model expected)
-  add_test(NAME qemu.${model} COMMAND ${qemu} -cpu ${model} $<TARGET_FILE:kvattn_tests>
-                                      --gtest_brief=1 --gtest_filter=Dispatch.*)
-  set_tests_properties(qemu.${model} PROPERTIES ENVIRONMENT "KVATTN_ISA=;KVATTN_EXPECTED_ISA=${expected}")
+function(add_dispatch_run name model expected)
+  add_run(qemu.${name} kvattn_tests FILTER Dispatch.* TESTS 2 TARGETS "cpu ${expected}" LABELS emulated
+          LAUNCHER ${qemu} -cpu ${model} ENVIRONMENT KVATTN_ISA= KVATTN_EXPECTED_ISA=${expected} ${ARGN})
 endfunction()
 
-function(add_emulated_test name filter environment)
-  add_test(NAME ${name} COMMAND ${ARGN} $<TARGET_FILE:kvattn_tests> --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 14400 ENVIRONMENT "${environment}")
+# The first set gets every suite. The other arguments are add_run's.
+function(add_family_runs prefix sets)
+  list(TRANSFORM sets PREPEND "cpu " OUTPUT_VARIABLE targets)
+  add_run(${prefix}.conformance kvattn_tests FILTER Dispatch.*:Conformance.* TESTS 10 TARGETS ${targets}
+          LABELS emulated ${ARGN})
+  list(GET sets 0 isa)
+  add_run(${prefix}.${isa} kvattn_tests FILTER */${isa}-${slow_tests} TESTS 68 TARGETS "cpu ${isa}"
+          LABELS emulated ${ARGN})
 endfunction()
 
-set(conformance Dispatch.*:Conformance.*)  # reaches every set
-function(add_own_code_test prefix isa environment)
+function(add_own_code_run prefix isa)
   string(REPLACE ISA ${isa} filter ${own_code})
-  add_emulated_test(${prefix}.${isa} ${filter}-${slow_tests} "${environment}" ${ARGN})
+  add_run(${prefix}.${isa} kvattn_tests FILTER ${filter}-${slow_tests} TESTS 11 TARGETS "cpu ${isa}"
+          LABELS emulated ${ARGN})
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
   set(qemu ${CMAKE_CROSSCOMPILING_EMULATOR})
-  add_dispatch_test(max i8mm)
-  add_dispatch_test(cortex-a76 dotprod)
-  add_dispatch_test(cortex-a72 neon)
-  add_emulated_test(max.conformance ${conformance} KVATTN_CASE_STRIDE=11 ${qemu} -cpu max)
-  add_emulated_test(max.i8mm */i8mm-${slow_tests} "" ${qemu} -cpu max)
-  add_own_code_test(cortex-a76 dotprod "" ${qemu} -cpu cortex-a76)
-  add_own_code_test(cortex-a72 neon "" ${qemu} -cpu cortex-a72)
+  add_family_runs(max "i8mm;dotprod;neon" LAUNCHER ${qemu} -cpu max ENVIRONMENT KVATTN_CASE_STRIDE=11)
+  add_own_code_run(cortex-a76 dotprod LAUNCHER ${qemu} -cpu cortex-a76)
+  add_own_code_run(cortex-a72 neon LAUNCHER ${qemu} -cpu cortex-a72)
+  add_dispatch_run(max max i8mm)
+  add_dispatch_run(cortex-a76 cortex-a76 dotprod)
+  add_dispatch_run(cortex-a72 cortex-a72 neon)
+  return()
+elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   return()
 endif()
 
-find_program(qemu qemu-x86_64 REQUIRED)
-add_dispatch_test(Haswell avx2)
-add_dispatch_test(Nehalem portable)
+# A libkvattn with other kernels, in a directory of the same name, for LD_LIBRARY_PATH.
+function(add_variant name sets)
+  kvattn_add_set_table(kvattn_${name}_sets portable ${sets})
+  set(parts common plain modules threads_${KVATTN_THREADS} vulkan ${name}_sets portable ${ARGN})
+  list(TRANSFORM parts REPLACE .+ $<TARGET_OBJECTS:kvattn_\\0>)
+  add_library(kvattn_${name} SHARED EXCLUDE_FROM_ALL ${parts})
+  target_link_libraries(kvattn_${name} PRIVATE kvattn_internal)
+  set_target_properties(kvattn_${name} PROPERTIES OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR}
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name})
+endfunction()
+
+set(qemu qemu-x86_64)
+add_dispatch_run(Haswell Haswell avx2)
+add_dispatch_run(Nehalem Nehalem portable)
+
+# What `make` builds on a processor with AVX-512, taken to one without.
+add_variant(moved avx512 avx512 processor)
+add_dispatch_run(moved Haswell portable LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/moved
+                 "KVATTN_EXPECTED_WARNING=lacks the avx2 kernels")
 
 # The same library with SIMDe in place of AVX-VNNI and AVX-512, which qemu lacks.
 set(emulated_sets avxvnni avx512bw avx512)
@@ -64,15 +83,9 @@ target_compile_definitions(kvattn_simde PRIVATE KVATTN_UNTUNED
   KVATTN_EMULATED_INTRINSICS="${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h")
 set_target_properties(kvattn_simde PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-add_library(kvattn_emulated SHARED EXCLUDE_FROM_ALL processor.cpp $<TARGET_OBJECTS:kvattn_common>
-            $<TARGET_OBJECTS:kvattn_modules> $<TARGET_OBJECTS:kvattn_threads_${KVATTN_THREADS}> $<TARGET_OBJECTS:kvattn_vulkan>
-            $<TARGET_OBJECTS:kvattn_plain> $<TARGET_OBJECTS:kvattn_portable> $<TARGET_OBJECTS:kvattn_avx2>
-            $<TARGET_OBJECTS:kvattn_simde>)
-target_link_libraries(kvattn_emulated PRIVATE kvattn_internal)
-set_target_properties(kvattn_emulated PROPERTIES
-  OUTPUT_NAME kvattn SOVERSION ${PROJECT_VERSION_MAJOR} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-set(on_simde LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR} KVATTN_EXPECTED_PROCESSOR=emulated KVATTN_CASE_STRIDE=3)
-add_emulated_test(simde.conformance ${conformance} "${on_simde}")
-add_emulated_test(simde.avx512 */avx512-${slow_tests} "${on_simde}")
-add_own_code_test(simde avx512bw "${on_simde}")
-add_own_code_test(simde avxvnni "${on_simde}")
+add_variant(emulated "avx2;${emulated_sets}" avx2 simde)
+target_sources(kvattn_emulated PRIVATE processor.cpp)
+set(on_simde DEVICE emulated ENVIRONMENT LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/emulated KVATTN_CASE_STRIDE=3)
+add_family_runs(simde "avx512;avx512bw;avxvnni" ${on_simde})
+add_own_code_run(simde avx512bw ${on_simde})
+add_own_code_run(simde avxvnni ${on_simde})

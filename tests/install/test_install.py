@@ -1,5 +1,6 @@
 """A C program outside the tree, against an installed kvattn that has since been moved."""
 
+import json
 import os
 import re
 import shlex
@@ -75,6 +76,17 @@ FetchContent_Declare(kvattn GIT_REPOSITORY {origin.as_uri()} GIT_TAG main)
 FetchContent_MakeAvailable(kvattn)"""
     quickly = ("-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG=", "-DKVATTN_VULKAN=OFF")
     build_with_cmake(tmp_path, "C CXX", finding, *quickly, "-DKVATTN_INSTRUCTION_SETS=portable")
+
+
+def test_a_native_build_compiles_only_what_this_processor_uses(prefix, tmp_path):
+    def compiled(*options):
+        run("cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", "-DKVATTN_VULKAN=OFF", *options)
+        commands = run("ninja", "-C", tmp_path, "-t", "commands", "all")
+        return set(re.findall(r"/isa/(\w+)\.cpp$", commands, re.MULTILINE))
+
+    info = json.loads(run(prefix / "bin" / "kvattn", "info", "--json", KVATTN_ISA=""))
+    assert compiled() == {each["variant"] for each in info["backends"] if each["backend"] == "cpu"}
+    assert compiled("-DKVATTN_INSTRUCTION_SETS=native") == {"portable", info["instruction_set"]}
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

@@ -1,5 +1,6 @@
 """What the plug-in owes a host: its thread count, its abort callback, and declining cleanly."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from bench import contest
 from scripts import conda_forge, llama_cpp_python, plugin
 
 FAILED, SUCCESS, ABORTED = -1, 0, 1
 Q4_K = 12
 PRECISION, MOST_VISIBLE_KEYS = 3, 4  # parameters
-on_current_host = pytest.mark.parametrize("host", ["current"], indirect=True)
+CURRENT = pytest.param("current", marks=pytest.mark.current_host)
+on_current_host = pytest.mark.parametrize("host", [CURRENT], indirect=True)
 
 
-@pytest.fixture(params=[*conda_forge.BUILDS, "current"])
+@pytest.fixture(params=[*conda_forge.BUILDS, CURRENT])
 def host(request):
     return request.param
 
@@ -33,6 +36,14 @@ def test_uses_the_hosts_thread_count_and_logs_a_kernel_once(compute, threads):
     report, log = compute(threads=threads)
     assert report == {"statuses": [SUCCESS] * 2, "new_threads": threads - 1, "output": [3]}
     assert len(plugin.kernels_in(log)) == 1, log
+
+
+def test_the_benchmark_runs_both_contestants_in_this_host(build, ggml_library):
+    setup = contest.Setup(build, threads=2, rounds=1, ggml=ggml_library)
+    with contextlib.ExitStack() as stack:
+        both = contest.enter(setup, contest.Row("small-prefill", [], keys=512), "q8_0", stack)
+        answers = {each.name: each.result("small-prefill").right for each in both}
+    assert answers == {"kvattn": True, "ggml": True}
 
 
 def test_honours_the_abort_callback(compute):

@@ -18,6 +18,8 @@ KVATTN_RUN = (Path(sys.executable).parent / "kvattn", "run", "--")
 LAYERS = 30
 BOTH_WAYS = pytest.mark.parametrize("way_in", ["run", "enable"])
 
+pytestmark = pytest.mark.current_host
+
 
 def job(way_in, name, *arguments, model=models.smollm2, log="1"):
     """Returns the job's result, and its log. `way_in` is host, run, enable, or run+enable."""

@@ -18,36 +18,45 @@ target_link_libraries(kvattn_vulkan_tests PRIVATE kvattn_test_cases kvattn_test_
 kvattn_join_sources(kvattn_vulkan_tests)
 
 # Nearly all the time goes into building pipelines, so a run takes one case in `stride`.
-function(add_vulkan_test name prefix stride filter)
-  add_test(NAME vulkan.${name} COMMAND kvattn_vulkan_tests --gtest_brief=1 --gtest_filter=${filter})
-  set(variables ${ARGN} KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
-      ASAN_OPTIONS=detect_leaks=0  # the driver keeps memory that it cannot be asked to free
-      KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
-      XDG_RUNTIME_DIR=${CMAKE_CURRENT_BINARY_DIR}  # without one, two Mesas race to make their own
-      LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/shim:${prefix}/lib
-      VK_ICD_FILENAMES=${prefix}/share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
-      VK_LAYER_PATH=${prefix}/share/vulkan/explicit_layer.d)
-  set_tests_properties(vulkan.${name} PROPERTIES LABELS vulkan TIMEOUT 7200 ENVIRONMENT "${variables}")
+# The other arguments are add_run's, and begin with any further variables.
+function(add_vulkan_run name prefix stride filter)
+  add_run(${name} kvattn_vulkan_tests FILTER ${filter} ENVIRONMENT
+    KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
+    ASAN_OPTIONS=detect_leaks=0  # the driver keeps memory that it cannot be asked to free
+    KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
+    XDG_RUNTIME_DIR=${CMAKE_CURRENT_BINARY_DIR}  # without one, two Mesas race to make their own
+    LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/shim:${prefix}/lib
+    VK_ICD_FILENAMES=${prefix}/share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
+    VK_LAYER_PATH=${prefix}/share/vulkan/explicit_layer.d ${ARGN})
 endfunction()
 
 set(table Gpu.IsWithinTheAccuracyTableOnItsOwnKernels/vulkan)
 set(few_pairs KVATTN_PAIR_STRIDE=5)  # for a run whose shaders another runs with every format
-add_vulkan_test(system /usr 61 ${table}_tiled:Encoders.Write*/vulkan_tiled ${few_pairs})
+set(tiled TARGETS "vulkan tiled")
+add_vulkan_run(sample.vulkan /usr 61 ${table}_tiled:Encoders.Write*/vulkan_tiled ${few_pairs}
+               TESTS 2 ${tiled} LABELS sample)
 if(NOT KVATTN_LAVAPIPE)
   return()
 endif()
 
-# The width, in bits, sets the subgroup's size. Cooperative matrices work only at 256.
-function(add_lavapipe_test name width stride filter)
-  add_vulkan_test(${name} ${KVATTN_LAVAPIPE} ${stride} ${filter} LP_NATIVE_VECTOR_WIDTH=${width} ${ARGN})
+# The width, in bits, sets the subgroup's size. lavapipe gets subgroups of 32 wrong, crashes on
+# cooperative matrices unless they have 8, and computes 16x16x16 without offering it. The validation
+# layer cannot follow device addresses, so it is guard pages that catch a stray access.
+function(add_lavapipe_run name width stride filter)
+  add_vulkan_run(vulkan.${name} ${KVATTN_LAVAPIPE} ${stride} ${filter} LP_NATIVE_VECTOR_WIDTH=${width} ${ARGN}
+                 LABELS vulkan)
 endfunction()
 
-add_lavapipe_test(tiled 256 13 */vulkan_tiled)
-add_lavapipe_test(coopmat 256 39 Gpu.*coopmat:Masks.*coopmat:Minifloats.Nan*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*)
-add_lavapipe_test(coopmat_16x16x16 256 13 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16)
-add_lavapipe_test(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*)
-add_lavapipe_test(subgroup_4 128 43 ${table}_tiled ${few_pairs})
-add_lavapipe_test(subgroup_16 512 67 ${table}_tiled KVATTN_PAIR_STRIDE=9)  # slow without AVX-512
-add_lavapipe_test(host 256 1 Vulkan*-VulkanAsGpu.*)
-add_lavapipe_test(as_gpu 256 53 VulkanAsGpu.*:${table}_tiled ${few_pairs}
-                  KVATTN_SHIM_GPU=1 KVATTN_SHIM_MATRIX=16x16x16)
+# The variants share their decode kernel.
+set(coopmat TARGETS "vulkan coopmat" ENGINES prefill)
+add_lavapipe_run(tiled 256 13 */vulkan_tiled TESTS 71 ${tiled})
+add_lavapipe_run(coopmat 256 39 Gpu.*coopmat:Masks.*coopmat:Minifloats.Nan*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*
+                 TESTS 32 ${coopmat})
+add_lavapipe_run(coopmat_16x16x16 256 13 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16 TESTS 1 ${coopmat})
+add_lavapipe_run(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*
+                 TESTS 20 TARGETS "vulkan dot" ENGINES prefill)
+add_lavapipe_run(subgroup_4 128 43 ${table}_tiled ${few_pairs} TESTS 1 ${tiled})
+add_lavapipe_run(subgroup_16 512 67 ${table}_tiled KVATTN_PAIR_STRIDE=9 TESTS 1 ${tiled})  # slow without AVX-512
+add_lavapipe_run(host 256 1 Vulkan*-VulkanAsGpu.* TESTS 17)
+add_lavapipe_run(as_gpu 256 53 VulkanAsGpu.*:${table}_tiled ${few_pairs} KVATTN_SHIM_GPU=1
+                 KVATTN_SHIM_MATRIX=16x16x16 TESTS 3 ${tiled})

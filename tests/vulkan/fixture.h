@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../runner.h"
 #include "../support.h"
 #include "shim.h"
 
@@ -27,6 +28,7 @@ inline void expect_right(const Answer& answer, const kva_attention& attention) {
 inline void expect_right(const kva::Context& context, const Case& spec) {
   const Operands operands(spec);
   expect_right(solve(context, operands.attention), operands.attention);
+  note_judged(context, context.plan(DeviceCopies(context).of(operands.attention)).kernel);
 }
 
 }  // namespace kvattn::testing

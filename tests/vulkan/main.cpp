@@ -1,4 +1,5 @@
 // Any complaint of the validation layer fails the test that drew it.
+#include "../runner.h"
 #include "fixture.h"
 
 namespace kvattn::testing {
@@ -32,6 +33,5 @@ int main(int argc, char** argv) {
   ::testing::UnitTest& tests = *::testing::UnitTest::GetInstance();
   tests.listeners().Append(new kvattn::testing::KeepPipelines);
   tests.listeners().Append(new kvattn::testing::Complaints);
-  const int status = RUN_ALL_TESTS();
-  return GTEST_FLAG_GET(list_tests) || tests.test_to_run_count() > 0 ? status : 1;
+  return kvattn::testing::run_tests(argc, argv);
 }

@@ -1,7 +1,8 @@
 // Chooses an instruction set for a context, and an engine for each call.
 #include "backends/cpu/backend.h"
 
-#include <cstdlib>
+#include <atomic>
+#include <cstdio>
 
 #include "backends/cpu/encoder.h"
 #include "backends/cpu/engine.h"
@@ -13,53 +14,36 @@
 namespace kvattn::cpu {
 namespace {
 
-using Names = std::initializer_list<std::string_view>;
+Target target_of(const InstructionSet& set) {
+  const char* unavailable = !set.suits_processor()   ? set.lack
+                            : set.kernels == nullptr ? "this build leaves it out"
+                                                     : nullptr;
+  return {KVA_BACKEND_CPU, "cpu", set.name, unavailable};
+}
 
-struct InstructionSet {
-  consteval InstructionSet(const char* own_name, const Kernels* own_kernels, const char* reason)
-      : name(own_name), kernels(own_kernels), lack(reason) {
-    for (const std::string_view omitted : Names{KVATTN_OMITTED_SETS}) {
-      if (omitted == name) kernels = nullptr;
-    }
+const InstructionSet& best_available_set() {
+  const InstructionSet& best = *std::ranges::find_if(
+      instruction_sets(), [](const auto& set) { return target_of(set).unavailable == nullptr; });
+  const InstructionSet& native = native_instruction_set();
+  static std::atomic_flag has_warned;
+  if (&best != &native && !has_warned.test_and_set()) {
+    std::fprintf(stderr,
+                 "kvattn: this build lacks the %s kernels that suit this processor, and falls back "
+                 "to the slower %s ones. Build it on this machine, or with "
+                 "`make INSTRUCTION_SETS=all`.\n",
+                 native.name, best.name);
   }
-
-  const char* name;
-  const Kernels* kernels;
-  const char* lack;
-
-  [[nodiscard]] Target target() const {
-    if (kernels == nullptr) return {KVA_BACKEND_CPU, "cpu", name, "this build leaves it out"};
-    static const unsigned features = processor_features();  // slow to ask in a virtual machine
-    return {KVA_BACKEND_CPU, "cpu", name, (kernels->needs & ~features) == 0 ? nullptr : lack};
-  }
-};
-
-constexpr std::array kInstructionSets{
-#ifdef __x86_64__
-    InstructionSet{"avx512", &kAvx512Kernels, "the processor lacks AVX-512 with VNNI"},
-    InstructionSet{"avx512bw", &kAvx512BwKernels, "the processor lacks AVX-512"},
-    InstructionSet{"avxvnni", &kAvxVnniKernels, "the processor lacks AVX-VNNI"},
-    InstructionSet{"avx2", &kAvx2Kernels, "the processor lacks AVX2 with FMA and F16C"},
-#elif defined(__aarch64__)
-    InstructionSet{"i8mm", &kI8mmKernels, "the processor lacks i8mm"},
-    InstructionSet{"dotprod", &kDotProdKernels, "the processor lacks dotprod"},
-    InstructionSet{"neon", &kNeonKernels, nullptr},
-#endif
-    InstructionSet{"portable", &kPortableKernels, nullptr},
-};
+  return best;
+}
 
 const InstructionSet& choose_instruction_set(const char* variant) {
   const char* source = variant != nullptr ? "variant" : "KVATTN_ISA";
   const std::string_view wanted = variant != nullptr ? variant : variable(source);
-  if (wanted.empty()) {
-    return *std::ranges::find_if(kInstructionSets, [](const InstructionSet& set) {
-      return set.target().unavailable == nullptr;
-    });
-  }
+  if (wanted.empty()) return best_available_set();
   Choices names;
-  for (const InstructionSet& set : kInstructionSets) names.emplace_back(set.name);
-  const InstructionSet& set = kInstructionSets[choose(source, wanted, names)];
-  if (const char* unavailable = set.target().unavailable)
+  for (const InstructionSet& set : instruction_sets()) names.emplace_back(set.name);
+  const InstructionSet& set = instruction_sets()[choose(source, wanted, names)];
+  if (const char* unavailable = target_of(set).unavailable)
     fail(KVA_UNSUPPORTED, source, " is '", wanted, "', but ", unavailable);
   return set;
 }
@@ -78,7 +62,7 @@ class Cpu final : public Backend {
       : set_(choose_instruction_set(options.variant)),
         parallel_for_{options.parallel_for, options.parallel_for_user} {}
 
-  [[nodiscard]] Target target() const override { return set_.target(); }
+  [[nodiscard]] Target target() const override { return target_of(set_); }
   [[nodiscard]] const char* device_name() const override { return name_.c_str(); }
   [[nodiscard]] int threads_for(int requested) const override {
     return requested > 0 ? requested : default_threads();
@@ -121,9 +105,9 @@ class Cpu final : public Backend {
 
 }  // namespace
 
-int target_count() { return kInstructionSets.size(); }
+int target_count() { return static_cast<int>(instruction_sets().size()); }
 
-Target target(int index) { return kInstructionSets[index].target(); }
+Target target(int index) { return target_of(instruction_sets()[index]); }
 
 std::unique_ptr<Backend> create(const kva_context_options& options) {
   return std::make_unique<Cpu>(options);

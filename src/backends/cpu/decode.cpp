@@ -1,5 +1,5 @@
-// The engine for few queries, where the limit is memory bandwidth. An item is a run of keys for
-// many heads, so a token-major cache is read in address order. merger.h says how items are joined.
+// The engine for few queries. An item is a run of keys for many heads, so a token-major cache is
+// read in address order. merger.h says how items are joined.
 #include <optional>
 
 #include "backends/cpu/merger.h"

@@ -6,6 +6,7 @@
 // back once.
 #pragma once
 
+#include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/lookahead.h"
 #include "core/integers.h"
 #include "core/partial.h"
@@ -187,18 +188,7 @@ struct FormatKernels {
   void (*encode)(const float* values, int count, std::byte* const* out) = nullptr;
 };
 
-// Processor features, as bits.
-enum Feature : unsigned {
-  kAvx2 = 1,
-  kAvxVnni = 2,
-  kAvx512 = 4,
-  kAvx512Vnni = 8,
-  kDotProd = 16,
-  kI8mm = 32,
-};
-
 struct Kernels {
-  unsigned needs;
   int lanes;
   std::array<FormatKernels, kFormats.size()> formats;
 
@@ -233,9 +223,5 @@ struct Kernels {
     return formats[index_of(format)];
   }
 };
-
-extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels, kAvx512Kernels;
-extern const Kernels kNeonKernels, kDotProdKernels, kI8mmKernels;
 
 }  // namespace kvattn::cpu

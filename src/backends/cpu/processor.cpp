@@ -1,6 +1,6 @@
 #include "backends/cpu/processor.h"
 
-#include "backends/cpu/kernels.h"
+#include <array>
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -35,6 +35,7 @@ add_library(kvattn_vulkan OBJECT
   backend.cpp device.cpp disk_cache.cpp facts.cpp gpu.cpp instance.cpp kernels.cpp memory.cpp
   shaders.cpp stream.cpp tiling.cpp)
 target_link_libraries(kvattn_vulkan PRIVATE kvattn_internal kvattn_vulkan_headers)
+target_compile_options(kvattn_vulkan PRIVATE -O1)  # it only calls the driver, and -O3 takes twice as long
 set_source_files_properties(shaders.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it waits for them
 kvattn_join_sources(kvattn_vulkan)
 

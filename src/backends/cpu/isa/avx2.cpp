@@ -8,5 +8,5 @@ constexpr bool kVnni = false;
 #include "backends/cpu/kernels/table_int16.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvx2Kernels = int16_kernels(kAvx2);
+constinit const Kernels kAvx2Kernels = int16_kernels();
 }  // namespace kvattn::cpu

@@ -8,5 +8,5 @@ constexpr bool kVnni = true;
 #include "backends/cpu/kernels/table_int16.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvx512Kernels = int16_kernels(kAvx2 | kAvx512 | kAvx512Vnni);
+constinit const Kernels kAvx512Kernels = int16_kernels();
 }  // namespace kvattn::cpu

@@ -8,5 +8,5 @@ constexpr bool kVnni = false;
 #include "backends/cpu/kernels/table_int16.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvx512BwKernels = int16_kernels(kAvx2 | kAvx512);
+constinit const Kernels kAvx512BwKernels = int16_kernels();
 }  // namespace kvattn::cpu

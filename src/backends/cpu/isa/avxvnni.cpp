@@ -8,5 +8,5 @@ constexpr bool kVnni = true;
 #include "backends/cpu/kernels/table_int16.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvxVnniKernels = int16_kernels(kAvx2 | kAvxVnni);
+constinit const Kernels kAvxVnniKernels = int16_kernels();
 }  // namespace kvattn::cpu

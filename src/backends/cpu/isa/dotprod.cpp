@@ -7,5 +7,5 @@ constexpr int kLanes = 4;
 #include "backends/cpu/kernels/table_block.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kDotProdKernels = block_kernels(kDotProd);
+constinit const Kernels kDotProdKernels = block_kernels();
 }  // namespace kvattn::cpu

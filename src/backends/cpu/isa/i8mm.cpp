@@ -7,5 +7,5 @@ constexpr int kLanes = 4;
 #include "backends/cpu/kernels/table_block.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kI8mmKernels = block_kernels(kDotProd | kI8mm);
+constinit const Kernels kI8mmKernels = block_kernels();
 }  // namespace kvattn::cpu

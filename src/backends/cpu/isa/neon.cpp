@@ -8,5 +8,5 @@ constexpr int kLanes = 4;
 #include "backends/cpu/kernels/table_block.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kNeonKernels = block_kernels(0);
+constinit const Kernels kNeonKernels = block_kernels();
 }  // namespace kvattn::cpu

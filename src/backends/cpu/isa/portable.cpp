@@ -7,5 +7,5 @@ constexpr int kLanes = 4;
 #include "backends/cpu/kernels/table_f32.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kPortableKernels = f32_kernels(0);
+constinit const Kernels kPortableKernels = f32_kernels();
 }  // namespace kvattn::cpu

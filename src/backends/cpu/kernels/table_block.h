@@ -12,8 +12,8 @@ constexpr Order unless_natural(Order order) {
   return std::ranges::is_sorted(order) ? Order{} : order;
 }
 
-constexpr Kernels block_kernels(unsigned needs) {
-  Kernels kernels = f32_kernels(needs);
+constexpr Kernels block_kernels() {
+  Kernels kernels = f32_kernels();
   kernels.formats = per_format([&]<const Format & F>() -> FormatKernels {
     if constexpr (F.is_float()) {
       return kernels.of(F);

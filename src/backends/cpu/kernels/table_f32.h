@@ -9,9 +9,8 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr Kernels f32_kernels(unsigned needs) {
+constexpr Kernels f32_kernels() {
   return {
-      .needs = needs,
       .lanes = kLanes,
       .formats = per_format([]<const Format & F>() -> FormatKernels {
         if constexpr (F.is_float()) {

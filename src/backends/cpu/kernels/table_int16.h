@@ -7,8 +7,8 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr Kernels int16_kernels(unsigned needs) {
-  Kernels kernels = block_kernels(needs);
+constexpr Kernels int16_kernels() {
+  Kernels kernels = block_kernels();
   kernels.quantize_rows = quantize_rows;
   kernels.score_int16 = score_panel<ShortWords>;
   kernels.values_int16 = {.pack = pack_values_int16, .accumulate = accumulate_panel_int16};

@@ -5,17 +5,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from bench import torch_timer
+from bench.torch_contestant import Problem
 from scripts.gpu_check import process, pytorch
 from scripts.gpu_check.benchmark import Timing
 from scripts.gpu_check.devices import Device
 from scripts.gpu_check.report import Report
 from scripts.gpu_check.steps import Steps
-
-torch = pytest.importorskip("torch")
-
-from bench import torch_timer  # noqa: E402
-from bench.torch_contestant import Problem  # noqa: E402
 
 PREFILL = {"name": "shape", "format": "f16", "batches": 1, "heads": 4, "kv_heads": 2}
 PREFILL |= {"key_size": 32, "value_size": 32, "queries": 8, "keys": 40}
