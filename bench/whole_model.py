@@ -8,6 +8,7 @@ import itertools
 import math
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +23,7 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 32
 # In the unified cache, a second sequence takes so many cells after each of the first one's batches.
 OTHER_TOKENS = 64
 FLASH_OFF, FLASH_ON = 0, 1
+OUR_FORMATS = ("f16", "q8_0", "q4_0")
 # Without flash attention, the host cannot quantize V.
 HOST_SETTINGS = (("q8_0", FLASH_ON), ("q8_0/f16", FLASH_OFF), ("f16", FLASH_ON), ("f16", FLASH_OFF))
 
@@ -74,32 +76,32 @@ def report(title: str, contestants: list[Contestant]) -> None:
     print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path)
-    parser.add_argument("--depth", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+def contests(
+    path: Path, depths: Sequence[int], unified_or_not: Sequence[bool], rounds: int
+) -> Iterator[tuple[str, list[Contestant]]]:
+    """A title and the timed contestants, for each kind of cache at depth 0, one other, or both."""
     sys.path.insert(0, str(llama_cpp_python.install()))
     bindings = import_module("scripts.llama_context")
     import_module("llama_cpp._logger").set_verbose(False)
-    model = bindings.Model(options.model or models.smollm2())
+    model = bindings.Model(path)
     text = itertools.cycle(model.tokenize(texts.licence("GPL-3")))
-    tokens = list(itertools.islice(text, max(options.depth, PROMPT_TOKENS)))
+    tokens = list(itertools.islice(text, max(*depths, PROMPT_TOKENS)))
 
     def create(is_unified: bool, formats: str, flash: int, is_ours: bool = False) -> Contestant:
-        room = options.depth * (PROMPT_TOKENS + OTHER_TOKENS) // PROMPT_TOKENS + 2 * PROMPT_TOKENS
+        room = max(depths) * (PROMPT_TOKENS + OTHER_TOKENS) // PROMPT_TOKENS + 2 * PROMPT_TOKENS
         sharing = {"n_seq_max": 4, "kv_unified": True} if is_unified else {}
         context = bindings.Context(model, formats, room, flash_attn_type=flash, **sharing)
         return Contestant(context, formats, flash, is_ours)
 
     # Contexts from before this call keep the host's attention, so one process serves all.
-    hosts = {unified: [create(unified, *one) for one in HOST_SETTINGS] for unified in (False, True)}
+    hosts = {
+        unified: [create(unified, *one) for one in HOST_SETTINGS] for unified in unified_or_not
+    }
     kvattn.enable_llama_cpp()
     for is_unified, theirs in hosts.items():
-        ours = {name: create(is_unified, name, FLASH_ON, is_ours=True) for name in ("q8_0", "f16")}
+        ours = {name: create(is_unified, name, FLASH_ON, is_ours=True) for name in OUR_FORMATS}
         contestants = [*ours.values(), *theirs]
-        for depth in (0, options.depth):
+        for depth in depths:
             for one in contestants:
                 one.prompt_seconds = one.generation_seconds = math.inf
                 if depth > 0 and one.flash == FLASH_ON and not one.is_ours:
@@ -107,12 +109,21 @@ def main() -> None:
                 else:
                     fill(one.context, tokens[:depth], is_unified)
             # Short turns are noisier, and get more rounds.
-            for _ in range(options.rounds * (3 if depth == 0 else 1)):
+            for _ in range(rounds * (3 if depth == 0 else 1)):
                 for one in contestants:
                     one.take_turn(tokens)
-            report(
-                f"{depth} deep, {'unified cache' if is_unified else 'one sequence'}", contestants
-            )
+            yield f"{depth} deep, {'unified cache' if is_unified else 'one sequence'}", contestants
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("--depth", type=int, default=8192)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    path = options.model or models.smollm2()
+    for title, contestants in contests(path, (0, options.depth), (False, True), options.rounds):
+        report(title, contestants)
 
 
 if __name__ == "__main__":
