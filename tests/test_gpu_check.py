@@ -110,6 +110,13 @@ def test_every_variant_of_every_backend_is_checked_and_timed(machine):
     assert "PyTorch is not timed: it is not installed" in machine.summary
 
 
+def test_a_brief_run_starts_one_step_for_each_job_and_times_every_shape(machine):
+    assert machine.check("--brief", "--jobs=1") == 0
+    assert machine.report.count("--seconds 0.0 --events") == machine.report.count("--events") == 4
+    assert machine.summary.count("12 of 12 shapes are timed") == 2
+    assert "**PASSED IN PART**" in machine.summary
+
+
 def test_a_wrong_answer_fails(machine):
     faults = {
         "check hip fast masks 1": """failures='"too far"'""",

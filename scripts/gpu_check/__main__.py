@@ -46,7 +46,7 @@ def run_stages(steps: Steps, given: argparse.Namespace, deadline: Deadline) -> b
         return False
     describe_build(steps, given.build, deadline.share(DESCRIPTION_SHARE))
 
-    stage = deadline.share(CONFORMANCE_SHARE)
+    stage = deadline.share(0 if given.brief else CONFORMANCE_SHARE)
     for done, device in enumerate(found):
         conformance.check(steps, device, given.jobs, stage.share(1 / (len(found) - done)), deadline)
 

@@ -39,6 +39,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", type=int, help="as `kvattn info` numbers them; may be a software driver")
     add("--seconds", type=positive, default=450, help="for the whole run (default: %(default)s)")
     add(
+        "--brief",
+        action="store_true",
+        help="check one case for each job on each variant, and leave the time to the benchmark",
+    )
+    add(
         "--patience",
         type=positive,
         default=30,

@@ -47,7 +47,7 @@ def run(bundle, tmp_path):
 
 def test_a_rehearsal_checks_every_variant_with_nothing_from_the_checkout(run, bundle, tmp_path):
     result = run(
-        *("--backend=vulkan", "--device=0", "--seconds=35", "--jobs=1"),
+        *("--backend=vulkan", "--device=0", "--brief", "--jobs=1", "--patience=300"),
         LD_DEBUG="files",
         LD_DEBUG_OUTPUT=tmp_path / "loaded",
     )
