@@ -160,6 +160,10 @@ class Subject {
     if (plain.query_positions.count != 0)
       plain.query_positions = {
           {.handle = plain.query_positions.data.handle, .offset = 8 * i}, KVA_INDEX_I64, 1};
+    if (plain.mask.batches > 1) {
+      plain.mask.data.offset += offset_of(plain.mask, {.batch = i % plain.mask.batches});
+      plain.mask.batches = 1;
+    }
     if (layer.window != 0) {
       plain.window = KVA_WINDOW_SLIDING;
       plain.window_left = layer.window - 1;

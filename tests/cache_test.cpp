@@ -1,4 +1,6 @@
 // The KV cache, against plain attention over what was appended to it.
+#include <numeric>
+
 #include "cache_subject.h"
 #include "support.h"
 
@@ -109,6 +111,57 @@ TEST_P(Cache, ARingFreesThePagesOfALongPrompt) {
   const int64_t filled = subject.cache.info().allocated_bytes;
   subject.append(one(1));
   EXPECT_LT(subject.cache.info().allocated_bytes, filled / 2);
+}
+
+TEST_P(CacheOnHost, ARingWhoseWindowIsLiftedKeepsWhatComesAfter) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32, 2, 0, 50));
+  subject.append(one(400));
+  subject.append(one(1));
+  EXPECT_EQ(subject.cache.dropped(), 128);
+  subject.cache.set_window(0, 0);
+  for (int i = 0; i < 3; ++i) subject.append(one(300));
+  EXPECT_EQ(subject.cache.dropped(), 128);
+  expect_refusal([&] { subject.errors(one(1)); }, "has dropped the first 128 tokens");
+  expect_refusal([&] { subject.cache.truncate(0, 1300); }, "it can go back to 1301, or to 0");
+  expect_refusal([&] { subject.cache.set_window(0, -1); }, "window is -1");
+
+  subject.cache.set_window(0, 50);
+  subject.truncate(0, 177);
+  subject.append(one(2));
+  expect_exact(subject, one(2));
+}
+
+// Sequences of one page each, but for two that share 150.
+Numbers fill_unevenly(Subject& subject, int64_t count) {
+  Numbers all(count);
+  std::iota(all.begin(), all.end(), 0);
+  subject.append(Selection::even(all, 3));
+  subject.append(Selection::even({7}, 150 * 128 - 3));
+  subject.copy(7, count - 3);
+  return all;
+}
+
+TEST_P(CacheOnHost, ALongSequenceBesideManyShortOnesTakesNoTableForEach) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F32, 1), 3000);
+  const Numbers all = fill_unevenly(subject, 3000);
+  const kva_cache_info before = subject.cache.info();
+  EXPECT_GE(before.allocated_bytes - before.used_bytes, 3000 * 32) << "the records count too";
+  expect_exact(subject, Selection::even(all, 1));
+  EXPECT_LT(subject.cache.info().allocated_bytes - before.allocated_bytes, 3000 * 64);
+}
+
+TEST_P(Cache, ABatchThatIsCutIntoPartsGivesEachSequenceItsOwnAnswer) {
+  // Padded to an even size, so that queries and outputs pass through scratch.
+  Subject subject(context(), layer_of(KVA_FORMAT_F8_E4M3, 3), 60);
+  const Numbers all = fill_unevenly(subject, 60);
+  Numbers starts{1};
+  for (const int64_t i : all) starts.push_back(starts.back() + (i + 1) % 3);
+  const Array mask(KVA_FORMAT_F32, {.batches = 4, .tokens = 2, .size = 150 * 128});
+  fill(mask.tensor(), [](const Index& at) { return at.i == at.batch % 2 ? 0 : -INFINITY; });
+  const double bound = 10 * bound_for(KVA_FORMAT_F8_E4M3);
+  EXPECT_LE(subject.errors(Selection::even(all, 1), {.mask = mask.tensor()}).worst, bound);
+  EXPECT_LE(subject.errors(Selection::ragged(all, starts), {.mask = mask.tensor()}, true).worst,
+            bound);
 }
 
 TEST_P(Cache, ALayerThatTheDeviceCannotAttendToIsRefusedAtOnce) {
@@ -233,7 +286,8 @@ TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
   constexpr int64_t kFirst = 2 * (160 + 160);
   constexpr int64_t kBoth = kFirst + 3 * (3 * 18 + 50);
   EXPECT_EQ(subject.cache.info().token_bytes, kBoth);
-  EXPECT_EQ(subject.cache.info().allocated_bytes, 0);
+  constexpr int64_t kTables = 8 << 10;
+  EXPECT_LT(subject.cache.info().allocated_bytes, 256);
   subject.append(one(100));
   expect_refusal([&] { subject.append(one(100), [](const Index&) { return NAN; }); }, "holds nan");
   EXPECT_EQ(subject.cache.info().used_bytes, 128 * kFirst);
@@ -241,7 +295,7 @@ TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
   subject.cache.reserve(300);
   const int64_t reserved = subject.cache.info().allocated_bytes;
   const int64_t scratch = 100 * 2 * 80 * 4;  // for explaining the refusal
-  EXPECT_EQ(reserved, 2 * 384 * kBoth + scratch);
+  EXPECT_NEAR(reserved, 2 * 384 * kBoth + scratch + kTables / 2, kTables / 2);
   subject.append(Selection::even({0, 1}, 199));
   expect_refusal(
       [&] {
@@ -250,7 +304,7 @@ TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
       "sequence 0 of layer 0 is at position 299, so 2 more tokens would pass the capacity of 300",
       KVA_CACHE_FULL);
   EXPECT_EQ(subject.cache.length(0, 1), 199);
-  EXPECT_EQ(subject.cache.info().allocated_bytes, reserved);
+  EXPECT_NEAR(subject.cache.info().allocated_bytes, reserved, kTables);
 }
 
 TEST_P(CacheOnHost, NamesItsKernelAndRefusesBadArguments) {

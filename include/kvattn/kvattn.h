@@ -491,16 +491,19 @@ typedef struct kva_cache_info {
   int64_t page_tokens;
   int64_t token_bytes;     /* for one token of one sequence, in all layers */
   int64_t used_bytes;      /* in pages that hold tokens; a shared page counts once */
-  int64_t allocated_bytes; /* all of its device memory: those, spare pages and scratch */
+  int64_t allocated_bytes; /* those, spare pages, scratch, and the tables in host memory */
 } kva_cache_info;
 
 /* `options` may be null. The context must outlive the cache. */
 KVA_API kva_status kva_cache_create(kva_context* context, const kva_cache_options* options,
                                     kva_cache** cache);
 KVA_API void kva_cache_destroy(kva_cache* cache);
-/* Layers are numbered from 0; `number` may be null. A new one is empty, and takes no memory yet. */
+/* Layers are numbered from 0; `number` may be null. A new one is empty, and takes no pages yet. */
 KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer,
                                        int64_t* number);
+/* Changes a layer's window. With 0, it drops nothing more. What it has dropped stays lost, and a
+ * call whose window reaches that far is refused. */
+KVA_API kva_status kva_cache_set_window(kva_cache* cache, int64_t layer, int64_t window);
 /* Allocates now the pages that every sequence needs to reach this length in every layer. It takes
  * them in pieces of up to 1 GiB, which matters where a driver allows only 4,096 allocations. */
 KVA_API kva_status kva_cache_reserve(kva_cache* cache, int64_t length);
@@ -508,6 +511,9 @@ KVA_API kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info);
 /* Counts the tokens that a ring has dropped, too. */
 KVA_API kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence,
                                     int64_t* length);
+/* How many of a sequence's first tokens a ring has dropped. */
+KVA_API kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t sequence,
+                                     int64_t* dropped);
 
 /* `keys` and `values` are (B, heads, tokens, size) in f32, f16 or bf16. It has finished when it
  * returns. It refuses NaN, infinity and values that overflow the format, and gives KVA_CACHE_FULL

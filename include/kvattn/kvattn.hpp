@@ -238,11 +238,20 @@ class Cache {
     return result;
   }
 
+  [[nodiscard]] int64_t dropped(int64_t layer = 0, int64_t sequence = 0) const {
+    int64_t result = 0;
+    check(kva_cache_dropped(get(), layer, sequence, &result));
+    return result;
+  }
+
   // NOLINTNEXTLINE(modernize-use-nodiscard): most callers count the layers themselves
   int64_t add_layer(const kva_cache_layer& layer) const {
     int64_t number = 0;
     check(kva_cache_add_layer(get(), &layer, &number));
     return number;
+  }
+  void set_window(int64_t layer, int64_t window) const {
+    check(kva_cache_set_window(get(), layer, window));
   }
   void reserve(int64_t length) const { check(kva_cache_reserve(get(), length)); }
 

@@ -50,6 +50,10 @@ kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* layer, i
   });
 }
 
+kva_status kva_cache_set_window(kva_cache* cache, int64_t layer, int64_t window) {
+  return in_turn(cache, [&](cache::Cache& contents) { contents.set_window(layer, window); });
+}
+
 kva_status kva_cache_reserve(kva_cache* cache, int64_t length) {
   return in_turn(cache, [&](cache::Cache& contents) { contents.reserve(length); });
 }
@@ -61,7 +65,13 @@ kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info) {
 
 kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* length) {
   return in_turn(cache, [&](cache::Cache& contents) {
-    non_null("length", length) = contents.length(layer, sequence);
+    non_null("length", length) = contents.history(layer, sequence).length;
+  });
+}
+
+kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* dropped) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    non_null("dropped", dropped) = contents.history(layer, sequence).dropped * cache::kPageTokens;
   });
 }
 

@@ -12,6 +12,16 @@ constexpr int64_t kTableUnit = 16;
 // keep all its cores busy.
 constexpr int64_t kHostStepQueries = 256;
 constexpr int64_t kGpuStepQueries = 1024;
+// One table for sequences of very different lengths would be mostly padding. So a batch is cut
+// into parts, whose tables are small or in proportion to the batch's pages.
+constexpr int64_t kSmallTableEntries = 4096;
+constexpr int64_t kTableEntriesPerPage = 4;
+
+View batches_of(View view, Range batches) {
+  if (view.data != nullptr) view.data = view.row({batches.begin, 0, 0});
+  if (view) view.batches = batches.size();
+  return view;
+}
 
 void require_left_to_the_cache(const kva_attention& attention) {
   const auto absent = [](const char* name, int32_t kind, const kva_buffer& data) {
@@ -100,40 +110,65 @@ int64_t Attend::skipped_pages(int64_t i) const {
   return given_.mask ? least_dropped_ : batch_.history(i).dropped;
 }
 
+int64_t Attend::table_keys(int64_t i) const {
+  return batch_.history(i).length - skipped_pages(i) * kPageTokens;
+}
+
+Attend::Part Attend::part_from(int64_t first) const {
+  // A mask with fewer batches repeats, so a part that starts within it must end with it.
+  const int64_t period = std::max<int64_t>(given_.mask.batches, 1);
+  const int64_t end = first % period == 0 ? batch_.count : round_up(first, period);
+  Part part{.sequences = {first, first}};
+  int64_t shortest = INT64_MAX;
+  for (int64_t i = first; i < std::min(end, batch_.count); ++i) {
+    const int64_t longest = std::max(part.longest, table_keys(i));
+    if ((i + 1 - first) * ceil_div(longest, kPageTokens) > table_limit_) break;
+    part.sequences.end = i + 1;
+    part.longest = longest;
+    shortest = std::min(shortest, table_keys(i));
+  }
+  const int64_t count = part.sequences.size();
+  int64_t total = 0;
+  const auto add = [&](bool is_needed, int64_t entries) {
+    const int64_t begin = std::exchange(total, total + (is_needed ? entries : 0));
+    return Range{begin, total};
+  };
+  part.table = add(true, count * ceil_div(part.longest, kPageTokens));
+  part.lengths = add(shortest < part.longest, count);
+  part.positions = add(given_.query_positions || step_count() > 1, count);
+  part.starts = add(static_cast<bool>(batch_.starts), count + 1);
+  return part;
+}
+
 void Attend::lay_out_indices() {
   for (int64_t i = 0; i < batch_.count; ++i)
     least_dropped_ = std::min(least_dropped_, batch_.history(i).dropped);
-  int64_t shortest = INT64_MAX;
-  for (int64_t i = 0; i < batch_.count; ++i) {
-    const int64_t length = batch_.history(i).length - skipped_pages(i) * kPageTokens;
-    longest_ = std::max(longest_, length);
-    shortest = std::min(shortest, length);
+  int64_t pages = 0;
+  for (int64_t i = 0; i < batch_.count; ++i) pages += ceil_div(table_keys(i), kPageTokens);
+  table_limit_ = std::max(kTableEntriesPerPage * pages, kSmallTableEntries);
+  int64_t most = 0;
+  for (Part part; part.sequences.end < batch_.count;) {
+    part = part_from(part.sequences.end);
+    most = std::max(most, part.starts.end);
   }
-  int64_t total = 0;
-  const auto add = [&](bool is_needed, int64_t count) {
-    const int64_t begin = std::exchange(total, total + (is_needed ? count : 0));
-    return Range{begin, total};
-  };
-  table_ = add(true, batch_.count * ceil_div(longest_, kPageTokens));
-  lengths_ = add(shortest < longest_, batch_.count);
-  positions_ = add(given_.query_positions || step_count() > 1, batch_.count);
-  starts_ = add(static_cast<bool>(batch_.starts), batch_.count + 1);
-  entries_ = scratch_.indices.resize(total);
+  entries_ = scratch_.indices.resize(most);
 }
 
-void Attend::fill_indices(Range tokens) {
-  std::ranges::fill(entries_, 0);
-  for (int64_t i = 0; i < batch_.count; ++i) {
+void Attend::fill_indices(const Part& part, Range tokens) {
+  std::ranges::fill(entries_.first(part.starts.end), 0);
+  for (int64_t row = 0; row < part.sequences.size(); ++row) {
+    const int64_t i = part.sequences.begin + row;
     const History& history = batch_.history(i);
-    int64_t entry = i * ceil_div(longest_, kPageTokens) + history.dropped - skipped_pages(i);
+    int64_t entry = row * ceil_div(part.longest, kPageTokens) + history.dropped - skipped_pages(i);
     for (const Page* page : history.pages)
       entries_[entry++] = layer_.pool.distance_to(*page) / kTableUnit;
-    const int64_t skipped = skipped_pages(i) * kPageTokens;
-    if (!lengths_.empty()) entries_[lengths_.begin + i] = history.length - skipped;
-    if (!positions_.empty())
-      entries_[positions_.begin + i] =
-          first_position(i) + tokens.begin - batch_.tokens.begin - skipped;
-    if (!starts_.empty()) entries_[starts_.begin + i + 1] = batch_.starts[i + 1] - tokens.begin;
+    if (!part.lengths.empty()) entries_[part.lengths.begin + row] = table_keys(i);
+    if (!part.positions.empty()) {
+      entries_[part.positions.begin + row] =
+          first_position(i) - skipped_pages(i) * kPageTokens + (batch_.starts ? 0 : tokens.begin);
+    }
+    if (!part.starts.empty())
+      entries_[part.starts.begin + row + 1] = batch_.starts[i + 1] - tokens.begin;
   }
 }
 
@@ -143,15 +178,22 @@ int64_t Attend::step_count() const {
   return is_plain || batch_.starts ? 1 : ceil_div(batch_.tokens.size(), step_queries_);
 }
 
-Range Attend::step_tokens(int64_t number) const {
+Range Attend::step_tokens(const Part& part, int64_t number) const {
+  if (batch_.starts)
+    return {batch_.starts[part.sequences.begin], batch_.starts[part.sequences.end]};
   return step_count() == 1 ? batch_.tokens : piece(number, step_queries_, batch_.tokens.size());
+}
+
+View Attend::rows_of(const View& view, const Part& part, Range tokens) const {
+  return tokens_of(batch_.starts ? view : batches_of(view, part.sequences), tokens);
 }
 
 int64_t Attend::room_bytes() const {
   const int64_t floats = (layer_.keys.is_plain() ? 0 : layer_.keys.padded) +
                          (layer_.values.is_plain() ? 0 : layer_.values.padded) +
                          (needs_offsets_ ? 2 : 0);
-  return checked_product("q", given_.q.batches * given_.q.heads * step_tokens(0).size(),
+  const Range tokens = step_tokens({.sequences = {0, batch_.count}}, 0);
+  return checked_product("q", given_.q.batches * given_.q.heads * tokens.size(),
                          formats::f32.row_bytes(floats));
 }
 
@@ -165,13 +207,17 @@ Problem Attend::offsets_of(const View& q, const View& spare, const View& offsets
   return problem;
 }
 
-Attend::Step Attend::step(Range tokens) const {
+Attend::Step Attend::step(const Part& part, Range tokens) const {
   Step step{given_};
   Problem& main = step.main;
-  for (View* view : {&main.q, &main.output, &main.log_sum_exp}) *view = tokens_of(*view, tokens);
-  if (!batch_.starts) {
-    main.queries = main.max_queries = tokens.size();
-    main.mask = tokens_of(main.mask, tokens);
+  for (View* view : {&main.q, &main.output, &main.log_sum_exp})
+    *view = rows_of(*view, part, tokens);
+  main.batches = part.sequences.size();
+  main.queries = main.max_queries = std::min(main.queries, tokens.size());
+  if (!batch_.starts) main.mask = tokens_of(main.mask, tokens);
+  if (main.mask.batches > 1) {
+    const int64_t first = part.sequences.begin % main.mask.batches;
+    main.mask = batches_of(main.mask, {first, std::min(first + main.batches, main.mask.batches)});
   }
   if (main.mask.data != nullptr)
     main.mask.data += main.mask.format->row_bytes(least_dropped_ * kPageTokens);
@@ -194,53 +240,71 @@ Attend::Step Attend::step(Range tokens) const {
   main.k = layer_.page_view("k", layer_.keys);
   main.v = layer_.page_view("v", layer_.values);
   main.k.batch_stride = main.v.batch_stride = kTableUnit;
-  main.keys = longest_;
+  main.keys = part.longest;
   main.pages = layer_.pool.handles();
   main.has_sound_indices = true;
   const auto indices = [&](const char* name, Range entries) {
     return entries.empty() ? IndexView{} : scratch_.indices.view(name, entries);
   };
-  main.block_table = indices("block_table", table_);
-  main.key_lengths = indices("key_lengths", lengths_);
-  main.query_positions = indices("query_positions", positions_);
-  main.query_starts = indices("query_starts", starts_);
+  main.block_table = indices("block_table", part.table);
+  main.key_lengths = indices("key_lengths", part.lengths);
+  main.query_positions = indices("query_positions", part.positions);
+  main.query_starts = indices("query_starts", part.starts);
   return step;
 }
 
 Plan Attend::plan() const {
   Plan whole{.engine = "none"};
-  // All steps but the last are alike.
-  for (int64_t number = step_count() - 1; number >= 0; number = std::min<int64_t>(number, 1) - 1) {
-    const Step part = step(step_tokens(number));
-    const int64_t bytes = whole.workspace_bytes;
-    whole = Job(scratch_.backend, part.main, threads_).plan();
-    whole.workspace_bytes = std::max(whole.workspace_bytes, bytes);
-    if (!needs_offsets_) continue;
-    whole.workspace_bytes =
-        std::max(whole.workspace_bytes,
-                 Job(scratch_.backend, part.offsets, threads_).plan().workspace_bytes);
+  int64_t bytes = 0;
+  int64_t most_keys = -1;
+  for (Part part; part.sequences.end < batch_.count;) {
+    part = part_from(part.sequences.end);
+    // All steps but the last are alike.
+    for (int64_t number = step_count() - 1; number >= 0;
+         number = std::min<int64_t>(number, 1) - 1) {
+      const Range tokens = step_tokens(part, number);
+      if (tokens.empty()) continue;
+      const auto [main, offsets] = step(part, tokens);
+      const Plan own = Job(scratch_.backend, main, threads_).plan();
+      if (part.longest >= most_keys) whole = own;
+      most_keys = std::max(most_keys, part.longest);
+      bytes = std::max(bytes, own.workspace_bytes);
+      if (needs_offsets_)
+        bytes = std::max(bytes, Job(scratch_.backend, offsets, threads_).plan().workspace_bytes);
+    }
   }
+  whole.workspace_bytes = bytes;
   return whole;
 }
 
-Outcome Attend::run(const Execution& how) {
+Outcome Attend::run_step(const Part& part, Range tokens, const Execution& how) {
   const Backend& backend = scratch_.backend;
   const auto is_cancelled = [&](const Problem& problem) {
     return Job(backend, problem, threads_).run(how) == Outcome::cancelled;
   };
-  for (int64_t number = 0; number < step_count(); ++number) {
-    const Range tokens = step_tokens(number);
-    fill_indices(tokens);
-    scratch_.indices.upload(how.queue);
-    const auto [main, offsets] = step(tokens);
-    if (!layer_.keys.is_plain())
-      backend.convert(tokens_of(given_.q, tokens), main.q, {.rotation = layer_.keys.rotation},
-                      how.queue);
-    if ((needs_offsets_ && is_cancelled(offsets)) || is_cancelled(main)) return Outcome::cancelled;
-    if (layer_.values.is_plain()) continue;
-    backend.convert(main.output, tokens_of(given_.output, tokens),
+  fill_indices(part, tokens);
+  scratch_.indices.upload(how.queue);
+  const auto [main, offsets] = step(part, tokens);
+  if (!layer_.keys.is_plain())
+    backend.convert(rows_of(given_.q, part, tokens), main.q, {.rotation = layer_.keys.rotation},
+                    how.queue);
+  if ((needs_offsets_ && is_cancelled(offsets)) || is_cancelled(main)) return Outcome::cancelled;
+  if (!layer_.values.is_plain()) {
+    backend.convert(main.output, rows_of(given_.output, part, tokens),
                     {.rotation = layer_.values.rotation, .direction = Direction::inverse},
                     how.queue);
+  }
+  return Outcome::finished;
+}
+
+Outcome Attend::run(const Execution& how) {
+  for (Part part; part.sequences.end < batch_.count;) {
+    part = part_from(part.sequences.end);
+    for (int64_t number = 0; number < step_count(); ++number) {
+      const Range tokens = step_tokens(part, number);
+      if (!tokens.empty() && run_step(part, tokens, how) == Outcome::cancelled)
+        return Outcome::cancelled;
+    }
   }
   return Outcome::finished;
 }

@@ -76,18 +76,18 @@ kva_cache_info Cache::describe() const {
   kva_cache_info info{.layers = std::ssize(layers_),
                       .sequences = sequences_,
                       .page_tokens = kPageTokens,
-                      .allocated_bytes = scratch_.rows.bytes() + scratch_.indices.device_bytes()};
+                      .allocated_bytes = scratch_.bytes()};
   for (const Layer& layer : layers_) {
     info.token_bytes += layer.token_bytes();
     info.used_bytes += layer.pool.used() * layer.pool.page_bytes();
-    info.allocated_bytes += layer.pool.size() * layer.pool.page_bytes() + layer.device_mean.bytes();
+    info.allocated_bytes += layer.allocated_bytes();
   }
   return info;
 }
 
-int64_t Cache::length(int64_t layer, int64_t sequence) {
+const History& Cache::history(int64_t layer, int64_t sequence) {
   check_sequence("the call", sequence);
-  return layer_at(layer).histories[sequence].length;
+  return layer_at(layer).histories[sequence];
 }
 
 void Cache::truncate(int64_t sequence, int64_t length) {
@@ -97,10 +97,13 @@ void Cache::truncate(int64_t sequence, int64_t length) {
       sequence == KVA_ALL_SEQUENCES ? Range{0, sequences_} : Range{sequence, sequence + 1};
   for (int64_t number = 0; const Layer& layer : layers_) {
     for (int64_t i = chosen.begin; length > 0 && i < chosen.end; ++i) {
-      const int64_t first = layer.histories[i].dropped * kPageTokens;
-      require(layer.window_start(length) >= first, "length is ", length, ", but the ring of layer ",
+      const History& history = layer.histories[i];
+      const int64_t first = history.dropped * kPageTokens;
+      const int64_t earliest =
+          std::min(history.length, layer.window == 0 ? kMaxLength : first + layer.window - 1);
+      require(first == 0 || length >= earliest, "length is ", length, ", but the ring of layer ",
               number, " has dropped the first ", first, " tokens of sequence ", i,
-              "; it can go back to ", first + layer.window - 1, ", or to 0");
+              "; it can go back to ", earliest, ", or to 0");
     }
     ++number;
   }

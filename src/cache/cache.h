@@ -29,9 +29,10 @@ class Cache {
   Cache(const Backend& backend, const kva_cache_options& options);
 
   int64_t add_layer(const kva_cache_layer& description);
+  void set_window(int64_t layer, int64_t window) { layer_at(layer).set_window(window); }
   void reserve(int64_t length);
   [[nodiscard]] kva_cache_info describe() const;
-  [[nodiscard]] int64_t length(int64_t layer, int64_t sequence);
+  [[nodiscard]] const History& history(int64_t layer, int64_t sequence);
 
   void truncate(int64_t sequence, int64_t length);
   void copy(int64_t from, int64_t to);

@@ -34,18 +34,28 @@ Layer::Layer(const Backend& backend, const kva_cache_layer& description, int64_t
       values(side_of("value_size", description.value_size,
                      format_of("value_format", description.value_format), description.flags,
                      kPageTokens * heads * keys.row_bytes())),
-      window(std::min(description.window, kMaxPosition)),
       wants_mean(!keys.format->is_float() && (description.flags & KVA_CACHE_NO_KEY_MEAN) == 0),
       pool(backend.device(), values.offset + kPageTokens * heads * values.row_bytes()),
       histories(sequences),
       device_mean(backend.device()) {
-  require(window >= 0, "window is ", window, "; it must be at least 1, or 0 for no ring");
+  set_window(description.window);
   if (description.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN)) {
     fail(KVA_UNSUPPORTED, "flags is ", description.flags,
          "; this version has KVA_CACHE_NO_ROTATION and KVA_CACHE_NO_KEY_MEAN");
   }
   backend.require_usable(page_view("K, in whole blocks,", keys));
   backend.require_usable(page_view("V, in whole blocks,", values));
+}
+
+void Layer::set_window(int64_t keys_seen) {
+  require(keys_seen >= 0, "window is ", keys_seen, "; it must be at least 1, or 0 for no ring");
+  window = std::min(keys_seen, kMaxPosition);
+}
+
+int64_t Layer::allocated_bytes() const {
+  int64_t bytes = pool.bytes() + device_mean.bytes() + bytes_of(mean) + bytes_of(histories);
+  for (const History& history : histories) bytes += bytes_of(history.pages);
+  return bytes;
 }
 
 View Layer::page_view(const char* name, const Side& side) const {

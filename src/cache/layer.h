@@ -31,6 +31,7 @@ struct Layer {
   Layer(const Backend& backend, const kva_cache_layer& description, int64_t sequences);
 
   [[nodiscard]] int64_t token_bytes() const { return pool.page_bytes() / kPageTokens; }
+  [[nodiscard]] int64_t allocated_bytes() const;
   // Strides within a page, from the pool's origin.
   [[nodiscard]] View page_view(const char* name, const Side& side) const;
   [[nodiscard]] View mean_view() const;
@@ -41,6 +42,7 @@ struct Layer {
   [[nodiscard]] int64_t window_start(int64_t position) const {
     return window == 0 ? 0 : std::max<int64_t>(position - window + 1, 0);
   }
+  void set_window(int64_t keys_seen);
   void truncate(History& history, int64_t length) noexcept;
   // Keeps what the queries from `position` on can see, and a page more for undoing.
   void drop_before(History& history, int64_t position) noexcept;
@@ -48,7 +50,7 @@ struct Layer {
 
   int64_t heads;
   Side keys, values;
-  int64_t window;
+  int64_t window = 0;
   bool wants_mean;
 
   Pool pool;

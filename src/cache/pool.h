@@ -12,6 +12,12 @@ namespace kvattn::cache {
 // A multiple of every kernel's tile, so that no tile straddles two pages.
 inline constexpr int64_t kPageTokens = 128;
 
+template <class Item>
+int64_t bytes_of(const std::vector<Item>& items) {
+  return static_cast<int64_t>(items.capacity() *
+                              sizeof(Item));  // NOLINT(bugprone-sizeof-expression)
+}
+
 struct Page {
   kva_buffer buffer;
   std::byte* address;
@@ -25,6 +31,11 @@ class Pool {
   [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] int64_t used() const { return size_ - std::ssize(spare_); }
+  // The pages, and the host's records of them.
+  [[nodiscard]] int64_t bytes() const {
+    return size_ * (page_bytes_ + int64_t{sizeof(Page)}) + bytes_of(spare_) + bytes_of(handles_) +
+           std::ssize(slabs_) * int64_t{sizeof(Slab)};
+  }
   [[nodiscard]] std::span<void* const> handles() const { return handles_; }
   // Kernels reach every page by its distance from this one, which is null in an empty pool.
   [[nodiscard]] std::byte* origin() const {

@@ -28,7 +28,7 @@ View Room::floats(const char* name, const Shape& shape, int64_t offset) const {
 
 std::span<int64_t> IndexArrays::resize(int64_t count) {
   entries_.resize(count);
-  if (!is_on_host()) room_.reserve(static_cast<int64_t>(entries_.capacity() * sizeof(int64_t)));
+  if (!is_on_host()) room_.reserve(bytes_of(entries_));
   return entries_;
 }
 

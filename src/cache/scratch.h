@@ -36,7 +36,7 @@ class IndexArrays {
   // It follows the work on the queue, which may still be reading the old entries.
   void upload(void* queue);
   [[nodiscard]] IndexView view(const char* name, Range entries) const;
-  [[nodiscard]] int64_t device_bytes() const { return room_.bytes(); }
+  [[nodiscard]] int64_t bytes() const { return room_.bytes() + bytes_of(entries_); }
 
  private:
   [[nodiscard]] bool is_on_host() const { return device_.memory() == KVA_MEMORY_HOST; }
@@ -49,6 +49,11 @@ class IndexArrays {
 struct Scratch {
   explicit Scratch(const Backend& given)
       : backend(given), rows(given.device()), indices(given.device()) {}
+
+  [[nodiscard]] int64_t bytes() const {
+    return rows.bytes() + indices.bytes() + bytes_of(sequences) + bytes_of(pages) +
+           bytes_of(page_counts);
+  }
 
   // Brings a batch's rows to the host as f32, a few at a time.
   void inspect(const View& view, int64_t batch, Range tokens, void* queue,

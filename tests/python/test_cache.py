@@ -36,9 +36,10 @@ def test_plain_arrays_go_in_and_come_out(formats, bound):
 def test_bytes_follow_each_layers_formats():
     cache = kvattn.KVCache(2, 2, 64, ["q8_0/q4_0", "turbo2"])
     assert cache.token_bytes == 2 * (68 + 36) + 2 * (34 + 34)
-    assert (cache.layers, cache.sequences, cache.allocated_bytes) == (2, 1, 0)
+    assert (cache.layers, cache.sequences, cache.used_bytes) == (2, 1, 0)
+    assert 0 < cache.allocated_bytes < 256
     cache.reserve(1000)
-    assert cache.allocated_bytes == 1024 * cache.token_bytes
+    assert 0 < cache.allocated_bytes - 1024 * cache.token_bytes < 2048
     cache.append(1, normal(2, 130, 64), normal(2, 130, 64))
     assert cache.used_bytes == 2 * cache.page_tokens * 2 * (34 + 34)
 

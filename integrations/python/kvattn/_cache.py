@@ -184,6 +184,14 @@ class KVCache:
         """Counts the tokens that a ring has dropped, too."""
         return self._native.length(layer, sequence)
 
+    def dropped(self, layer: int = 0, sequence: int = 0) -> int:
+        """How many of the first tokens a ring has dropped."""
+        return self._native.dropped(layer, sequence)
+
+    def set_window(self, layer: int, window: int | None) -> None:
+        """With None, the layer drops nothing more. What it has dropped stays lost."""
+        self._native.set_window(layer, _limit("window", window))
+
     def reserve(self, length: int) -> None:
         """Allocates now what every sequence needs to reach this length."""
         self._native.reserve(length)
@@ -224,7 +232,7 @@ class KVCache:
 
     @property
     def allocated_bytes(self) -> int:
-        """Those, spare pages and scratch."""
+        """Those, spare pages, scratch and tables."""
         return self._native.describe()["allocated_bytes"]
 
     def __repr__(self) -> str:

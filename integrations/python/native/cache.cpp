@@ -83,6 +83,16 @@ class Cache {
     return unlocked([&] { return cache_.length(at.first, at.second); });
   }
 
+  [[nodiscard]] int64_t dropped(nb::handle layer, nb::handle sequence) const {
+    const std::pair at{integer("layer", layer), integer("sequence", sequence)};
+    return unlocked([&] { return cache_.dropped(at.first, at.second); });
+  }
+
+  void set_window(nb::handle layer, nb::handle window) const {
+    const std::pair given{integer("layer", layer), integer("window", window)};
+    unlocked([&] { cache_.set_window(given.first, given.second); });
+  }
+
   void reserve(nb::handle length) const {
     const int64_t tokens = integer("length", length);
     unlocked([&] { cache_.reserve(tokens); });
@@ -152,6 +162,8 @@ void add_cache(nb::module_& module) {
       .def("add_layer", &Cache::add_layer, any(), any(), any(), any(), any(), any(), any(), any())
       .def("describe", &Cache::describe)
       .def("length", &Cache::length, any(), any())
+      .def("dropped", &Cache::dropped, any(), any())
+      .def("set_window", &Cache::set_window, any(), any())
       .def("reserve", &Cache::reserve, any())
       .def("append", &Cache::append, any(), any(), any(), any(), any())
       .def("attend", &Cache::attend, any(), any(), any(), any(), any())
