@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from sweep import build
+from tiny_models import config_of
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from kvattn.transformers import KVattnCache
 from scripts import texts
@@ -118,10 +120,8 @@ def test_an_encoder_decoder_with_a_position_bias():
         vocab_size=100, d_model=32, d_ff=32, num_layers=2, num_heads=2, decoder_start_token_id=0
     )
     options = {"attn_implementation": "eager"}
-    own = transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), **options).eval()
-    model = transformers.AutoModelForSeq2SeqLM.from_config(
-        config, attn_implementation="kvattn_exact"
-    )
+    own = AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), **options).eval()
+    model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="kvattn_exact")
     model.eval().load_state_dict(own.state_dict())
     inputs = padded_batch(30) | {"decoder_input_ids": torch.randint(1, 100, (3, 8))}
     torch.testing.assert_close(model(**inputs).logits, own(**inputs).logits, atol=1e-4, rtol=0)
@@ -143,11 +143,59 @@ def test_mistakes_are_named():
         model(ids)
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=100, hidden_size=32, n_layer=1, n_head=2)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="kvattn")
-    with pytest.raises(ValueError, match="Bloom models have attention of their own"):
-        model(torch.ones(1, 4, dtype=torch.long))
+def test_an_argument_that_is_not_known_to_be_harmless_is_refused_by_name():
+    model = build("causal/llama", "kvattn")
+    ids = torch.ones(1, 4, dtype=torch.long)
+    model(ids, token_type_ids=ids, output_attentions=False, head_mask=None)
+    for name in ("head_mask", "output_attentions"):
+        with pytest.raises(ValueError, match=f"LlamaAttention passes {name} to attention"):
+            model(ids, **{name: True})
+
+
+def test_packed_sequences_stay_apart():
+    model = build("causal/llama", "kvattn_exact")
+    ids = torch.randint(1, 100, (1, 12))
+    starts = torch.tensor([0, 5, 12], dtype=torch.int32)
+    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    expected = torch.cat([model(part).logits for part in ids.split([5, 7], 1)], 1)
+    torch.testing.assert_close(model(ids, **packing).logits, expected, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="it has 1 rows of 11 queries"):
+        model(ids[:, :11], **packing)
+
+
+def test_a_mask_that_the_model_changes_in_place_is_honoured():
+    def hide_a_key(_, args, kwargs):
+        kwargs["attention_mask"][..., 2] = -torch.inf
+
+    logits = []
+    for implementation in ("eager", "kvattn_exact"):
+        model = build("causal/llama", implementation)
+        model.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+        logits.append(model(torch.arange(5, 15)[None]).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
+def test_a_part_that_cannot_use_kvattn_is_named_and_the_rest_uses_it():
+    parts = {"encoder": config_of("mpnet"), "decoder": config_of("bert")}
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts.values())
+    with pytest.warns(UserWarning, match="MPNetModel has attention of its own"):
+        model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="kvattn")
+    assert model.encoder.config._attn_implementation == "eager"
+    assert model.decoder.config._attn_implementation == "kvattn"
+
+
+def test_a_users_subclass_is_not_taken_for_a_model_with_its_own_attention():
+    class Mine(transformers.LlamaForCausalLM):
+        pass
+
+    assert Mine._from_config(config_of("llama"), attn_implementation="kvattn")
+
+
+def test_other_models_still_compile_whole():
+    model = build("causal/llama", "sdpa")
+    ids = torch.arange(5, 15)[None]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids).logits, model(ids).logits)
 
 
 @pytest.fixture(scope="module")

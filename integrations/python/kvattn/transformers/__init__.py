@@ -8,13 +8,14 @@ from functools import partial
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvattn.transformers._attention import attention_forward
+from kvattn.transformers import _hooks
+from kvattn.transformers._attention import IMPLEMENTATIONS, attention_forward
 from kvattn.transformers._cache import KVattnCache
 from kvattn.transformers._masks import make_mask
 
 __all__ = ["KVattnCache"]
 
-AttentionInterface.register("kvattn", attention_forward)
-AttentionInterface.register("kvattn_exact", partial(attention_forward, precision="exact"))
-AttentionMaskInterface.register("kvattn", make_mask)
-AttentionMaskInterface.register("kvattn_exact", make_mask)
+for _name, _precision in IMPLEMENTATIONS.items():
+    AttentionInterface.register(_name, partial(attention_forward, _precision))
+    AttentionMaskInterface.register(_name, make_mask)
+_hooks.install()

@@ -1,101 +1,28 @@
 """kvattn's cache behind the interface that `generate` uses."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
 from kvattn._cache import KVCache, per_layer
 from kvattn._formats import split_pair
+from kvattn.transformers import _recurrent
+from kvattn.transformers._layer import Layer
+from kvattn.transformers._tokens import TokenRecord
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 _LAYERS_WITHOUT_KEYS = ("dummy", "conv", "linear_attention")
 
 
-def packed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-class CachedStates(torch.Tensor):
-    """What a layer gets back in place of its K or V. It has their shape, but no values."""
-
-    cache: KVCache
-    layer: int
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, like: torch.Tensor, length: int) -> Self:
-        shape = (*like.shape[:2], length, like.shape[3])
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        raise ValueError(
-            f"the model applies {function} to K or V from a KVattnCache, which only kvattn can "
-            'read. Load it with attn_implementation="kvattn"; if you have, this model cannot use '
-            "the cache."
-        )
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"CachedStates(layer={self.layer}, shape={tuple(self.shape)})"
-
-
-class _Layer(cache_utils.CacheLayerMixin):
-    """One layer of a `KVCache`, which is added once its shape and its device are known."""
-
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, stores: dict[torch.device, KVCache], **options: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.is_sliding = options["window"] is not None
-        self._stores = stores
-        self._options = options
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        batches, heads, _, size = key_states.shape
-        device = key_states.device
-        if device not in self._stores:
-            self._stores[device] = KVCache(sequences=batches, device=device)
-        self._store = self._stores[device]
-        value_size = value_states.shape[-1]
-        self._number = self._store.add_layer(heads, size, value_size=value_size, **self._options)
-        self.is_initialized = True
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        store = self._store
-        if (batches := key_states.shape[0]) != store.sequences:
-            if store.used_bytes:
-                raise ValueError(
-                    f"the batch has {batches} sequences, but the cache holds {store.sequences}; "
-                    "call its reset or batch_repeat_interleave first"
-                )
-            store.reorder([-1] * batches)
-        store.append(self._number, packed(key_states), packed(value_states))
-        length = store.length(self._number)
-        keys, values = CachedStates(key_states, length), CachedStates(value_states, length)
-        keys.cache = values.cache = store
-        keys.layer = values.layer = self._number
-        return keys, values
-
-    def get_seq_length(self) -> int:
-        return self._store.length(self._number) if self.is_initialized else 0
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """Even a ring counts a mask's columns from the first token."""
-        return self.get_seq_length() + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-
 class KVattnCache(cache_utils.Cache):
     """A quantized cache that is never expanded, for a model with `attn_implementation="kvattn"`.
+
+    `generate` keeps what it holds only if that begins the new prompt. Each operation changes all
+    layers or none. Cross-attention's K and V are kept as the model gives them.
 
     Args:
         config: The model's.
@@ -122,16 +49,21 @@ class KVattnCache(cache_utils.Cache):
         for kind, setting, pair in zip(kinds, settings, pairs, strict=True):
             split_pair(pair)  # so that a misspelt one is refused now
             if kind in _ATTENTION_LAYERS:
-                window = setting.get("sliding_window")
-                options = {"formats": pair, "window": window, "rotate": rotate}
-                layers.append(_Layer(self._stores, key_mean=key_mean, **options))
+                options = {"formats": pair, "rotate": rotate, "key_mean": key_mean}
+                layers.append(Layer(self._stores, setting.get("sliding_window"), **options))
             elif kind in _LAYERS_WITHOUT_KEYS:
                 layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting))
             else:
                 raise ValueError(f"the model has layers of type {kind!r}, which kvattn cannot hold")
         super().__init__(layers=layers)
-        # transformers changes layers one by one, but a KVCache changes all of its own at once.
-        self._others = cache_utils.Cache([one for one in layers if not isinstance(one, _Layer)])
+        self._recurrent = [layer for layer in layers if isinstance(layer, _recurrent.Layer)]
+        self._cross = cache_utils.DynamicCache()
+        self._tokens = TokenRecord()
+        self._turn = threading.RLock()
+        self._is_generating = False
+        self._kept_for: int | None = None  # the length of the prompt that it is about to continue
+        self._step_start: int | None = None  # its length when the model's current call began
+        self._is_damaged = False
 
     @property
     def token_bytes(self) -> int:
@@ -144,36 +76,185 @@ class KVattnCache(cache_utils.Cache):
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(store.allocated_bytes for store in self._stores.values())
+        """All that it holds, with recurrent states, cross-attention and the tokens' ids."""
+        tensors = [self._tokens.ids]
+        for layer in self._recurrent:
+            tensors += _recurrent.tensors(layer)
+        for cross in self._cross_layers():
+            tensors += [cross.keys, cross.values]
+        stored = sum(store.allocated_bytes for store in self._stores.values())
+        return stored + sum(tensor.nbytes for tensor in tensors)
+
+    @property
+    def _own(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+    def _cross_layers(self) -> list[Any]:
+        return [layer for layer in self._cross.layers if layer.get_seq_length()]
+
+    def _length(self) -> int:
+        return max((int(one.get_seq_length()) for one in self._own or self._recurrent), default=0)
+
+    def _rows(self) -> int:
+        for store in self._stores.values():
+            return store.sequences
+        return next(len(one) for layer in self._recurrent for one in _recurrent.tensors(layer))
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        if not isinstance(layer, Layer):
+            raise ValueError(
+                f"the model stores K and V in layer {layer_idx}, which its config does not list "
+                "as attention, so it cannot use a KVattnCache"
+            )
+        if self._step_start is not None and layer.get_seq_length() != self._step_start:
+            raise ValueError(
+                f"layer {layer_idx} holds {layer.get_seq_length()} tokens, but the call began with "
+                f"{self._step_start}; a model that does not fill each layer once in each call "
+                "cannot use a KVattnCache"
+            )
+        return layer.update(key_states, value_states)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """From now on, `crop` can go back any distance, and sliding layers keep every token."""
+        super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
+        if not self._is_generating:  # which only undoes its last call, as a ring can anyway
+            for layer in self._own:
+                layer.record_past = True
 
     def reset(self) -> None:
         for store in self._stores.values():
             store.truncate(0)
-        self._others.reset()
+        for layer in self._recurrent:
+            _recurrent.clear(layer)
+        self._cross.layers.clear()
+        self._tokens.truncate(0)
+        self._is_damaged = False
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number is how many tokens to drop, and a positive one how many to keep."""
+        held, count = self._length(), int(tokens_to_remove)
+        length = min(count, held) if count > 0 else max(held + count, 0)
+        if length == 0:
+            self.reset()
+            return
+        cropped = [_recurrent.cropped(layer, held - length) for layer in self._recurrent]
+        self._truncate(length)
+        _recurrent.replace(self._recurrent, cropped)
+
+    def _truncate(self, length: int) -> None:
+        for layer in self._own:
+            layer.prepare_to_crop(length)
         for store in self._stores.values():
-            end = store.length() if tokens_to_remove <= 0 else 0
-            store.truncate(max(end + int(tokens_to_remove), 0))
-        self._others.crop(tokens_to_remove)
+            store.truncate(length)
+        self._tokens.truncate(length)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        for store in self._stores.values():
-            store.reorder(beam_idx)
-        self._others.reorder_cache(beam_idx)
+        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        for store in self._stores.values():
-            store.reorder(torch.arange(store.sequences).repeat_interleave(repeats))
-        self._others.batch_repeat_interleave(repeats)
+        if self._length():
+            self.batch_select_indices(torch.arange(self._rows()).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if not self._length():
+            return
+        sources = torch.arange(self._rows())[torch.as_tensor(indices).cpu()]
+        if sources.ndim != 1 or not len(sources):
+            raise ValueError(f"indices is {indices}; it must be a list of one or more sequences")
+        reordered = [_recurrent.reordered(layer, sources) for layer in self._recurrent]
+        cross = [(one, one.keys[sources], one.values[sources]) for one in self._cross_layers()]
         for store in self._stores.values():
-            store.reorder(torch.arange(store.sequences)[torch.as_tensor(indices).cpu()])
-        self._others.batch_select_indices(indices)
+            store.reorder(sources)
+        _recurrent.replace(self._recurrent, reordered)
+        for layer, keys, values in cross:
+            layer.keys, layer.values = keys, values
+        self._tokens.reorder(sources)
+
+    @contextmanager
+    def _generating(self, prompt: torch.Tensor | None, is_continued: bool) -> Iterator[None]:
+        """Around `generate`. `prompt` is None if the answer depends on more than token ids."""
+        with self._turn:
+            if not is_continued and (length := self._length()):
+                if (
+                    prompt is None
+                    or self._is_damaged
+                    or not self._tokens.begins(prompt, self._rows(), length)
+                ):
+                    self.reset()
+                else:
+                    self._kept_for = prompt.shape[1]
+            was_generating, self._is_generating = self._is_generating, True
+            try:
+                yield
+            finally:
+                self._is_generating, self._kept_for = was_generating, None
+
+    @contextmanager
+    def _step(self, ids: torch.Tensor | None) -> Iterator[None]:
+        """Around a model's call. If that fails, the layers that it has reached are put back."""
+        with self._turn:
+            if self._step_start is not None:  # one model within another
+                yield
+                return
+            # Assisted decoding feeds the whole prompt, whatever is cached.
+            if ids is not None and self._kept_for is not None and ids.shape[1] >= self._kept_for:
+                self.reset()
+            self._kept_for = None
+            if self._is_damaged:
+                raise ValueError(
+                    "an earlier call failed after changing this cache's recurrent states, which "
+                    "cannot be undone; call its reset"
+                )
+            start = self._step_start = self._length()
+            histories = [_recurrent.history_lengths(layer) for layer in self._recurrent]
+            try:
+                yield
+                added = self._length() - start
+                if ids is not None and ids.shape[1] == added:
+                    self._tokens.extend(start, ids)
+                for layer, before in zip(self._recurrent, histories, strict=True):
+                    _recurrent.trim_history(layer, before, added)
+            except BaseException:
+                self._undo_step(start)
+                raise
+            finally:
+                self._step_start = None
+
+    def _undo_step(self, start: int) -> None:
+        if start == 0:
+            self.reset()
+            return
+        self._truncate(start)
+        self._is_damaged = any(int(layer.get_seq_length()) != start for layer in self._recurrent)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a KVattnCache cannot be copied or pickled; to use a prompt again, crop it back to that"
         )
+
+
+class WithCrossAttention(cache_utils.EncoderDecoderCache):
+    """A `KVattnCache` in the form that a decoder with cross-attention looks for."""
+
+    def __init__(self, cache: KVattnCache) -> None:
+        super().__init__(cache, cache._cross)
+
+    def reset(self) -> None:
+        self.self_attention_cache.reset()
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self.self_attention_cache.reorder_cache(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.self_attention_cache.batch_repeat_interleave(repeats)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self.self_attention_cache.batch_select_indices(indices)

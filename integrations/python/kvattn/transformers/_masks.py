@@ -1,9 +1,8 @@
 """Masks that take no memory: the usual patterns become kvattn's options."""
 
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, Self
 
@@ -20,25 +19,56 @@ class Pattern:
     is_causal: bool = False
     window: Window | None = None
     bias: torch.Tensor | None = None
+    position: int | None = None
+    """Of the first query, unless the last query lines up with the last key."""
+
+    def plus(self, bias: torch.Tensor) -> Self:
+        return replace(self, bias=bias if self.bias is None else self.bias + bias)
+
+    def as_bias(self, rows: slice, queries: int, keys: int, device: torch.device) -> torch.Tensor:
+        """All of it for some of the queries, in a new array."""
+        columns = torch.arange(keys, device=device)
+        ahead = columns - columns[keys - queries :][rows, None]
+        left, right = (keys if side is None else side for side in self.window or (None, None))
+        seen = (-left <= ahead) & (ahead <= (0 if self.is_causal else right))
+        bias: torch.Tensor = additive(seen[None, None])
+        if self.bias is None:
+            return bias
+        return bias + self.bias.expand(*self.bias.shape[:-2], queries, -1)[..., rows, :]
 
 
 class ImplicitMask(torch.Tensor):
     """Stands for an additive mask, which is built only if a model computes with it."""
 
     pattern: Pattern
-    dense: Callable[[], torch.Tensor]
+    build: Callable[[], torch.Tensor]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
+    @cached_property
+    def dense(self) -> torch.Tensor:
+        return self.build()
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda mask: mask.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def pattern_of(mask: torch.Tensor, queries: int, keys: int) -> Pattern:
+    if isinstance(mask, ImplicitMask):
+        # Once it has been built, the model may have changed it in place.
+        if "dense" not in vars(mask) and mask.shape[2:] == (queries, keys):
+            return mask.pattern
+        mask = mask.dense
+    return Pattern(
+        bias=additive(mask.expand(*mask.shape[:-1], keys) if mask.shape[-1] == 1 else mask)
+    )
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -65,19 +95,6 @@ def _recognise(function: Any, size: int | None) -> Pattern | None:
     return None
 
 
-@cache
-def _require_replaceable_attention(config_class: type) -> None:
-    """Older models accept any attn_implementation, and then compute attention themselves."""
-    module = sys.modules.get(config_class.__module__.replace(".configuration_", ".modeling_"))
-    for member in vars(module).values() if module else ():
-        is_own = getattr(member, "__module__", None) == getattr(module, "__name__", "")
-        if is_own and not getattr(member, "_can_set_attn_implementation", lambda: True)():
-            raise ValueError(
-                f"{config_class.__name__.removesuffix('Config')} models have attention of their "
-                "own, which kvattn cannot replace; leave out attn_implementation"
-            )
-
-
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -89,8 +106,6 @@ def make_mask(
     **options: Any,
 ) -> torch.Tensor | None:
     """Takes what `masking_utils.eager_mask` takes, and means the same."""
-    config_class: type = type(options.get("config"))
-    _require_replaceable_attention(config_class)
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     extents = (batch_size, q_length, kv_length, q_offset, kv_offset)
     dense: Any = partial(
@@ -104,8 +119,8 @@ def make_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         seen = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-        pattern = Pattern(pattern.is_causal, pattern.window, None if seen.all() else additive(seen))
+        pattern = pattern if seen.all() else pattern.plus(additive(seen))
     shape = (batch_size, 1, q_length, kv_length)
     mask = ImplicitMask(shape, options.get("dtype", torch.float32), options.get("device", "cpu"))
-    mask.pattern, mask.dense = pattern, cache(dense)
+    mask.pattern, mask.build = pattern, dense
     return mask

@@ -1,0 +1,84 @@
+"""transformers' convolution and linear-attention layers, beside ours in a `KVattnCache`.
+
+Their own operations can fail halfway, so here they work on copies, which are put in place once
+all have succeeded.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from transformers.cache_utils import LinearAttentionLayer as Layer
+
+__all__ = ["Layer"]
+
+
+def _history(layer: Layer) -> dict[int, list[torch.Tensor]]:
+    return getattr(layer, "recurrent_states_history", {})
+
+
+def tensors(layer: Layer) -> list[torch.Tensor]:
+    """Each has the batch as its first axis."""
+    states = [*layer.conv_states.values(), *layer.recurrent_states.values()]
+    earlier = [state for some in _history(layer).values() for state in some]
+    return [state for state in states if state is not None] + earlier
+
+
+def _copy(layer: Layer) -> Any:
+    """It shares the states, which cropping and reordering replace but do not change."""
+    return copy.deepcopy(layer, {id(state): state for state in tensors(layer)})
+
+
+def replace(layers: list[Layer], others: list[Layer]) -> None:
+    for layer, other in zip(layers, others, strict=True):
+        layer.__dict__ = other.__dict__
+
+
+def clear(layer: Layer) -> None:
+    """Unlike the layer's own `reset`, it also forgets the size of the batch."""
+    fresh: Any = Layer(layer.number_of_states)
+    if layer.record_past:
+        fresh.activate_past_recording(layer.recurrent_states_to_keep)
+    replace([layer], [fresh])
+
+
+def reordered(layer: Layer, sources: torch.Tensor) -> Layer:
+    other = _copy(layer)
+    other.reorder_cache(sources)
+    for states in _history(other).values():
+        states[:] = [state[sources] for state in states]
+    return other  # type: ignore[no-any-return]
+
+
+def history_lengths(layer: Layer) -> dict[int, int]:
+    return {number: len(states) for number, states in _history(layer).items()}
+
+
+def trim_history(layer: Layer, before: dict[int, int], tokens: int) -> None:
+    """A long call records states for only its last tokens, and `crop` would not see the gap."""
+    for number, states in _history(layer).items():
+        if len(states) - before[number] < tokens:
+            del states[: before[number] + 1]
+
+
+def _recorded_tokens(layer: Layer) -> int:
+    """How far it can go back."""
+    limits = [length := int(layer.get_seq_length())]
+    for number, inputs in layer.conv_states.items():
+        if inputs is not None and inputs.shape[-1] < length:
+            limits.append(inputs.shape[-1] - layer.conv_kernel_size[number])  # type: ignore[operator]
+        if layer.recurrent_states[number] is not None:
+            limits.append(len(_history(layer)[number]))
+    return min(limits)
+
+
+def cropped(layer: Layer, tokens: int) -> Layer:
+    if tokens > (most := _recorded_tokens(layer) if layer.record_past else 0):
+        raise ValueError(
+            f"the cache cannot drop {tokens} tokens, since a recurrent layer can undo only {most}; "
+            "call activate_past_recording before filling it"
+        )
+    other = _copy(layer)
+    if layer.record_past:
+        other.crop(-tokens)
+    return other  # type: ignore[no-any-return]

@@ -1,0 +1,181 @@
+"""Runs one architecture on kvattn and on its own eager attention, and compares them."""
+
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from tiny_models import config_of, randomise
+from transformers.models.auto import modeling_auto
+
+import kvattn.transformers
+from kvattn.transformers import KVattnCache, _attention
+
+MAPPINGS = {
+    "causal": (transformers.AutoModelForCausalLM, "CAUSAL_LM"),
+    "seq2seq": (transformers.AutoModelForSeq2SeqLM, "SEQ_TO_SEQ_CAUSAL_LM"),
+    "masked": (transformers.AutoModelForMaskedLM, "MASKED_LM"),
+    "encoder": (transformers.AutoModelForTextEncoding, "TEXT_ENCODING"),
+}
+MODEL_CLASSES = {kind: auto for kind, (auto, _) in MAPPINGS.items()} | {
+    "speech": transformers.AutoModelForSpeechSeq2Seq
+}
+# Recognisers with cross-attention, and the shape of what each hears.
+SPEECH_INPUTS = {
+    "canary": (40, 80),
+    "cohere_asr": (40, 80),
+    "moonshine": (16000,),
+    "speech_to_text": (40, 80),
+    "whisper": (80, 3000),
+}
+ARCHITECTURES = [
+    f"{kind}/{model_type}"
+    for kind, (_, name) in MAPPINGS.items()
+    for model_type in getattr(modeling_auto, f"MODEL_FOR_{name}_MAPPING_NAMES")
+] + [f"speech/{model_type}" for model_type in SPEECH_INPUTS]
+# In transformers, their own caches fail on a second turn.
+CANNOT_CONTINUE = {"falcon_mamba", "mamba", "recurrent_gemma"}
+# Decoders that do not generate from text alone, and so get a single call.
+FURTHER_INPUTS = {
+    "musicgen": {},
+    "musicgen_melody": {},
+    "xlstm": {"use_cache": False},
+    "blt": {"use_cache": False},
+    "voxtral_realtime": {"input_features": torch.linspace(-1, 1, 2 * 128 * 320).view(2, 128, 320)},
+}
+PROMPT = 280  # so that a ring drops a page
+TOLERANCE = 1e-3
+
+
+def build(architecture, implementation):
+    kind, model_type = architecture.split("/")
+    config = config_of(model_type)
+    if kind == "causal" and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    if architecture == "encoder/t5gemma":
+        config.is_encoder_decoder = False
+    create = MODEL_CLASSES[kind].from_config
+    if model_type.startswith("musicgen"):  # the mapping's class takes only the decoder's config
+        create = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config
+        config = config.decoder
+        config.num_codebooks = 1
+    torch.manual_seed(0)
+    model = create(config, attn_implementation=implementation, dtype=torch.float32)
+    randomise(model)
+    return model.eval()
+
+
+def _generates(architecture):
+    kind, model_type = architecture.split("/")
+    return kind not in ("masked", "encoder") and model_type not in FURTHER_INPUTS
+
+
+def _padded(tokens, side):
+    ids = torch.randint(5, 100, (2, tokens), generator=torch.Generator().manual_seed(tokens))
+    mask = torch.ones_like(ids)
+    mask[1, slice(9) if side == "left" else slice(-9, None)] = 0
+    return ids, mask
+
+
+def _encoder_inputs(architecture, model):
+    ids, mask = _padded(40, "right")
+    if not architecture.startswith("speech"):
+        return {"input_ids": ids, "attention_mask": mask}
+    shape = SPEECH_INPUTS[model.config.model_type]
+    sound = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    return {
+        model.main_input_name: sound,
+        "attention_mask": mask.repeat_interleave(shape[0] // 40, 1),
+    }
+
+
+def _generate(model, tokens, **inputs):
+    """With fixed tokens, so that a near tie cannot part two runs."""
+    return model.generate(
+        **inputs,
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=tokens,
+            do_sample=False,
+            num_beams=1,
+            use_cache=True,
+            pad_token_id=0,
+            decoder_start_token_id=4,
+            return_dict_in_generate=True,
+            output_logits=True,
+        ),
+        logits_processor=[_Forced()],
+    )
+
+
+class _Forced(transformers.LogitsProcessor):
+    def __call__(self, ids, scores):
+        forced = torch.full_like(scores, -torch.inf)
+        forced[:, 10 + ids.shape[1] % 80] = 0
+        return forced
+
+
+def run(architecture, model, cache=None):
+    """Hidden states of an encoder. Otherwise logits, through a prompt, tokens and a second turn."""
+    model_type = architecture.split("/")[1]
+    if not _generates(architecture):
+        ids, mask = _padded(40, "right")
+        inputs = {"input_ids": ids, "attention_mask": mask} | FURTHER_INPUTS.get(model_type, {})
+        return model(**inputs)[0][:, :40][mask.bool()]
+    caching = {} if cache is None else {"cache": cache}
+    if model.config.is_encoder_decoder:
+        start = _padded(30, "left")[0].index_fill(1, torch.tensor(0), 4)
+        inputs = _encoder_inputs(architecture, model) | {"decoder_input_ids": start}
+        return torch.cat(_generate(model, 3, **inputs, **caching).logits)
+    ids, mask = _padded(PROMPT, "left")
+    first = _generate(model, 3, input_ids=ids, attention_mask=mask, **caching)
+    ids = torch.cat([first.sequences, ids[:, -5:]], 1)
+    mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - PROMPT), value=1)
+    if model_type not in CANNOT_CONTINUE:
+        caching = {"cache": first.cache}
+    second = _generate(model, 1, input_ids=ids, attention_mask=mask, **caching)
+    return torch.cat(first.logits + second.logits)
+
+
+def _refusal(error):
+    """Raises it again, unless it comes from kvattn's checks of a model."""
+    origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    if origin.parent != Path(kvattn.transformers.__file__).parent and "KVattnCache" not in str(
+        error
+    ):
+        raise error
+    return f"refused: {error}"
+
+
+def _judge(expected, attempt):
+    try:
+        actual = attempt()
+    except ValueError as error:
+        return _refusal(error)
+    error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    return "right" if error <= TOLERANCE else f"wrong by {error:.2g}"
+
+
+@torch.no_grad()
+def outcomes(architecture):
+    """With the model's own cache, and then, if it uses kvattn and generates, with ours."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*kvattn")
+        try:
+            model = build(architecture, "kvattn_exact")
+        except ValueError as error:
+            return [_refusal(error)]
+    expected = run(architecture, build(architecture, "eager"))
+    assert expected.isfinite().all()
+    with mock.patch.object(_attention, "attention", wraps=_attention.attention) as calls:
+        own = _judge(expected, lambda: run(architecture, model))
+    if own == "right" and not calls.called:
+        said = [str(one.message) for one in caught if "kvattn" in str(one.message)]
+        return [f"refused: {said[0]}" if said else "no attention"]
+    if not _generates(architecture):
+        return [own]
+    return [
+        own,
+        _judge(expected, lambda: run(architecture, model, KVattnCache(model.config, "f32"))),
+    ]

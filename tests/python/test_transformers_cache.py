@@ -1,0 +1,279 @@
+"""A KVattnCache that is reused, cropped or interrupted never changes an answer."""
+
+import threading
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from sweep import build
+from tiny_models import VOCABULARY, WINDOW
+
+from kvattn.transformers import KVattnCache
+
+GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def model_and_cache(name):
+    model = build(name if "/" in name else f"causal/{name}", "kvattn_exact")
+    return model, KVattnCache(model.config, "f32")
+
+
+def tokens(count, seed=0, rows=1):
+    return torch.randint(5, 100, (rows, count), generator=torch.Generator().manual_seed(seed))
+
+
+def lengths(cache):
+    return [int(layer.get_seq_length()) for layer in cache.layers]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
+
+
+def assert_continues(model, cache, ids):
+    """The cache holds a start of `ids`, in a state that gives a fresh run's logits."""
+    held = int(cache.get_seq_length())
+    assert_close(model(ids[:, held:], cache=cache).logits, model(ids).logits[:, held:])
+
+
+def assert_answers_afresh(model, cache, **inputs):
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True} | inputs
+    expected, actual = model.generate(**options), model.generate(**options, cache=cache)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(actual.logits, expected.logits)
+
+
+def count_fed_tokens(model):
+    counts = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: counts.append(args[0].shape[1])
+    )
+    return counts
+
+
+# ---- One cache, many prompts ----
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2", "qwen3_next"])
+def test_each_prompt_gets_its_own_answer(name):
+    model, cache = model_and_cache(name)
+    first = tokens(20)
+    padded = {"input_ids": first, "attention_mask": (torch.arange(20) > 3).long()[None]}
+    for inputs in (
+        {"input_ids": first},
+        {"input_ids": tokens(40, 1)},
+        {"input_ids": tokens(6, 2)},
+        {"input_ids": tokens(30, 3, rows=3)},
+        {"input_ids": tokens(50, 4), "num_beams": 3},
+        {"inputs_embeds": model.get_input_embeddings()(tokens(60, 5))},
+        {"input_ids": first},
+        {"input_ids": first},
+        padded | {"max_new_tokens": 1, "min_new_tokens": 1},
+        {"input_ids": torch.cat([first, tokens(9, 6)], 1)},
+    ):
+        assert_answers_afresh(model, cache, **inputs)
+
+
+def test_a_pipeline_keeps_its_prompts_apart():
+    model, cache = model_and_cache("llama")
+    words = {f"w{number}": number for number in range(VOCABULARY)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter)
+    answer = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, **GREEDY)
+    for prompt in ("w9 w8 w7", " ".join(f"w{number}" for number in range(20, 40)), "w5 w6"):
+        assert answer(prompt, cache=cache) == answer(prompt)
+
+
+def test_threads_that_share_a_cache_take_turns():
+    model, cache = model_and_cache("llama")
+    prompts = [tokens(10 + 10 * seed, seed) for seed in range(4)]
+    answers = {}
+
+    def serve(number):
+        answers[number] = model.generate(prompts[number], **GREEDY, cache=cache)
+
+    threads = [threading.Thread(target=serve, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for number, prompt in enumerate(prompts):
+        assert torch.equal(answers[number], model.generate(prompt, **GREEDY))
+
+
+def test_what_begins_the_prompt_is_not_computed_again():
+    model, cache = model_and_cache("llama")
+    ids = tokens(30)
+    model(ids[:, :25], cache=cache)
+    fed = count_fed_tokens(model)
+    ids = torch.cat([model.generate(ids, **GREEDY, cache=cache), tokens(6, 1)], 1)
+    assert fed[0] == 5
+    assert_answers_afresh(model, cache, input_ids=ids)
+    assert fed[-4] == 7
+
+
+def test_new_tokens_alone_continue_it_when_the_mask_covers_all():
+    model, cache = model_and_cache("llama")
+    ids = tokens(30)
+    model(inputs_embeds=model.get_input_embeddings()(ids[:, :25]), cache=cache)
+    with pytest.raises(ValueError, match="not filled from token ids"):
+        model.generate(ids, **GREEDY, cache=cache)
+    answer = model.generate(ids[:, 25:], attention_mask=torch.ones_like(ids), **GREEDY, cache=cache)
+    assert torch.equal(answer, model.generate(ids, **GREEDY)[:, 25:])
+
+
+def test_assisted_decoding_may_follow_a_cached_start():
+    model, cache = model_and_cache("gemma3_text")
+    ids = tokens(200).repeat(1, 2)
+    model(ids[:, :300], cache=cache)
+    assert_answers_afresh(model, cache, input_ids=ids, prompt_lookup_num_tokens=3)
+    assert not any(layer.record_past for layer in cache.layers)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("name", ["bart", "t5", "t5gemma"])
+def test_an_encoder_decoder_keeps_nothing_of_an_earlier_input(name, beams):
+    model, cache = model_and_cache(f"seq2seq/{name}")
+    options = {"num_beams": beams, "decoder_start_token_id": 4}
+    for ids in (tokens(20, rows=2), tokens(20, 1, rows=2), tokens(9, 2)):
+        assert_answers_afresh(model, cache, input_ids=ids, **options)
+    assert cache.used_bytes > 0
+
+
+def test_a_decoder_may_be_given_an_encoders_states():
+    model, cache = model_and_cache("bart")
+    ids, states = tokens(9), torch.randn(1, 7, model.config.d_model)
+    model(ids[:, :5], encoder_hidden_states=states, cache=cache)
+    actual = model(ids[:, 5:], encoder_hidden_states=states, cache=cache)
+    assert_close(actual.logits, model(ids, encoder_hidden_states=states).logits[:, 5:])
+
+
+# ---- Rings ----
+
+
+@pytest.mark.parametrize("name", ["moshi", "llama4_text"])
+def test_a_long_second_call_sees_what_it_would_in_the_models_own_cache(name):
+    model, cache = model_and_cache(name)
+    eager, own = build(f"causal/{name}", "eager"), transformers.DynamicCache(config=model.config)
+    for count in (300, 1, 270, 1, 2):
+        ids = tokens(count, count)
+        assert_close(model(ids, cache=cache).logits, eager(ids, cache=own).logits)
+    if name == "moshi":
+        assert cache.used_bytes <= 2 * 128 * cache.token_bytes
+
+
+def fill(model, cache, ids):
+    for part in ids.split(150, 1):
+        model(part, cache=cache)
+
+
+def test_with_past_recording_a_sliding_layer_goes_back_any_distance():
+    model, cache = model_and_cache("gemma3_text")
+    cache.activate_past_recording()
+    ids = tokens(600)
+    fill(model, cache, ids)
+    for length in (400, 100):
+        cache.crop(length - cache.get_seq_length())
+        assert_continues(model, cache, torch.cat([ids[:, :length], tokens(200, length)], 1))
+
+
+def test_recording_that_starts_late_reaches_back_to_its_start():
+    model, cache = model_and_cache("gemma3_text")
+    ids = tokens(1000)
+    fill(model, cache, ids[:, :500])
+    cache.activate_past_recording()
+    fill(model, cache, ids[:, 500:])
+    cache.crop(500)
+    assert_continues(model, cache, ids[:, :510])
+
+
+# ---- All layers or none ----
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2", "qwen3_next"])
+def test_a_refused_operation_changes_no_layer(name):
+    model, cache = model_and_cache(name)
+    ids = tokens(605)
+    fill(model, cache, ids[:, :600])
+    with pytest.raises(ValueError, match="activate_past_recording"):
+        cache.crop(-500)
+    with pytest.raises(IndexError):
+        cache.reorder_cache(torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="one or more sequences"):
+        cache.batch_select_indices(torch.tensor([False]))
+    assert set(lengths(cache)) == {600}
+    assert_continues(model, cache, ids)
+
+
+def test_layers_on_two_devices_are_cropped_together():
+    model, cache = model_and_cache("gemma3_text")
+    assert [layer.is_sliding for layer in cache.layers] == [True, False]
+    # The full layer gets a store of its own, as if it were on another device, and comes first.
+    states = torch.zeros(1, 2, 0, 16)
+    cache.layers[1].update(states, states)
+    cache._stores["other"] = cache._stores.pop(states.device)
+    fill(model, cache, tokens(600))
+    with pytest.raises(ValueError, match=f"only to {256 + WINDOW - 1} or to 0"):
+        cache.crop(100)
+    assert lengths(cache) == [600, 600]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_next"])
+def test_a_hybrid_models_batch_can_be_repeated_and_selected(name):
+    model, cache = model_and_cache(name)
+    ids = tokens(20, rows=2)
+    model(ids[:, :15], cache=cache)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 0, 1]))
+    assert_continues(model, cache, ids[[1, 0, 0]])
+
+
+@pytest.mark.parametrize(("name", "most"), [("lfm2", 19), ("qwen3_next", 3)])
+def test_a_recurrent_layer_goes_back_as_far_as_it_has_recorded(name, most):
+    model, cache = model_and_cache(name)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    ids = tokens(20)
+    model(ids, cache=cache)
+    if most < 19:
+        with pytest.raises(ValueError, match=f"can undo only {most}"):
+            cache.crop(-most - 1)
+    cache.crop(-most)
+    assert_continues(model, cache, ids)
+
+
+def interrupt_in_last_layer(model, cache, ids):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hook = model.model.layers[-1].register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(ids, cache=cache)
+
+
+def test_an_interrupted_call_is_undone():
+    model, cache = model_and_cache("gemma3_text")
+    ids = tokens(700)
+    interrupt_in_last_layer(model, cache, ids)
+    assert lengths(cache) == [0, 0]
+    fill(model, cache, ids[:, :400])
+    interrupt_in_last_layer(model, cache, ids[:, 400:])
+    assert lengths(cache) == [400, 400]
+    assert_continues(model, cache, ids)
+
+
+def test_recurrent_states_that_cannot_be_put_back_are_not_used():
+    model, cache = model_and_cache("lfm2")
+    ids = tokens(20)
+    model(ids[:, :10], cache=cache)
+    interrupt_in_last_layer(model, cache, ids[:, 10:15])
+    with pytest.raises(ValueError, match="an earlier call failed"):
+        model(ids[:, 10:], cache=cache)
+    assert_answers_afresh(model, cache, input_ids=ids)
