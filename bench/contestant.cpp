@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "bench/ggml_graphs.h"
+#include "cli/decimal.h"
 #include "harness/ceilings.h"
 #include "harness/targets.h"
 
@@ -126,6 +127,7 @@ int parse_and_serve(int argc, char** argv) {
   app.add_option("--vulkan", options.vulkan, "Compute with kvattn's C API on this Vulkan device");
   app.add_option("--precision", options.setup.precision, "A ggml_prec of the library");
   app.add_option("--threads", options.setup.threads)->check(CLI::Range(1, 1024));
+  cli::read_numbers_as_decimal(app);
   CLI11_PARSE(app, argc, argv);
   options.preset.empty() ? serve_ceilings(options.setup.threads) : serve_attention(options);
   return 0;

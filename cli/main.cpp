@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.h"
+#include "cli/decimal.h"
 #include "common/choice.h"
 #include "harness/workload.h"
 
@@ -118,6 +119,7 @@ int parse_and_run(int argc, char** argv) {
   add_bench_options(*bench_command, bench_options);
   CheckOptions check_options;
   add_check_options(*check_command, check_options);
+  for (CLI::App* command : app.get_subcommands({})) read_numbers_as_decimal(*command);
 
   if (argc > 1 && argv[1][0] != '-') {
     Choices names;

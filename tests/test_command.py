@@ -164,6 +164,14 @@ def test_check_reports_a_misspelt_instruction_set():
     [
         ("bench --formats q40", "'q40' (did you mean q4_0?)"),
         ("bench --keys 32kb", "kb"),
+        ("bench --keys 0x40", "--keys: '0x40' is not a whole decimal number"),
+        ("bench --queries 1,0X2k", "--queries: '0X2k' is not"),
+        ("bench --threads 0x2", "--threads: '0x2' is not"),
+        ("bench --repeats 0x2", "--repeats: '0x2' is not"),
+        ("check --backend cpu --device 0x0", "--device: '0x0' is not"),
+        ("check --skip 0x10", "--skip: '0x10' is not"),
+        ("check --seconds 0x1", "--seconds: '0x1' is not a decimal number"),
+        ("check --seconds nan", "--seconds: 'nan' is not"),
         ("bench --mask casual", "did you mean causal?"),
         ("bench lama-decode", "did you mean llama-decode?"),
         ("check --backend vulcan", "did you mean vulkan?"),
@@ -207,6 +215,13 @@ def test_names_take_any_case_and_counts_take_a_suffix():
     shapes = report("bench", "Small-Decode", *flags)["shapes"]
     assert [shape["keys"] for shape in shapes] == [1024, 2048]
     assert shapes[0]["results"][0]["format"] == "q8_0"
+
+
+def test_leading_zeros_do_not_make_a_number_octal():
+    flags = ("--keys", "0100,010k", "--heads", "018", "--formats", "f16", "-r", "09", "-t", "010")
+    result = report("bench", "small-decode", *flags)
+    assert [shape["keys"] for shape in result["shapes"]] == [100, 10240]
+    assert (result["shapes"][0]["heads"], result["threads"]) == (18, 10)
 
 
 def test_a_misspelt_variable_is_reported():
