@@ -6,19 +6,9 @@
 
 #include "common/choice.h"
 #include "handoff.h"
-#include "libraries.h"
 
 namespace kvattn::ggml {
 namespace {
-
-// An event of one HIP runtime means nothing to another. CUDA's belong to the driver.
-void require_one_hip_runtime() {
-  const std::vector<std::string> paths = loaded_libraries("libamdhip64");
-  if (paths.size() > 1) {
-    throw std::runtime_error("both " + paths[0] + " and " + paths[1] +
-                             " are loaded; build kvattn with the host's ROCm (set ROCM_PATH)");
-  }
-}
 
 // The host names its devices after their ordinals: CUDA0, ROCm1.
 kva_context_options options_for(Device* device, const std::string& vendor) {
@@ -53,9 +43,7 @@ class EventHandoff final : public Handoff {
         attention_(host, options, KVA_MEMORY_DEVICE),
         queue_(attention_.context()),
         ready_(new_event(device)),
-        done_(new_event(device)) {
-    if (options.backend == KVA_BACKEND_HIP) require_one_hip_runtime();
-  }
+        done_(new_event(device)) {}
 
   [[nodiscard]] const kva::Context& context() const override { return attention_.context(); }
   [[nodiscard]] std::unique_ptr<Attention> new_attention() const override {

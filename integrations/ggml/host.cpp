@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "libraries.h"
+#include "common/libraries.h"
 #include "probe_graph.h"
 #include "report.h"
 

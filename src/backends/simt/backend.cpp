@@ -8,6 +8,7 @@
 #include "backends/simt/device.h"
 #include "backends/simt/modules.h"
 #include "common/choice.h"
+#include "common/libraries.h"
 #include "core/error.h"
 
 namespace kvattn::simt {
@@ -113,6 +114,16 @@ Vendor& vendor_of(kva_backend backend) {
   return hip;
 }
 
+// Streams, events and memory of one HIP runtime mean nothing to another, and the module may have
+// brought a second into a program that has its own. CUDA's belong to the driver, which all share.
+void require_one_hip_runtime() {
+  const std::vector<std::string> paths = loaded_libraries("libamdhip64");
+  if (paths.size() > 1) {
+    fail(KVA_UNSUPPORTED, "two HIP runtimes are loaded, ", paths[0], " and ", paths[1],
+         "; build kvattn with the ROCm that this program uses (set ROCM_PATH)");
+  }
+}
+
 Family choose_family(const kva_context_options& options, const KnownDevice& device) {
   if (options.variant == nullptr) return device.facts.family;
   Choices names;
@@ -193,6 +204,7 @@ Target target(int index) {
 
 std::unique_ptr<Backend> create(const kva_context_options& options) {
   Vendor& vendor = vendor_of(options.backend);
+  if (options.backend == KVA_BACKEND_HIP) require_one_hip_runtime();
   if (vendor.devices.empty())
     fail(KVA_UNSUPPORTED, "the ", vendor.name, " backend is unavailable: ", vendor.unavailable);
   require(options.device >= 0 && options.device < std::ssize(vendor.devices), "device is ",

@@ -1,4 +1,9 @@
-#include "libraries.h"
+// What the dynamic loader has loaded, for the library and the plug-in alike.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
 
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
@@ -6,9 +11,10 @@
 #include <link.h>
 #endif
 
-namespace kvattn::ggml {
+namespace kvattn {
 
-std::vector<std::string> loaded_libraries(std::string_view prefix) {
+// The paths of this process's libraries whose file names start so, in the order of their loading.
+inline std::vector<std::string> loaded_libraries(std::string_view prefix) {
   std::vector<std::string> paths;
   auto consider = [&](std::string_view path) {
     if (path.substr(path.rfind('/') + 1).starts_with(prefix)) paths.emplace_back(path);
@@ -26,4 +32,4 @@ std::vector<std::string> loaded_libraries(std::string_view prefix) {
   return paths;
 }
 
-}  // namespace kvattn::ggml
+}  // namespace kvattn
