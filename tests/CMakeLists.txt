@@ -39,7 +39,7 @@ target_compile_definitions(kvattn_test_cases PRIVATE KVATTN_VECTORS="${CMAKE_CUR
 target_link_libraries(kvattn_test_cases PRIVATE kvattn_test_support)
 kvattn_join_sources(kvattn_test_cases)
 
-add_library(kvattn_thread_cases OBJECT many_cores_test.cpp threads_test.cpp)
+add_library(kvattn_thread_cases OBJECT cancellation_test.cpp many_cores_test.cpp threads_test.cpp)
 target_link_libraries(kvattn_thread_cases PRIVATE kvattn_test_support)
 kvattn_join_sources(kvattn_thread_cases)
 
@@ -81,7 +81,7 @@ if(NOT CMAKE_CROSSCOMPILING)
     list(APPEND elsewhere OpenMp.*)
   endif()
   list(JOIN elsewhere : elsewhere)
-  add_run(core.rest kvattn_tests FILTER *-${elsewhere} TESTS 80 LABELS core)
+  add_run(core.rest kvattn_tests FILTER *-${elsewhere} TESTS 84 LABELS core)
   add_run(core.shortage kvattn_shortage_tests FILTER * TESTS 3 LABELS core)
 endif()
 

@@ -111,6 +111,13 @@ TEST_F(BadInput, ACallbackThatCallsIntoItsOwnContext) {
   refused("cancelled", KVA_CANCELLED);
 }
 
+TEST_F(BadInput, LaunchFlagsThatDoNotApply) {
+  launch.flags = KVA_LAUNCH_REQUIRE_FINITE;
+  refused("applies only to kva_encode");
+  launch.flags = 2;
+  refused("launch has flags 2", KVA_UNSUPPORTED);
+}
+
 TEST_F(BadInput, UnknownFormatsAndOptions) {
   call.v.format = 99;
   refused("v has unknown format 99", KVA_UNSUPPORTED);

@@ -94,5 +94,33 @@ TEST_P(Encoders, RefuseALateBadValueBeforeWriting) {
   }
 }
 
+TEST_P(Encoders, RefuseOverflowInAFloatFormatOnRequest) {
+  const kva_launch strict{.struct_size = sizeof strict, .flags = KVA_LAUNCH_REQUIRE_FINITE};
+  const kva::Shape shape{.tokens = 2, .size = 128};
+  const Array source(KVA_FORMAT_F32, shape);
+  const int64_t bytes = 2 * kva::row_bytes(KVA_FORMAT_F32, 128);
+  const kva::Buffer memory(context(), 2 * bytes);
+  kva_tensor from = source.tensor();
+  from.data = memory.at(0);
+  kva_tensor to = kva::tensor(nullptr, KVA_FORMAT_F16, shape);
+  to.data = memory.at(bytes);
+  for (const auto convert : {&kva::Context::encode, &kva::Context::decode}) {
+    const auto call = [&](float first, float last) {
+      fill(source.tensor(),
+           [&](const Index& at) { return at.token == 1 && at.i == 127 ? last : first; });
+      context().copy(source.tensor().data, from.data, bytes);
+      (context().*convert)(from, to, &strict);
+      context().synchronize();
+    };
+    call(1, 65519);
+    for (const float bad : {NAN, -65520.0F})
+      expect_refusal([&] { call(2, bad); }, "token 1, index 127; f16 needs finite values within");
+    std::array<uint16_t, 256> written{};
+    context().copy(to.data, {.handle = written.data()}, sizeof written);
+    EXPECT_EQ(written.front(), 0x3C00);  // 1
+    EXPECT_EQ(written.back(), 0x7BFF);   // 65,504
+  }
+}
+
 }  // namespace
 }  // namespace kvattn::testing

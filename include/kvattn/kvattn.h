@@ -255,6 +255,12 @@ KVA_API void kva_context_destroy(kva_context* context);
 KVA_API kva_status kva_context_describe(kva_context* context, kva_context_info* info);
 KVA_API kva_status kva_context_set_threads(kva_context* context, int32_t threads);
 
+enum {
+  /* For kva_encode, kva_decode and kva_rotate: refuse NaN, infinity and values beyond the range of
+   * a float format that is written, as a block format always does. */
+  KVA_LAUNCH_REQUIRE_FINITE = 1
+};
+
 /* Where and how one call runs. Every function that takes one also takes null. */
 typedef struct kva_launch {
   size_t struct_size;
@@ -263,9 +269,11 @@ typedef struct kva_launch {
   void* queue;
   kva_buffer workspace; /* zeroed: the context's own, which grows on demand */
   int64_t workspace_bytes;
-  /* Polled during attention, by one thread at a time; nonzero ends it with KVA_CANCELLED. */
+  /* Polled by one thread at a time: the caller's, unless there is a parallel_for. Nonzero ends the
+   * call with KVA_CANCELLED, and leaves a cache as it was. On a GPU, only attention polls it. */
   int32_t (*cancelled)(void* user);
   void* cancelled_user;
+  uint64_t flags; /* KVA_LAUNCH_* */
 } kva_launch;
 
 /* CPU calls finish before they return. GPU calls only add to a queue, though on kvattn's own Vulkan
@@ -423,8 +431,9 @@ KVA_API kva_status kva_merge(kva_context* context, const kva_partials* partials,
 /* ---- Filling and reading caches ------------------------------------------------------------ */
 
 /* Encodes `values` (f32, f16 or bf16) into `cache`, which has the same shape. A block format
- * refuses NaN, infinity and values that overflow its scale, and f8_e4m3 saturates at 448. Turbo
- * formats store rotated values. */
+ * refuses NaN, infinity and values that overflow its scale, and so does a float format with
+ * KVA_LAUNCH_REQUIRE_FINITE. Without that, f16 and bf16 overflow to infinity, and f8_e4m3 saturates
+ * at 448. Turbo formats store rotated values. */
 KVA_API kva_status kva_encode(kva_context* context, const kva_tensor* values,
                               const kva_tensor* cache, const kva_launch* launch);
 
@@ -450,6 +459,8 @@ KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const
  * Calls on one cache take turns, and one that is refused or runs out of memory changes nothing. On
  * a GPU they may wait for their queue, so they cannot be captured or recorded; keep a cache to one
  * queue. A cache takes up to 65,536 heads in a layer, and 2^20 sequences of 2^40 tokens.
+ *
+ * A launch's callback may call kva_cache_describe and kva_cache_length on the cache that is busy.
  *
  * A layer that runs out of pages grows by an eighth. Rotated queries and outputs need scratch in
  * f32, for at most 256 queries of each sequence (1,024 on a GPU) or for all of a ragged batch. */

@@ -143,11 +143,13 @@ Status Attention::enqueue(const Tensor& node, void* queue) {
 Status Attention::run(const kva::Context& context, const kva_attention& attention, void* queue) {
   auto launch = kva::make<kva_launch>();
   launch.queue = queue;
-  launch.cancelled_user = this;
-  launch.cancelled = [](void* erased) -> int32_t {
-    const Attention& self = *static_cast<Attention*>(erased);
-    return self.abort_callback_ != nullptr && self.abort_callback_(self.abort_argument_) ? 1 : 0;
-  };
+  if (abort_callback_ != nullptr) {
+    launch.cancelled_user = this;
+    launch.cancelled = [](void* erased) -> int32_t {
+      const Attention& self = *static_cast<Attention*>(erased);
+      return self.abort_callback_(self.abort_argument_) ? 1 : 0;
+    };
+  }
   const kva_status status = kva_attend(context.get(), &attention, &launch);
   if (status != KVA_CANCELLED) kva::check(status);
   if (settings_.log != Log::nothing && std::exchange(announced_, &context) != &context) {

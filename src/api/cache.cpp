@@ -22,6 +22,13 @@ kva_status in_turn(kva_cache* cache, Body body) noexcept {
   });
 }
 
+// For a call that only reads, which a launch's callback may make in the turn of another.
+template <class Body>
+kva_status reading(kva_cache* cache, Body body) noexcept {
+  if (cache == nullptr || !cache->turns.is_held_by_this_thread()) return in_turn(cache, body);
+  return guarded([&] { body(cache->contents); });
+}
+
 // A cache's host side must follow what its device has done, so its calls wait.
 kva_launch read_waitable_launch(const kva_context& context, const kva_launch* given) {
   const kva_launch launch = read_launch(&context, given);
@@ -59,18 +66,18 @@ kva_status kva_cache_reserve(kva_cache* cache, int64_t length) {
 }
 
 kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info) {
-  return in_turn(cache,
+  return reading(cache,
                  [&](cache::Cache& contents) { write_sized("info", info, contents.describe()); });
 }
 
 kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* length) {
-  return in_turn(cache, [&](cache::Cache& contents) {
+  return reading(cache, [&](cache::Cache& contents) {
     non_null("length", length) = contents.history(layer, sequence).length;
   });
 }
 
 kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* dropped) {
-  return in_turn(cache, [&](cache::Cache& contents) {
+  return reading(cache, [&](cache::Cache& contents) {
     non_null("dropped", dropped) = contents.history(layer, sequence).dropped * cache::kPageTokens;
   });
 }
@@ -79,7 +86,7 @@ kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* batch, cons
                             const kva_tensor* values, const kva_launch* launch) {
   return in_turn(cache, [&](cache::Cache& contents) {
     append(contents, read_sized("batch", batch), non_null("keys", keys), non_null("values", values),
-           read_waitable_launch(cache->context, launch).queue);
+           row_launch_of(read_waitable_launch(cache->context, launch)));
   });
 }
 

@@ -6,10 +6,22 @@
 
 namespace kvattn {
 
-kva_launch read_launch(const kva_context* context, const kva_launch* given) {
+kva_launch read_launch(const kva_context* context, const kva_launch* given, uint64_t usable_flags) {
   const auto launch = read_optional("launch", given);
   non_null("context", context).backend->device().check_queue(launch.queue);
+  if ((launch.flags & ~uint64_t{KVA_LAUNCH_REQUIRE_FINITE}) != 0)
+    fail(KVA_UNSUPPORTED, "launch has flags ", launch.flags,
+         "; the only one is KVA_LAUNCH_REQUIRE_FINITE");
+  require((launch.flags & ~usable_flags) == 0,
+          "launch has KVA_LAUNCH_REQUIRE_FINITE, which applies only to kva_encode, kva_decode and "
+          "kva_rotate");
   return launch;
+}
+
+RowLaunch row_launch_of(const kva_launch& launch) {
+  return {launch.queue,
+          {launch.cancelled, launch.cancelled_user},
+          (launch.flags & KVA_LAUNCH_REQUIRE_FINITE) != 0};
 }
 
 void write_plan(const Backend& backend, const Problem& problem, const Plan& plan, kva_plan* to) {
@@ -59,8 +71,7 @@ void Workspace::borrow(kva_context& context, int64_t needed) {
 }
 
 void require_finished(Outcome outcome) {
-  if (outcome == Outcome::cancelled)
-    fail(KVA_CANCELLED, "the launch's callback cancelled attention");
+  if (outcome == Outcome::cancelled) fail_as_cancelled();
 }
 
 }  // namespace kvattn

@@ -1,11 +1,14 @@
-// What the entry points for attention share: the launch, its workspace, and the plan's description.
+// What entry points share: the launch, and attention's workspace and the description of its plan.
 #pragma once
 
 #include "api/context.h"
 
 namespace kvattn {
 
-kva_launch read_launch(const kva_context* context, const kva_launch* given);
+// `usable_flags` are those that apply to the call.
+kva_launch read_launch(const kva_context* context, const kva_launch* given,
+                       uint64_t usable_flags = 0);
+RowLaunch row_launch_of(const kva_launch& launch);
 
 void write_plan(const Backend& backend, const Problem& problem, const Plan& plan, kva_plan* to);
 

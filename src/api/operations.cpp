@@ -26,6 +26,10 @@ struct Call {
   Plan plan;
 };
 
+RowLaunch read_conversion_launch(const kva_context* context, const kva_launch* given) {
+  return row_launch_of(read_launch(context, given, KVA_LAUNCH_REQUIRE_FINITE));
+}
+
 }  // namespace
 
 kva_status kva_plan_attention(kva_context* context, const kva_attention* attention,
@@ -58,31 +62,31 @@ kva_status kva_attend(kva_context* context, const kva_attention* attention,
 
 kva_status kva_merge(kva_context* context, const kva_partials* partials, const kva_launch* launch) {
   return guarded([&] {
-    void* queue = read_launch(context, launch).queue;
-    merge(*context->backend, read_sized("partials", partials), queue);
+    const RowLaunch how = row_launch_of(read_launch(context, launch));
+    merge(*context->backend, read_sized("partials", partials), how);
   });
 }
 
 kva_status kva_encode(kva_context* context, const kva_tensor* values, const kva_tensor* cache,
                       const kva_launch* launch) {
   return guarded([&] {
-    void* queue = read_launch(context, launch).queue;
-    encode(*context->backend, non_null("values", values), non_null("cache", cache), queue);
+    const RowLaunch how = read_conversion_launch(context, launch);
+    encode(*context->backend, non_null("values", values), non_null("cache", cache), how);
   });
 }
 
 kva_status kva_decode(kva_context* context, const kva_tensor* cache, const kva_tensor* values,
                       const kva_launch* launch) {
   return guarded([&] {
-    void* queue = read_launch(context, launch).queue;
-    decode(*context->backend, non_null("cache", cache), non_null("values", values), queue);
+    const RowLaunch how = read_conversion_launch(context, launch);
+    decode(*context->backend, non_null("cache", cache), non_null("values", values), how);
   });
 }
 
 kva_status kva_rotate(kva_context* context, kva_rotation rotation, const kva_tensor* from,
                       const kva_tensor* to, const kva_launch* launch) {
   return guarded([&] {
-    void* queue = read_launch(context, launch).queue;
-    rotate(*context->backend, rotation, non_null("from", from), non_null("to", to), queue);
+    const RowLaunch how = read_conversion_launch(context, launch);
+    rotate(*context->backend, rotation, non_null("from", from), non_null("to", to), how);
   });
 }

@@ -13,9 +13,12 @@ class Turns {
  public:
   explicit Turns(const char* advice) : advice_(advice) {}
 
+  [[nodiscard]] bool is_held_by_this_thread() const {
+    return holder_ == std::this_thread::get_id();
+  }
+
   void lock() {
-    require(holder_ != std::this_thread::get_id(), "this thread is already within a call on this ",
-            advice_);
+    require(!is_held_by_this_thread(), "this thread is already within a call on this ", advice_);
     mutex_.lock();
     holder_ = std::this_thread::get_id();
   }

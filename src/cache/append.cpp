@@ -24,13 +24,14 @@ Range fresh_pages(const History& history, int64_t tokens) {
 
 class Append {
  public:
-  Append(Cache& cache, const Batch& batch, const View& keys, const View& values, void* queue)
+  Append(Cache& cache, const Batch& batch, const View& keys, const View& values,
+         const RowLaunch& how)
       : batch_(batch),
         layer_(batch.layer),
         scratch_(cache.scratch()),
         keys_(keys),
         values_(values),
-        queue_(queue),
+        how_(how),
         capacity_(cache.capacity()) {
     scratch_.pages.clear();
   }
@@ -44,10 +45,10 @@ class Append {
   void run() {
     check_sequences();
     if (layer_.wants_mean && layer_.pool.used() == 0)
-      choose_key_mean(batch_, keys_, scratch_, queue_);
+      choose_key_mean(batch_, keys_, scratch_, how_);
     take_pages();
     const std::array both{storing(keys_, layer_.keys, 0), storing(values_, layer_.values, 1)};
-    if (!scratch_.backend.store(both, layer_.pool.handles(), queue_)) explain_refusal();
+    if (!scratch_.backend.store(both, layer_.pool.handles(), how_)) explain_refusal();
     commit();
   }
 
@@ -115,14 +116,14 @@ class Append {
         places[place_count() + place] = distance + cell * layer_.heads * layer_.values.row_bytes();
       }
     }
-    scratch_.indices.upload(queue_);
+    scratch_.indices.upload(how_.queue);
   }
 
   const Page* take_page(const Page* original) {
     const Page* page = scratch_.pages.emplace_back(layer_.pool.take());
     if (original != nullptr)
       scratch_.backend.device().copy(original->buffer, page->buffer, layer_.pool.page_bytes(),
-                                     queue_);
+                                     how_.queue);
     return page;
   }
 
@@ -148,7 +149,7 @@ class Append {
     std::vector<float> stored(side.padded);
     const Range tokens = batch_.tokens_of(i);
     scratch_.inspect(
-        rows, batch_.batch_of(i), tokens, queue_,
+        rows, batch_.batch_of(i), tokens, how_,
         [&](const RowIndex& at, std::span<const float> row) {
           std::ranges::copy(row, stored.begin());
           transform.apply(at.head, {0, side.padded}, side.size, stored.data());
@@ -203,7 +204,7 @@ class Append {
   Scratch& scratch_;
   const View& keys_;
   const View& values_;
-  void* queue_;
+  RowLaunch how_;
   int64_t capacity_;
   int64_t pages_to_keep_ = layer_.pool.size();
 };
@@ -211,7 +212,7 @@ class Append {
 }  // namespace
 
 void append(Cache& cache, const kva_cache_batch& batch, const kva_tensor& keys,
-            const kva_tensor& values, void* queue) {
+            const kva_tensor& values, const RowLaunch& how) {
   const Handles handles = cache.scratch().backend.handles();
   const View k = view_of("keys", keys, handles);
   const View v = view_of("values", values, handles);
@@ -220,7 +221,7 @@ void append(Cache& cache, const kva_cache_batch& batch, const kva_tensor& keys,
   require_float(v);
   require_shape(k, {k.batches, chosen.layer.heads, k.tokens, chosen.layer.keys.size});
   require_shape(v, {k.batches, chosen.layer.heads, k.tokens, chosen.layer.values.size});
-  if (k.batches * chosen.tokens.size() != 0) Append(cache, chosen, k, v, queue).run();
+  if (k.batches * chosen.tokens.size() != 0) Append(cache, chosen, k, v, how).run();
 }
 
 }  // namespace kvattn::cache

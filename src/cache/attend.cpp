@@ -287,12 +287,12 @@ Outcome Attend::run_step(const Part& part, Range tokens, const Execution& how) {
   const auto [main, offsets] = step(part, tokens);
   if (!layer_.keys.is_plain())
     backend.convert(rows_of(given_.q, part, tokens), main.q, {.rotation = layer_.keys.rotation},
-                    how.queue);
+                    {how.queue, how.cancellation});
   if ((needs_offsets_ && is_cancelled(offsets)) || is_cancelled(main)) return Outcome::cancelled;
   if (!layer_.values.is_plain()) {
     backend.convert(main.output, rows_of(given_.output, part, tokens),
                     {.rotation = layer_.values.rotation, .direction = Direction::inverse},
-                    how.queue);
+                    {how.queue, how.cancellation});
   }
   return Outcome::finished;
 }

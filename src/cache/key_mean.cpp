@@ -17,7 +17,7 @@ float common_part(double early, double late) {
 
 }  // namespace
 
-void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, void* queue) {
+void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, const RowLaunch& how) {
   Layer& layer = batch.layer;
   layer.mean.clear();
   const int64_t channels = layer.heads * keys.size;
@@ -29,7 +29,7 @@ void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, voi
     const int64_t half = tokens.size() / 2;
     counted += half;
     scratch.inspect(
-        keys, batch.batch_of(i), {tokens.end - 2 * half, tokens.end}, queue,
+        keys, batch.batch_of(i), {tokens.end - 2 * half, tokens.end}, how,
         [&](const RowIndex& at, std::span<const float> row) {
           double* sum = &sums[(at.token < tokens.end - half ? 0 : channels) + at.head * keys.size];
           for (const float value : row) *sum++ += std::abs(value) <= kGreatestValue ? value : 0;
@@ -43,7 +43,8 @@ void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, voi
     mean[i] = common_part(sums[i] * share, sums[channels + i] * share);
   const int64_t bytes = formats::f32.row_bytes(channels);
   layer.device_mean.reserve(bytes);
-  scratch.backend.device().copy({.handle = mean.data()}, layer.device_mean.buffer(), bytes, queue);
+  scratch.backend.device().copy({.handle = mean.data()}, layer.device_mean.buffer(), bytes,
+                                how.queue);
   layer.mean = std::move(mean);
 }
 

@@ -7,6 +7,6 @@
 namespace kvattn::cache {
 
 // Sets the mean of an empty layer from its first keys. With too few of them, it has none.
-void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, void* queue);
+void choose_key_mean(const Batch& batch, const View& keys, Scratch& scratch, const RowLaunch& how);
 
 }  // namespace kvattn::cache

@@ -45,7 +45,7 @@ IndexView IndexArrays::view(const char* name, Range entries) const {
   return {name, data, sizeof(int64_t), entries.size(), room_.buffer().handle};
 }
 
-void Scratch::inspect(const View& view, int64_t batch, Range tokens, void* queue,
+void Scratch::inspect(const View& view, int64_t batch, Range tokens, const RowLaunch& how,
                       const std::function<void(const RowIndex&, std::span<const float>)>& visit) {
   std::vector<float> host;
   for (int64_t first = tokens.begin; first < tokens.end; first += kPageTokens) {
@@ -55,8 +55,8 @@ void Scratch::inspect(const View& view, int64_t batch, Range tokens, void* queue
     host.resize(part.rows() * part.size);
     const int64_t bytes = formats::f32.row_bytes(std::ssize(host));
     rows.reserve(bytes);
-    backend.convert(part, rows.floats(view.name, part), {}, queue);
-    backend.device().copy(rows.buffer(), {.handle = host.data()}, bytes, queue);
+    backend.convert(part, rows.floats(view.name, part), {}, how);
+    backend.device().copy(rows.buffer(), {.handle = host.data()}, bytes, how.queue);
     for_each_row(part, [&](const RowIndex& at) {
       visit({batch, at.head, first + at.token},
             std::span(host).subspan((at.token * part.heads + at.head) * part.size, part.size));

@@ -56,7 +56,7 @@ struct Scratch {
   }
 
   // Brings a batch's rows to the host as f32, a few at a time.
-  void inspect(const View& view, int64_t batch, Range tokens, void* queue,
+  void inspect(const View& view, int64_t batch, Range tokens, const RowLaunch& how,
                const std::function<void(const RowIndex&, std::span<const float>)>& visit);
 
   const Backend& backend;

@@ -45,13 +45,6 @@ struct Plan {
   int64_t passes = 1;
 };
 
-struct Cancellation {
-  int32_t (*poll)(void*) = nullptr;
-  void* user = nullptr;
-
-  [[nodiscard]] bool requested() const { return poll != nullptr && poll(user) != 0; }
-};
-
 struct Execution {
   std::byte* workspace;  // has the plan's size, any alignment and any contents
   void* queue;
@@ -91,23 +84,25 @@ class Backend {
   virtual void prepare(const Plan& plan) const = 0;
   virtual Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const = 0;
 
-  // Writes nothing if a block cannot be encoded.
-  virtual void encode(const View& values, const View& cache, void* /*queue*/) const {
-    encode_plainly(values, cache);
+  // Writes nothing if a value cannot be encoded.
+  virtual void encode(const View& values, const View& cache, const RowLaunch& how) const {
+    convert_plainly(values, cache, {}, how);
   }
   // To a float format.
   virtual void convert(const View& from, const View& to, const Transform& transform,
-                       void* /*queue*/) const {
-    convert_plainly(from, to, transform);
+                       const RowLaunch& how) const {
+    convert_plainly(from, to, transform, how);
   }
   // Waits, and tells whether every row stayed finite. If not, any of the cells may have changed.
   // `pages` are the handles of the buffers that the cells lie in.
   [[nodiscard]] virtual bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
-                                   void* /*queue*/) const {
-    return std::ranges::all_of(all, store_plainly);
+                                   const RowLaunch& how) const {
+    return std::ranges::all_of(
+        all, [&](const Storing& one) { return store_plainly(one, how.cancellation); });
   }
-  virtual void merge(const Parts& parts, const Destination& destination, void* /*queue*/) const {
-    merge_plainly(parts, destination);
+  virtual void merge(const Parts& parts, const Destination& destination,
+                     const RowLaunch& how) const {
+    merge_plainly(parts, destination, how.cancellation);
   }
 };
 

@@ -17,13 +17,16 @@ struct Run {
 };
 
 template <class Visit>
-void for_each_run(const View& from, const Transform& transform, int64_t size, Visit visit) {
+void for_each_run(const View& from, const Transform& transform, int64_t size,
+                  const Cancellation& cancellation, Visit visit) {
   static_assert(kRotationValues == kMaxBlockValues, "a run must be whole rotations");
   if (size == 0) return;
   const FloatMode mode(Subnormals::keep);
   std::array<float, kMaxBlockValues> values{};
+  CancellationPoller poller(cancellation);
   for_each_row(from, [&](const RowIndex& at) {
     for (int64_t run = 0; run < ceil_div(size, kMaxBlockValues); ++run) {
+      poller.advance(kMaxBlockValues);
       const Range given = piece(run, kMaxBlockValues, from.size);
       decode_row(*from.format, from.row(at) + from.format->row_bytes(given.begin), given.size(),
                  values.data());
@@ -47,7 +50,7 @@ void check_pair(const View& from, const View& to) {
 void require_encodable(const Run& run, const Format& format) {
   for (int64_t first = 0; first < run.columns.size(); first += format.block_values) {
     const float* block = run.values + first;
-    if (is_encodable(format, block)) continue;
+    if (stays_finite(format, block, format.block_values)) continue;
     const float* worst =
         std::ranges::max_element(block, block + format.block_values, {}, magnitude_rank);
     refuse_to_encode(format, *worst, run.at, run.columns.begin + (worst - run.values));
@@ -58,55 +61,55 @@ void require_encodable(const Run& run, const Format& format) {
 
 void refuse_to_encode(const Format& format, float value, const RowIndex& at, int64_t index) {
   fail(KVA_INVALID_ARGUMENT, "values holds ", value, " at batch ", at.batch, ", head ", at.head,
-       ", token ", at.token, ", index ", index, "; ", format.name,
-       " needs finite values whose block scale fits f16");
+       ", token ", at.token, ", index ", index, "; ", format.name, " needs finite values",
+       format.is_float() ? " within its range" : " whose block scale fits f16");
 }
 
-void convert_plainly(const View& from, const View& to, const Transform& transform) {
-  for_each_run(from, transform, to.size,
+void convert_plainly(const View& from, const View& to, const Transform& transform,
+                     const RowLaunch& how) {
+  if (how.requires_finite || !to.format->is_float())
+    require_encodable(from, transform, *to.format, how.cancellation);
+  for_each_run(from, transform, to.size, how.cancellation,
                [&](const Run& run) { store(run, *to.format, to.row(run.at)); });
 }
 
-bool store_plainly(const Storing& storing) {
+bool store_plainly(const Storing& storing, const Cancellation& cancellation) {
   const Format& format = *storing.cells.format;
   bool finite = true;
-  for_each_run(storing.values, storing.transform, storing.cells.size, [&](const Run& run) {
-    finite = finite && stays_finite(format, run.values, run.columns.size());
-    if (finite) store(run, format, storing.cell(run.at));
-  });
+  for_each_run(storing.values, storing.transform, storing.cells.size, cancellation,
+               [&](const Run& run) {
+                 finite = finite && stays_finite(format, run.values, run.columns.size());
+                 if (finite) store(run, format, storing.cell(run.at));
+               });
   return finite;
 }
 
-void require_encodable(const View& values, const Format& format) {
-  if (format.is_float()) return;
-  for_each_run(values, {}, values.size, [&](const Run& run) { require_encodable(run, format); });
-}
-
-void encode_plainly(const View& values, const View& cache) {
-  require_encodable(values, *cache.format);
-  convert_plainly(values, cache, {});
+void require_encodable(const View& values, const Transform& transform, const Format& format,
+                       const Cancellation& cancellation) {
+  for_each_run(values, transform, values.size, cancellation,
+               [&](const Run& run) { require_encodable(run, format); });
 }
 
 void encode(const Backend& backend, const kva_tensor& values, const kva_tensor& cache,
-            void* queue) {
+            const RowLaunch& how) {
   const View from = view_of("values", values, backend.handles());
   const View to = view_of("cache", cache, backend.handles());
   require_float(from);
   check_pair(from, to);
-  backend.encode(from, to, queue);
+  backend.encode(from, to, how);
 }
 
 void decode(const Backend& backend, const kva_tensor& cache, const kva_tensor& values,
-            void* queue) {
+            const RowLaunch& how) {
   const View from = view_of("cache", cache, backend.handles());
   const View to = view_of("values", values, backend.handles());
   require_float(to);
   check_pair(from, to);
-  backend.convert(from, to, {}, queue);
+  backend.convert(from, to, {}, how);
 }
 
 void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& from,
-            const kva_tensor& to, void* queue) {
+            const kva_tensor& to, const RowLaunch& how) {
   require_known(rotation, KVA_ROTATE_TURBO, KVA_ROTATE_TURBO_INVERSE, "rotation is ", rotation,
                 "; use KVA_ROTATE_TURBO or KVA_ROTATE_TURBO_INVERSE");
   const View input = view_of("from", from, backend.handles());
@@ -119,7 +122,7 @@ void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& fro
   check_pair(input, output);
   const Direction direction =
       rotation == KVA_ROTATE_TURBO ? Direction::forward : Direction::inverse;
-  backend.convert(input, output, {.rotation = kRotationValues, .direction = direction}, queue);
+  backend.convert(input, output, {.rotation = kRotationValues, .direction = direction}, how);
 }
 
 }  // namespace kvattn

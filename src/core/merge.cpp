@@ -54,23 +54,26 @@ View Parts::log_sum_exp(int64_t index) const {
   return view_of("an entry of log_sum_exps", given.log_sum_exps[index], handles);
 }
 
-void merge(const Backend& backend, const kva_partials& partials, void* queue) {
+void merge(const Backend& backend, const kva_partials& partials, const RowLaunch& how) {
   const Parts parts{partials, backend.handles()};
   const View output = view_of("output", partials.output, parts.handles);
   const View log_sum_exp = optional_view_of("log_sum_exp", partials.log_sum_exp, parts.handles);
   const View sinks = optional_view_of("sinks", partials.sinks, parts.handles);
   const Destination destination{output, log_sum_exp, sinks};
   check(parts, destination);
-  backend.merge(parts, destination, queue);
+  backend.merge(parts, destination, how);
 }
 
-void merge_plainly(const Parts& parts, const Destination& destination) {
+void merge_plainly(const Parts& parts, const Destination& destination,
+                   const Cancellation& cancellation) {
   const kva_partials& partials = parts.given;
   const View& output = destination.output;
   const FloatMode mode(Subnormals::flush);
   std::array<float, kMaxHeadSize> sums{};
   std::array<float, kMaxHeadSize> values{};
+  CancellationPoller poller(cancellation);
   for_each_row(output, [&](const RowIndex& at) {
+    poller.advance(partials.count * output.size);
     Weight weight;
     std::fill_n(sums.begin(), output.size, 0.0F);
     for (int64_t index = 0; index < partials.count; ++index) {

@@ -1,6 +1,7 @@
 // Merging finished results.
 #pragma once
 
+#include "core/cancellation.h"
 #include "core/partial.h"
 
 namespace kvattn {
@@ -17,9 +18,10 @@ struct Parts {
 };
 
 // Validates first.
-void merge(const Backend& backend, const kva_partials& partials, void* queue);
+void merge(const Backend& backend, const kva_partials& partials, const RowLaunch& how);
 
 // In host memory.
-void merge_plainly(const Parts& parts, const Destination& destination);
+void merge_plainly(const Parts& parts, const Destination& destination,
+                   const Cancellation& cancellation);
 
 }  // namespace kvattn

@@ -56,6 +56,16 @@ const Engine& engine_for(const Problem& problem) {
   return problem.queries <= most_streamed(problem.group_size) ? kDecode : kPrefill;
 }
 
+// Whether one item may take more than about a tenth of a second on the slowest kernels.
+bool has_long_items(const Problem& problem, const Plan& plan) {
+  constexpr int64_t kMostMultiplications = int64_t{1} << 27;
+  const int64_t keys =
+      plan.keys_per_item == 0 ? problem.keys : std::min(problem.keys, plan.keys_per_item);
+  const int64_t per_key =
+      plan.groups_per_item * plan.rows_per_item * (problem.k.size + problem.v.size);
+  return keys > kMostMultiplications / std::max<int64_t>(per_key, 1);
+}
+
 class Cpu final : public Backend {
  public:
   explicit Cpu(const kva_context_options& options)
@@ -84,17 +94,17 @@ class Cpu final : public Backend {
   }
 
   Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const override {
-    Team team(parallel_for_, plan, how.cancellation);
+    Team team(parallel_for_, plan, how.cancellation, has_long_items(problem, plan));
     return engine_for(problem).run(problem, *set_.kernels, plan, how.workspace, team);
   }
 
-  void encode(const View& values, const View& cache, void* /*queue*/) const override {
-    cpu::encode(values, cache, *set_.kernels);
+  void encode(const View& values, const View& cache, const RowLaunch& how) const override {
+    cpu::encode(values, cache, *set_.kernels, how);
   }
   [[nodiscard]] bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
-                           void* /*queue*/) const override {
-    return std::ranges::all_of(all,
-                               [&](const Storing& one) { return cpu::store(one, *set_.kernels); });
+                           const RowLaunch& how) const override {
+    return std::ranges::all_of(
+        all, [&](const Storing& one) { return cpu::store(one, *set_.kernels, how.cancellation); });
   }
 
  private:

@@ -43,14 +43,21 @@ class BlockQueue {
 
 class Encoder {
  public:
-  Encoder(const View& values, const View& cache, const Kernels& kernels)
-      : values_(values), cache_(cache), format_(*cache.format), kernels_(kernels) {}
+  Encoder(const View& values, const View& cache, const Kernels& kernels,
+          const Cancellation& cancellation)
+      : values_(values),
+        cache_(cache),
+        format_(*cache.format),
+        kernels_(kernels),
+        poller_(cancellation) {}
 
   [[nodiscard]] bool is_surely_encodable() {
     bool sure = true;
     for_each_run([&](const RowIndex& /*at*/, Range columns) {
       const auto padded = static_cast<int>(round_up(columns.size(), kGroup));
-      sure = sure && kernels_.greatest_magnitude(staged_.data(), padded) <= kSurelyEncodable;
+      const float peak = kernels_.greatest_magnitude(staged_.data(), padded);
+      sure =
+          sure && (format_.is_float() ? stays_finite(format_, &peak, 1) : peak <= kSurelyEncodable);
     });
     return sure;
   }
@@ -62,7 +69,7 @@ class Encoder {
     });
   }
 
-  void encode_blocks() const {
+  void encode_blocks() {
     BlockQueue queue(format_, kernels_);
     for_each_row(values_, [&](const RowIndex& at) {
       queue.add(values_.size, cache_.row(at),
@@ -72,7 +79,8 @@ class Encoder {
   }
 
  private:
-  void stage(const RowIndex& at, Range columns, float* to) const {
+  void stage(const RowIndex& at, Range columns, float* to) {
+    poller_.advance(columns.size());
     kernels_.of(*values_.format)
         .to_floats(values_.row(at) + columns.begin * value_bytes_, static_cast<int>(columns.size()),
                    to);
@@ -92,33 +100,35 @@ class Encoder {
   const View& cache_;
   const Format& format_;
   const Kernels& kernels_;
+  CancellationPoller poller_;
   int value_bytes_ = values_.format->block_bytes();
   alignas(kCacheLine) std::array<float, kMaxRun> staged_{};
 };
 
 }  // namespace
 
-void encode(const View& values, const View& cache, const Kernels& kernels) {
+void encode(const View& values, const View& cache, const Kernels& kernels, const RowLaunch& how) {
   if (values.size == 0) return;
   const FloatMode mode(Subnormals::keep);
-  Encoder encoder(values, cache, kernels);
-  if (cache.format->is_float()) {
-    encoder.encode_floats();
-    return;
-  }
-  if (!encoder.is_surely_encodable()) require_encodable(values, *cache.format);
+  Encoder encoder(values, cache, kernels, how.cancellation);
+  const Format& format = *cache.format;
+  if ((how.requires_finite || !format.is_float()) && !encoder.is_surely_encodable())
+    require_encodable(values, {}, format, how.cancellation);
+  if (format.is_float()) return encoder.encode_floats();
   encoder.encode_blocks();
 }
 
-bool store(const Storing& storing, const Kernels& kernels) {
+bool store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation) {
   const FloatMode mode(Subnormals::keep);
   const View& values = storing.values;
   const Format& format = *storing.cells.format;
   const auto size = static_cast<int>(storing.cells.size);
   alignas(kCacheLine) std::array<float, kMaxHeadSize> row;
   BlockQueue queue(format, kernels);
+  CancellationPoller poller(cancellation);
   bool finite = true;
   for_each_row(values, [&](const RowIndex& at) {
+    poller.advance(size);
     kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
     storing.transform.apply(at.head, {0, size}, values.size, row.data());
     const float peak = kernels.greatest_magnitude(row.data(), round_up(size, kGroup));

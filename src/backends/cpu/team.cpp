@@ -7,7 +7,27 @@ namespace kvattn::cpu {
 
 void Team::enter(int worker) {
   const FloatMode mode(Subnormals::flush);
+  if (!polls_while_idle_) return call_(work_, worker);
+  std::unique_lock guard(lock_);
+  ++busy_workers_;
+  guard.unlock();
   call_(work_, worker);
+  guard.lock();
+  --busy_workers_;
+  guard.unlock();
+  if (worker == 0) return poll_until_all_are_done();
+  worker_done_.notify_one();
+}
+
+void Team::poll_until_all_are_done() {
+  constexpr std::chrono::milliseconds kInterval{10};
+  const auto all_are_done = [&] {
+    std::unique_lock guard(lock_);
+    return worker_done_.wait_for(guard, kInterval, [&] { return busy_workers_ == 0; });
+  };
+  while (!all_are_done()) {
+    if (cancelled(0)) return;
+  }
 }
 
 void Team::start() {

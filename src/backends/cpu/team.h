@@ -3,6 +3,8 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <mutex>
 
 #include "core/backend.h"
 
@@ -16,11 +18,14 @@ struct ParallelFor {
 
 class Team {
  public:
-  Team(const ParallelFor& parallel_for, const Plan& plan, const Cancellation& cancellation)
+  // With long items, worker 0 goes on polling after its last one, until the others are done too.
+  Team(const ParallelFor& parallel_for, const Plan& plan, const Cancellation& cancellation,
+       bool has_long_items = false)
       : parallel_for_(parallel_for),
         // Asked for fewer threads than last time, OpenMP would end the others: all or one.
         workers_(plan.items > 1 ? plan.threads : 1),
-        cancellation_(cancellation) {}
+        cancellation_(cancellation),
+        polls_while_idle_(has_long_items && cancellation.poll != nullptr) {}
 
   // Calls work(worker), each with its own number below the plan's thread count.
   template <class Work>
@@ -43,15 +48,21 @@ class Team {
  private:
   void start();
   void enter(int worker);
+  void poll_until_all_are_done();
 
   ParallelFor parallel_for_;
   int workers_;
   Cancellation cancellation_;
+  bool polls_while_idle_;
   void* work_ = nullptr;
   void (*call_)(void*, int) = nullptr;
   std::atomic<bool> cancelled_{false};
   std::atomic<int> arrivals_{0};
   std::atomic<int64_t> next_item_{0};
+  // Only with polls_while_idle_.
+  std::mutex lock_;
+  std::condition_variable worker_done_;
+  int busy_workers_ = 0;
 };
 
 }  // namespace kvattn::cpu

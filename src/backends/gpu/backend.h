@@ -28,21 +28,22 @@ class GpuBackend : public Backend {
     return outcome;
   }
 
-  void encode(const View& values, const View& cache, void* queue) const final {
-    convert(values, cache, {}, queue);
+  void encode(const View& values, const View& cache, const RowLaunch& how) const final {
+    convert(values, cache, {}, how);
   }
   void convert(const View& from, const View& to, const Transform& transform,
-               void* queue) const final {
-    launch_convert(device(), from, to, transform, queue);
-    device().flush(queue);
+               const RowLaunch& how) const final {
+    launch_convert(device(), from, to, transform, how);
+    device().flush(how.queue);
   }
   [[nodiscard]] bool store(std::span<const Storing> all, std::span<void* const> pages,
-                           void* queue) const final {
-    return launch_store(device(), all, pages, queue);
+                           const RowLaunch& how) const final {
+    return launch_store(device(), all, pages, how.queue);
   }
-  void merge(const Parts& parts, const kvattn::Destination& destination, void* queue) const final {
-    launch_merge(device(), parts, destination, queue);
-    device().flush(queue);
+  void merge(const Parts& parts, const kvattn::Destination& destination,
+             const RowLaunch& how) const final {
+    launch_merge(device(), parts, destination, how.queue);
+    device().flush(how.queue);
   }
 };
 

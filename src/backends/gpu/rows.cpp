@@ -56,15 +56,15 @@ void launch_conversion(const Gpu& gpu, ConvertArguments call, const Shape& shape
 }  // namespace
 
 void launch_convert(const Gpu& gpu, const View& from, const View& to, const Transform& transform,
-                    void* queue) {
+                    const RowLaunch& how) {
   if (from.rows() * from.size == 0) return;
   ConvertArguments call = conversion_of(from, to, transform);
-  if (!to.format->is_float()) {
-    call.refusal = gpu.new_refusal(queue);
+  if (how.requires_finite || !to.format->is_float()) {
+    call.refusal = gpu.new_refusal(how.queue);
     call.fault = gpu.fault();
   }
   const std::array inputs{from.handle, transform.centre.handle};
-  launch_conversion(gpu, call, from, {queue, inputs, {&to.handle, 1}});
+  launch_conversion(gpu, call, from, {how.queue, inputs, {&to.handle, 1}});
 }
 
 bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,

@@ -7,9 +7,9 @@
 
 namespace kvattn::gpu {
 
-// To a block format, it first looks for values that cannot be encoded.
+// To a block format, or with `requires_finite`, it first looks for values that cannot be encoded.
 void launch_convert(const Gpu& gpu, const View& from, const View& to, const Transform& transform,
-                    void* queue);
+                    const RowLaunch& how);
 
 // As Backend::store.
 bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
