@@ -15,7 +15,9 @@ nanobind_add_module(kvattn_python NB_SUPPRESS_WARNINGS NB_DOMAIN kvattn NOMINSIZ
   native/call.cpp
   native/module.cpp
   native/operations.cpp
-  native/query.cpp)
+  native/query.cpp
+  native/shutdown.cpp
+  native/signals.cpp)
 target_compile_options(nanobind-static PRIVATE -w)  # its warnings are not ours to fix
 target_link_libraries(kvattn_python PRIVATE kvattn)
 kvattn_join_sources(kvattn_python)

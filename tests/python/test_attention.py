@@ -26,7 +26,7 @@ def test_the_result_is_of_the_querys_library(wrap):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(9, 70), (2, 1, 1, 70), (4, 9, 70), (2, 4, 9, 70)])
 @pytest.mark.parametrize("is_boolean", [False, True])
-def test_it_takes_what_pytorch_takes(dtype, shape, is_boolean):
+def test_masks_and_dtypes_agree_with_pytorch(dtype, shape, is_boolean):
     q, k, v, mask = (torch.from_numpy(x).to(dtype) for x in (Q, K, V, normal(*shape)))
     mask = (mask > 0).expand(2, 4, 9, 70) if is_boolean else mask
     options = {"scale": 0.05, "enable_gqa": True}
@@ -228,3 +228,86 @@ def test_quantize_refuses_what_a_format_cannot_hold():
     for index in (np.s_[:, :, :, :32], np.s_[..., :18]):
         with pytest.raises(IndexError):
             kvattn.quantize(K, "q4_0")[index]
+
+
+@pytest.mark.parametrize(
+    ("name", "greatest", "beyond"),
+    [
+        ("f16", 65519, 65520),
+        ("bf16", 3.39e38, 3.4e38),
+        ("f8_e4m3", 464, 465),
+        ("f32", 3e38, np.inf),
+    ],
+)
+def test_quantize_refuses_overflow_in_a_float_format_as_the_cache_does(name, greatest, beyond):
+    values = np.full((1, 3, 40), -greatest, np.float32)
+    out = kvattn.quantize(values, name).data
+    written = out.copy()
+    assert np.isfinite(kvattn.dequantize(kvattn.Quantized(out, name))).all()
+    for bad in (beyond, -beyond, np.nan):
+        values[0, 0, 0], values[0, 2, 39] = 1, bad
+        with pytest.raises(ValueError, match=f"token 2, index 39; {name} needs finite values"):
+            kvattn.quantize(values, name, out=out)
+        with pytest.raises(ValueError, match=f"{name} needs finite values"):
+            kvattn.KVCache(1, 1, 40, name).append(0, values, values)
+    assert np.array_equal(out, written)
+
+
+@pytest.mark.parametrize("name", ["f32", "bf16", "q8_0", "q4_0"])
+def test_dequantize_refuses_overflow(name):
+    values = np.zeros(128, np.float32)
+    values[5] = 80_000
+    quantized = kvattn.quantize(values, name)
+    halves = kvattn.dequantize(kvattn.quantize(values / 2, name), "float16")
+    assert halves[5] == pytest.approx(40_000, rel=0.1)
+    assert kvattn.dequantize(quantized)[5] == pytest.approx(80_000, rel=0.1)
+    with pytest.raises(ValueError, match="index 5; f16 needs finite values within its range"):
+        kvattn.dequantize(quantized, "float16")
+
+
+def test_dequantize_keeps_infinity_where_it_does_not_narrow():
+    stored = kvattn.Quantized(np.float16([np.inf, 1]).view(np.uint8), "f16")
+    for dtype in ("float16", "float32"):
+        assert kvattn.dequantize(stored, dtype).tolist() == [np.inf, 1]
+    with pytest.raises(ValueError, match="bf16 needs finite values"):
+        kvattn.dequantize(kvattn.quantize(torch.tensor([3.4e38]), "f32"), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "negated", [lambda x: torch._neg_view(-x), lambda x: torch.complex(x, -x).conj().imag]
+)
+def test_a_negated_view_is_as_its_plain_copy(negated):
+    q, k, v, mask, sinks = map(torch.from_numpy, (Q, K, V, normal(9, 70), normal(4)))
+    part, lse = kvattn.attention(q, k, v, return_lse=True)
+
+    def through_a_cache(q, k, v, mask):
+        cache = kvattn.KVCache(1, 2, 128, sequences=2)
+        cache.append(0, k, v)
+        return cache.attend(0, q, mask)
+
+    for function, arrays in (
+        (lambda *a: kvattn.attention(*a[:4], sinks=a[4]), (q, k, v, mask, sinks)),
+        (through_a_cache, (q, k, v, mask)),
+        (lambda one, weight: kvattn.merge([one, q], [weight, lse + 1]), (part, lse)),
+        (lambda values: kvattn.quantize(values, "q8_0").data, (k,)),
+    ):
+        expected = function(*arrays)
+        for i, array in enumerate(arrays):
+            assert negated(array).is_neg()
+            assert torch.equal(function(*arrays[:i], negated(array), *arrays[i + 1 :]), expected)
+    with pytest.raises(ValueError, match="out is a negated view"):
+        kvattn.attention(q, k, v, out=negated(part))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: np.ma.masked_less(V, 0), "value has type numpy.ma.MaskedArray"),
+        (lambda: torch._efficientzerotensor((2, 2, 71, 128))[:, :, 1:], "value has no memory"),
+        (lambda: torch._to_functional_tensor(torch.zeros(V.shape)), "value has no memory"),
+        (lambda: torch.zeros(V.shape).to_sparse(), "value cannot be shared"),
+    ],
+)
+def test_arrays_whose_values_are_not_their_memory_are_refused(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kvattn.attention(Q, K, make())

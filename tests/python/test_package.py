@@ -101,7 +101,15 @@ def test_two_ranks_share_one_context(run):
     assert sorted(re.findall(r"Rank (\d) holds 2056 tokens", output.stdout)) == ["0", "1"]
 
 
-def test_arrays_on_a_gpu_reach_its_backend(run):
+def test_arrays_on_a_gpu_reach_its_backend(run, tmp_path):
     build = Path(os.environ.get("KVATTN_BUILD_DIR", "build")).absolute()
     library = build / "emulated" / "lib" / "libkvattn.so"
-    run(sys.executable, Path(__file__).with_name("on_emulated_gpu.py"), LD_PRELOAD=str(library))
+    runtimes = [tmp_path / f"libamdhip64.so.{version}" for version in (6, 7)]
+    for runtime in runtimes:
+        run("cc", "-shared", "-x", "c", os.devnull, "-o", runtime)
+    run(
+        sys.executable,
+        Path(__file__).with_name("on_emulated_gpu.py"),
+        *runtimes,
+        LD_PRELOAD=str(library),
+    )

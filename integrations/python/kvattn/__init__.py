@@ -1,6 +1,6 @@
 """Flash attention that reads any KV cache format in place.
 
-Arrays are NumPy's or PyTorch's, shaped (batch, head, token, size), and are never copied.
+Arrays are NumPy's or PyTorch's, shaped (batch, head, token, size), and are read in place.
 `kvattn.transformers` has the attention and the cache for Hugging Face's models.
 """
 
@@ -11,6 +11,7 @@ from kvattn._formats import FORMATS, Format, Quantized, dequantize, quantize
 from kvattn._llama_cpp import enable_llama_cpp, plugin_path
 from kvattn._native import CacheFullError, get_num_threads, set_num_threads
 from kvattn._native import version as __version__
+from kvattn._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "FORMATS",
@@ -26,5 +27,6 @@ __all__ = [
     "merge",
     "plugin_path",
     "quantize",
+    "scaled_dot_product_attention",
     "set_num_threads",
 ]

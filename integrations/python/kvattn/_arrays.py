@@ -42,14 +42,18 @@ def empty(like: Any, shape: tuple[int, ...], dtype: Any = None) -> Any:
     return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
 
 
-def _torch_of(array: Any) -> Any:
+def is_tensor(array: Any) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _torch_of(array: Any) -> Any:
+    if not is_tensor(array):
         raise TypeError(
             f"kvattn cannot create an array of type {type(array).__name__}; "
             "use NumPy or PyTorch, or pass the result's array as out"
         )
-    return torch
+    return sys.modules["torch"]
 
 
 def indices(name: str, given: Any, like: Any) -> Any:
@@ -68,15 +72,45 @@ def indices(name: str, given: Any, like: Any) -> Any:
     return _torch_of(like).as_tensor(packed, device=like.device)
 
 
+def strides_of(array: Any) -> tuple[int, ...]:
+    """In bytes for NumPy, and in elements for PyTorch."""
+    return tuple(array.strides if isinstance(array, np.ndarray) else array.stride())
+
+
+def broadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    if array.shape == shape:
+        return array
+    return (
+        np.broadcast_to(array, shape, subok=True)
+        if isinstance(array, np.ndarray)
+        else array.expand(shape)
+    )
+
+
+def _distinct_rows(array: Any) -> Any:
+    """What was only broadcast gets an extent of 1, so that a copy stays small."""
+    return array[tuple(slice(None if stride else 1) for stride in strides_of(array)[:-1])]
+
+
+def packed(array: Any) -> Any:
+    """With no gaps along the last axis: the array itself, or else a copy."""
+    if isinstance(array, np.ndarray):
+        if array.strides[-1] != array.itemsize:
+            return broadcast(_distinct_rows(array).copy(), array.shape)
+    elif is_tensor(array) and array.stride(-1) != 1:
+        return broadcast(_distinct_rows(array).contiguous(), array.shape)
+    return array
+
+
 def additive(mask: Any) -> Any:
     """A boolean mask as 0 and -inf. Others pass as they are."""
     if str(getattr(mask, "dtype", "")) not in ("bool", "torch.bool"):
         return mask
-    is_numpy = isinstance(mask, np.ndarray)
-    strides = mask.strides if is_numpy else mask.stride()
-    # What was only broadcast stays small.
-    mask = mask[tuple(slice(None if stride else 1) for stride in strides[:-1])]
-    if is_numpy:
+    if not isinstance(mask, np.ndarray) and not is_tensor(mask):
+        kind = type(mask).__name__
+        raise TypeError(f"attn_mask is a boolean {kind}; use NumPy or PyTorch, or pass 0 and -inf")
+    mask = _distinct_rows(mask)
+    if isinstance(mask, np.ndarray):
         return np.ascontiguousarray(np.where(mask, np.float16(0), np.float16(-np.inf)))
     return empty(mask, mask.shape, "float16").fill_(-np.inf).masked_fill_(mask, 0)
 

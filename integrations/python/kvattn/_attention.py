@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
+import numpy as np
+
 from kvattn import _native
-from kvattn._arrays import Array, ArrayT, Indices, additive, empty, indices, shape_of
+from kvattn._arrays import Array, ArrayT, Indices, empty, indices, shape_of
 from kvattn._formats import Quantized
+from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
 from kvattn._results import allocate, present
 
 Stored: TypeAlias = Array | Quantized[Any]
@@ -17,6 +20,7 @@ Precision: TypeAlias = Literal["default", "exact"]
 class Options(TypedDict, total=False):
     """What `attention` and `KVCache.attend` share."""
 
+    alignment: Alignment | None
     scale: float | None
     window: Window | None
     softcap: float
@@ -36,10 +40,33 @@ class _ArrayOptions(Options, total=False):
     max_queries: int
 
 
-def _check_rows(name: str, table: Array, query: Array, starts: Array | None) -> None:
+def refuse_dropout(dropout_p: float) -> None:
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p is {dropout_p!r}, but kvattn is for inference; it must be 0")
+
+
+def count_tokens(name: str, array: Any) -> int:
+    return (1, *shape_of(name, array))[-2]
+
+
+def count_sequences(query: Array, starts: Any) -> int:
+    if starts is None:
+        return math.prod(query.shape[:-3])
+    return max(math.prod(np.shape(starts)) - 1, 0)
+
+
+def _count_keys(key: Stored, table: Array | None, lists: Array | None) -> tuple[int, str]:
+    """The most that a sequence can have, and words for where they are."""
+    if lists is not None:
+        return (1, *lists.shape)[-1], "that a row of key_rows lists"
+    if table is not None:
+        return (1, *table.shape)[-1] * count_tokens("key", key), "that a row of block_table spans"
+    return count_tokens("key", key), "that key holds"
+
+
+def _check_rows(name: str, table: Array, sequences: int) -> None:
     """The library sees only the table's entries, and would share them out evenly."""
     rows = math.prod(table.shape[:-1])
-    sequences = math.prod(query.shape[:-3]) if starts is None else math.prod(starts.shape) - 1
     if rows != sequences:
         raise ValueError(f"{name} has {rows} rows, but there are {sequences} sequences")
 
@@ -78,6 +105,7 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
+    alignment: Alignment | None = None,
     scale: float | None = None,
     enable_gqa: bool = True,
     window: Window | None = None,
@@ -95,22 +123,31 @@ def attention(
     return_lse: bool = False,
     out: Any = None,
 ) -> Any:
-    """Like PyTorch's `scaled_dot_product_attention`, but K and V may be `Quantized`.
+    """Attention of the latest tokens to a cache of K and V, which may be `Quantized`.
+
+    For PyTorch's conventions, use `kvattn.scaled_dot_product_attention`.
 
     Args:
         query: (batch, head, token, size); leading axes may be left out. The output has its
             library, device and dtype.
         key, value: Their heads divide the query's, whatever `enable_gqa` says.
-        attn_mask: Added to the logits, or boolean with True for the keys that are seen.
+        attn_mask: Added to the logits, or boolean with True for the keys that are seen. It has a
+            column for each token of `key`, or for each that a row of `block_table` spans or of
+            `key_rows` lists, whatever `key_lengths` says. PyTorch's `causal_lower_right` and
+            `causal_upper_left` stand for `is_causal` with that `alignment`.
         dropout_p: Must be 0.
-        is_causal: Unlike in PyTorch, the last query lines up with the last key.
+        is_causal: A query sees no key after its own position.
+        alignment: Gives the queries their positions, for `is_causal`, `window` and ALiBi. With
+            "lower_right", the default, the last query is at a sequence's last key. With
+            "upper_left", the first is at its first key, as in PyTorch's `is_causal`.
         scale: 1 / sqrt(size) by default.
         window: (left, right): how many keys before and after its own a query sees. None is all.
         softcap: If not 0, logits become `softcap * tanh(logit / softcap)` ahead of the mask.
         alibi_max_bias: If positive, switches on ALiBi.
         sinks: One float32 logit for each head, which joins the softmax's denominator.
         key_lengths: How many keys each sequence has.
-        query_positions, key_positions: Of each sequence's first query and first key.
+        query_positions, key_positions: Of each sequence's first query and first key, in place
+            of an alignment.
         block_table: A row of page numbers for each sequence. K and V are then pools of shape
             (page, head, token, size).
         key_rows: A list of token numbers for each sequence, which are its keys; a negative one is
@@ -122,10 +159,42 @@ def attention(
         return_lse: Also return each row's log-sum-exp, for `merge`.
         out: Receives the output.
     """
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p!r}, but kvattn is for inference; it must be 0")
+    refuse_dropout(dropout_p)
     value_size = shape_of("value", value)[-1]
     out, lse = allocate(query, value_size, out, return_lse, query_starts is not None)
+    table = indices("block_table", block_table, query)
+    starts = indices("query_starts", query_starts, query)
+    lists = indices("key_rows", key_rows, query)
+    for name, rows in (("block_table", table), ("key_rows", lists)):
+        if rows is not None:
+            _check_rows(name, rows, count_sequences(query, starts))
+    mask = None
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        is_causal = True
+        alignment = bias_alignment(
+            attn_mask,
+            count_tokens("query", query),
+            [count_tokens("key", key)],
+            alignment=alignment,
+            query_positions=query_positions,
+            key_positions=key_positions,
+            key_lengths=key_lengths,
+            block_table=table,
+            key_rows=lists,
+            query_starts=starts,
+        )
+    elif attn_mask is not None:
+        mask = dense_mask(
+            attn_mask, count_sequences(query, starts), *_count_keys(key, table, lists)
+        )
+    if alignment is not None:
+        query_positions = aligned_positions(
+            alignment,
+            count_sequences(query, starts),
+            query_positions=query_positions,
+            key_positions=key_positions,
+        )
+
     result = out
     if isinstance(key, Quantized):
         if key.is_rotated:
@@ -136,14 +205,7 @@ def attention(
         if value.is_rotated:
             result = empty(query, shape_of("out", out), "float32")
         value = (value.data, value.format)
-    mask = None if attn_mask is None else additive(attn_mask)
     logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
-    table = indices("block_table", block_table, query)
-    starts = indices("query_starts", query_starts, query)
-    lists = indices("key_rows", key_rows, query)
-    for name, rows in (("block_table", table), ("key_rows", lists)):
-        if rows is not None:
-            _check_rows(name, rows, query, starts)
     layout = (
         indices("key_lengths", key_lengths, query),
         indices("query_positions", query_positions, query),

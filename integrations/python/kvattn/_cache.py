@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
 from kvattn import _native
-from kvattn._arrays import Array, ArrayT, Indices, additive, dlpack_device
-from kvattn._attention import Options, Precision, Window
+from kvattn._arrays import Array, ArrayT, Indices, dlpack_device, shape_of
+from kvattn._attention import Options, Precision, Window, count_sequences, count_tokens
 from kvattn._formats import split_pair
+from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
 from kvattn._results import allocate, present
 
 
@@ -31,7 +32,8 @@ def _limit(name: str, given: int | None) -> int:
 class KVCache:
     """Layers of K and V for some sequences. It takes plain arrays, and pads, rotates and encodes.
 
-    It grows a page at a time and never moves what it holds. A refused call changes nothing.
+    It grows a page at a time and never moves what it holds. A call that is refused or
+    interrupted changes nothing.
 
     Args:
         layers: How many to start with; `add_layer` adds others.
@@ -158,6 +160,7 @@ class KVCache:
         is_causal: bool = True,
         sequences: Any = None,
         starts: Any = None,
+        alignment: Alignment | None = None,
         scale: float | None = None,
         window: Window | None = None,
         softcap: float = 0.0,
@@ -170,11 +173,31 @@ class KVCache:
     ) -> Any:
         """As `kvattn.attention`, but causal by default, since the queries are the latest tokens.
 
-        `sequences` and `starts` are as in `append`.
+        `sequences` and `starts` are as in `append`. A mask has a column for each token of the
+        longest sequence in the call, counting those that a ring has dropped.
         """
         value_size = self._value_sizes.get(layer, 1)  # the library refuses an unknown layer
         out, lse = allocate(query, value_size, out, return_lse, starts is not None)
-        mask = None if attn_mask is None else additive(attn_mask)
+        mask = None
+        if attn_mask is not None:
+            lengths = self._native.lengths(layer, sequences, count_sequences(query, starts))
+            if is_causal_bias(attn_mask):
+                is_causal = True
+                alignment = bias_alignment(
+                    attn_mask,
+                    count_tokens("query", query),
+                    lengths,
+                    alignment=alignment,
+                    query_positions=query_positions,
+                    starts=starts,
+                )
+            else:
+                keys = max(lengths, default=shape_of("attn_mask", attn_mask)[-1])
+                mask = dense_mask(attn_mask, len(lengths), keys, "of the longest sequence")
+        if alignment is not None:
+            query_positions = aligned_positions(
+                alignment, count_sequences(query, starts), query_positions=query_positions
+            )
         logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
         fields = (query, out, lse, *logits, precision)
         self._native.attend(layer, sequences, starts, fields, query_positions)

@@ -79,7 +79,7 @@ class Quantized(Generic[ArrayT]):
 def quantize(values: ArrayT, format: str, *, out: ArrayT | None = None) -> Quantized[ArrayT]:
     """Encodes along the last axis, which must be a whole number of the format's blocks.
 
-    A block format refuses NaN, infinity and values that overflow its scale.
+    NaN, infinity and values beyond the format's range are refused.
     """
     *rows, size = shape_of("values", values)
     if out is None:
@@ -88,19 +88,30 @@ def quantize(values: ArrayT, format: str, *, out: ArrayT | None = None) -> Quant
     return Quantized(out, format)
 
 
+def _may_overflow(format: str, out: Any) -> bool:
+    dtype = str(getattr(out, "dtype", ""))
+    if dtype.endswith("bfloat16"):
+        return format == "f32"
+    return not dtype.endswith("float32") and format not in ("f16", "f8_e4m3")
+
+
 def dequantize(
     quantized: Quantized[ArrayT], dtype: Any = "float32", *, out: ArrayT | None = None
 ) -> ArrayT:
-    """The inverse of `quantize`, but for rounding. It undoes a turbo format's rotation."""
+    """The inverse of `quantize`, but for rounding. It undoes a turbo format's rotation.
+
+    A dtype with less range than the format's refuses NaN, infinity and values beyond that range.
+    """
     if not isinstance(quantized, Quantized):
         raise TypeError(f"quantized has type {type(quantized).__name__}; it must be Quantized")
     if out is None:
         out = empty(quantized.data, quantized.shape, dtype)
     blocks = (quantized.data, quantized.format)
+    may_overflow = _may_overflow(quantized.format, out)
     if quantized.is_rotated:
         rotated = empty(quantized.data, quantized.shape, "float32")
-        _native.decode(blocks, rotated)
-        _native.rotate(rotated, out, True)
+        _native.decode(blocks, rotated, False)
+        _native.rotate(rotated, out, True, may_overflow)
     else:
-        _native.decode(blocks, out)
+        _native.decode(blocks, out, may_overflow)
     return out

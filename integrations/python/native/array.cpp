@@ -1,5 +1,8 @@
 #include "array.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace kvattn::python {
 namespace {
 
@@ -21,6 +24,37 @@ void refuse_gradients(const char* name, nb::handle object) {
               "or detach the tensor");
 }
 
+// A module that has not been imported has no instances.
+bool is_instance(nb::handle object, const char* module_name, const char* class_name) {
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name);
+  if (!module.is_valid()) return false;
+  const nb::object type = nb::getattr(module, class_name, nb::none());
+  return type.is_type() &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+// The method may release the GIL, so this is noexcept: see shutdown.cpp.
+PyObject* try_method(nb::handle object, nb::handle name) noexcept {
+  return PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+}
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* result = try_method(object, name);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// PyTorch's zero tensors and wrapper subclasses have no storage, and give their offset as their
+// address. Real addresses are mostly too high to need the question.
+bool lacks_storage(nb::handle object, const nb::dlpack::dltensor& tensor) {
+  static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+  constexpr uint64_t kMostOffsetBytes = uint64_t{1} << 40;
+  const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  if (address > kMostOffsetBytes || std::count(tensor.shape, tensor.shape + tensor.ndim, 0) != 0)
+    return false;
+  return address == nb::cast<uint64_t>(call_method(object, storage_offset)) * tensor.dtype.bits / 8;
+}
+
 }  // namespace
 
 std::string Device::name() const {
@@ -38,29 +72,48 @@ struct Array::Exchange {
   int (*current_stream)(int32_t device_type, int32_t device, void** stream);
 };
 
-const Array::Exchange* Array::exchange_of(nb::handle object) {
-  // A failed look-up is slow, so the last type is remembered. The GIL guards these.
-  static nb::handle known_type;
-  static const Exchange* known = nullptr;
-  if (object.type().is(known_type)) return known;
-
-  const nb::object capsule = nb::getattr(object.type(), "__dlpack_c_exchange_api__", nb::none());
+const Array::Exchange* Array::exchange_of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kLabel = "dlpack_exchange_api";
   const auto* table = PyCapsule_IsValid(capsule.ptr(), kLabel) != 0
                           ? static_cast<Exchange*>(PyCapsule_GetPointer(capsule.ptr(), kLabel))
                           : nullptr;
   const Exchange* found = table;
   while (found != nullptr && found->major != 1) found = found->older;
-  known_type.dec_ref();
-  known_type = object.type().inc_ref();
-  return known = found != nullptr && found->borrow != nullptr ? found : nullptr;
+  return found != nullptr && found->borrow != nullptr ? found : nullptr;
+}
+
+Array::Kind Array::kind_of(nb::handle object) {
+  // A failed look-up is slow, so the last type is remembered. The GIL guards these.
+  static nb::handle known_type;
+  static Kind known;
+  if (object.type().is(known_type)) return known;
+
+  const Kind kind{exchange_of(object.type()), is_instance(object, "torch", "Tensor"),
+                  is_instance(object, "numpy.ma", "MaskedArray")};
+  known = kind;
+  std::exchange(known_type, object.type().inc_ref()).dec_ref();
+  return kind;
+}
+
+// DLPack shares memory, and drops whatever else an array's values depend on.
+nb::handle Array::with_plain_values(nb::handle object, Access access) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle resolve_neg = PyUnicode_InternFromString("resolve_neg");
+  if (kind_.is_masked) wrong_type(name_, object, "a plain array, such as its filled() gives");
+  if (!kind_.is_tensor) return object;
+  refuse_gradients(name_, object);
+  if (!call_method(object, is_neg).is(Py_True)) return object;
+  if (access == Access::write)
+    wrong_value(name_, "is a negated view, which cannot be written; pass a plain tensor");
+  copy_ = call_method(object, resolve_neg);
+  return copy_;
 }
 
 nb::dlpack::dltensor Array::borrow(nb::handle object, Access access) {
   nb::dlpack::dltensor tensor;
-  if (exchange_ != nullptr) {
-    refuse_gradients(name_, object);
-    if (exchange_->borrow(object.ptr(), &tensor) == 0) return tensor;
+  if (kind_.exchange != nullptr) {
+    if (kind_.exchange->borrow(object.ptr(), &tensor) == 0) return tensor;
     const nb::python_error error;
     const std::string why = nb::str(error.value()).c_str();
     wrong_value(name_, "cannot be shared through DLPack: " + why.substr(0, why.find('\n')));
@@ -82,12 +135,14 @@ nb::dlpack::dltensor Array::borrow(nb::handle object, Access access) {
 }
 
 Array::Array(const char* name, nb::handle object, Access access)
-    : name_(name), object_(object), exchange_(exchange_of(object)) {
-  const nb::dlpack::dltensor tensor = borrow(object, access);
+    : name_(name), object_(object), kind_(kind_of(object)) {
+  const nb::dlpack::dltensor tensor = borrow(with_plain_values(object, access), access);
   if (tensor.ndim > kAxes) {
     wrong_value(name, "has " + std::to_string(tensor.ndim) +
                           " axes; the most is 4: batch, head, token and size");
   }
+  if (kind_.is_tensor && lacks_storage(object, tensor))
+    wrong_value(name, "has no memory of its own; pass a plain tensor");
   data_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   dtype_ = tensor.dtype;
   const int32_t type = tensor.device.device_type;
@@ -104,7 +159,7 @@ Array::Array(const char* name, nb::handle object, Access access)
 void* Array::stream() const {
   void* stream = nullptr;
   if (!device_.is_cpu() && has_stream() &&
-      exchange_->current_stream(device_.type, device_.number, &stream) != 0)
+      kind_.exchange->current_stream(device_.type, device_.number, &stream) != 0)
     throw nb::python_error();
   return stream;
 }

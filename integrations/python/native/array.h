@@ -29,7 +29,7 @@ class Array {
   [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] Device device() const { return device_; }
   // Whether its library says which stream it works on. If not, it has handed over to the default.
-  [[nodiscard]] bool has_stream() const { return exchange_ != nullptr; }
+  [[nodiscard]] bool has_stream() const { return kind_.exchange != nullptr; }
   [[nodiscard]] void* stream() const;
 
   [[nodiscard]] kva_tensor floats() const;
@@ -40,7 +40,16 @@ class Array {
   struct Exchange;
   static constexpr int kAxes = 4;
 
-  static const Exchange* exchange_of(nb::handle object);
+  // What follows from an object's type.
+  struct Kind {
+    const Exchange* exchange = nullptr;
+    bool is_tensor = false;  // PyTorch's
+    bool is_masked = false;  // NumPy's MaskedArray
+  };
+
+  static const Exchange* exchange_of(nb::handle type);
+  static Kind kind_of(nb::handle object);
+  [[nodiscard]] nb::handle with_plain_values(nb::handle object, Access access);
   [[nodiscard]] nb::dlpack::dltensor borrow(nb::handle object, Access access);
   [[nodiscard]] kva_buffer buffer() const;
   [[nodiscard]] kva_tensor rows(kva_format format, int64_t size) const;
@@ -48,7 +57,8 @@ class Array {
 
   const char* name_;
   nb::handle object_;
-  const Exchange* exchange_;
+  Kind kind_;
+  nb::object copy_;              // of a negated view
   nb::ndarray<nb::ro> capsule_;  // keeps what `__dlpack__` gave
   void* data_ = nullptr;
   Device device_;

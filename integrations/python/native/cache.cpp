@@ -1,6 +1,8 @@
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include <mutex>
+#include <numeric>
 
 #include "module.h"
 #include "query.h"
@@ -36,14 +38,17 @@ struct Batch {
   kva_cache_batch batch;
 };
 
-// Another thread may be in a long call on the same cache, so none waits for it with the GIL.
-template <class Work>
-auto unlocked(Work&& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
-
 class Cache {
+  // Another thread may be in a long call on this cache. The wait for it is here and not in the
+  // library, so that it holds no GIL and can be interrupted.
+  template <class Work>
+  auto unlocked(Work&& work) const {
+    return without_gil([&](ReleasedGil& released) {
+      const auto turn = released.lock(turns_);
+      return work();
+    });
+  }
+
  public:
   Cache(std::pair<int32_t, int32_t> device, nb::handle sequences, nb::handle capacity)
       : device_{device.first, device.second},
@@ -81,6 +86,19 @@ class Cache {
   [[nodiscard]] int64_t length(nb::handle layer, nb::handle sequence) const {
     const std::pair at{integer("layer", layer), integer("sequence", sequence)};
     return unlocked([&] { return cache_.length(at.first, at.second); });
+  }
+
+  // Of the sequences named, or else of the first `count`.
+  [[nodiscard]] std::vector<int64_t> lengths(nb::handle layer, nb::handle sequences,
+                                             size_t count) const {
+    const int64_t number = integer("layer", layer);
+    std::vector<int64_t> entries(count);
+    std::iota(entries.begin(), entries.end(), 0);
+    if (!sequences.is_none()) entries = integers("sequences", sequences);
+    unlocked([&] {
+      for (int64_t& entry : entries) entry = cache_.length(number, entry);
+    });
+    return entries;
   }
 
   [[nodiscard]] int64_t dropped(nb::handle layer, nb::handle sequence) const {
@@ -137,20 +155,22 @@ class Cache {
  private:
   template <class Work>
   void run(const Call& call, Work&& work) {
-    call.run(context_, [&](const kva::Context& context, const kva_launch* launch) {
-      if (device_.is_cpu()) return work(launch);
-      // The last call may still be using the cache's scratch on its own stream.
-      const std::lock_guard guard(stream_lock_);
-      void* last = std::exchange(stream_, launch->queue);
-      if (last != launch->queue) context.synchronize(last);
-      work(launch);
+    without_gil([&](ReleasedGil& released) {
+      const auto turn = released.lock(turns_);
+      call.run(released, context_, [&](const kva::Context& context, const kva_launch* launch) {
+        // The last call may still be using the cache's scratch on its own stream.
+        void* last = std::exchange(stream_, launch->queue);
+        if (last != launch->queue) context.synchronize(last);
+        work(launch);
+      });
     });
   }
 
   Device device_;
   kva::Context context_;
   kva::Cache cache_;
-  std::mutex stream_lock_;
+  // Recursive, since a signal handler may use the cache. The library refuses what is unsafe then.
+  mutable std::recursive_timed_mutex turns_;
   void* stream_ = nullptr;
 };
 
@@ -162,6 +182,7 @@ void add_cache(nb::module_& module) {
       .def("add_layer", &Cache::add_layer, any(), any(), any(), any(), any(), any(), any(), any())
       .def("describe", &Cache::describe)
       .def("length", &Cache::length, any(), any())
+      .def("lengths", &Cache::lengths, any(), any(), any())
       .def("dropped", &Cache::dropped, any(), any())
       .def("set_window", &Cache::set_window, any(), any())
       .def("reserve", &Cache::reserve, any())

@@ -71,8 +71,8 @@ kva_indices Call::optional_indices(const char* name, nb::handle array) {
 }
 
 const kva::Context& Call::own_context() const {
-  thread_local std::map<std::pair<Device, void*>, kva::Context> contexts;
-  const std::pair key{device_, stream_};
+  thread_local std::map<std::tuple<Device, void*, int>, kva::Context> contexts;
+  const std::tuple key{device_, stream_, Nesting::depth};
   const auto found = contexts.find(key);
   return found != contexts.end() ? found->second
                                  : contexts.emplace(key, create_context(device_)).first->second;

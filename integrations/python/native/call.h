@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "array.h"
+#include "signals.h"
 
 namespace kvattn::python {
 
@@ -41,32 +42,54 @@ class Call {
   // A GPU finds faults in its data only as it runs, so such a call must wait to report them.
   void expect_faults() { must_wait_ = true; }
 
-  // Calls work(context, launch) without the GIL.
+  // For a conversion, which must then refuse what its float format cannot hold.
+  void require_finite() {
+    flags_ |= KVA_LAUNCH_REQUIRE_FINITE;
+    expect_faults();
+  }
+
+  // Calls work(context, launch).
   template <class Work>
-  void run(const kva::Context& context, Work&& work) const {
-    const kva_launch launch{.struct_size = sizeof(kva_launch), .queue = stream_};
-    const nb::gil_scoped_release unlocked;
-    if (device_.is_cpu()) context.set_threads(chosen_threads());
+  void run(ReleasedGil& released, const kva::Context& context, Work&& work) const {
+    kva_launch launch{.struct_size = sizeof(kva_launch), .queue = stream_, .flags = flags_};
+    // On a GPU a call only fills a queue, and what it has put there would outlive an interruption.
+    if (device_.is_cpu()) {
+      context.set_threads(chosen_threads());
+      released.check_signals_during(launch);
+    }
     work(context, &launch);
     if (!device_.is_cpu() && must_wait_) context.synchronize(stream_);
   }
+  // The same, without the GIL and on a context of this thread.
   template <class Work>
   void run(Work&& work) const {
-    run(own_context(), work);
+    const Nesting nesting;
+    const kva::Context& context = own_context();
+    without_gil([&](ReleasedGil& released) { run(released, context, work); });
   }
 
  private:
   static constexpr size_t kMostArrays = 8;  // of most calls
 
+  // Counts a thread's calls in progress. A signal handler may make one within another.
+  struct Nesting {
+    Nesting() { ++depth; }
+    Nesting(const Nesting&) = delete;
+    Nesting& operator=(const Nesting&) = delete;
+    ~Nesting() { --depth; }
+    static inline thread_local int depth = 0;
+  };
+
   static int32_t chosen_threads();
   const Array& add(const char* name, nb::handle object, Access access);
-  // Each thread has one for each stream, so that their calls never share a workspace.
+  // Each thread has one for each stream and depth, so that calls never share a workspace.
   [[nodiscard]] const kva::Context& own_context() const;
 
   std::vector<Array> arrays_;
   const char* owner_ = nullptr;
   Device device_;
   void* stream_ = nullptr;
+  uint64_t flags_ = 0;
   bool must_wait_ = false;
 };
 

@@ -58,6 +58,8 @@ void add_formats(nb::module_& module) {
 NB_MODULE(_native, module) {
   using namespace kvattn::python;
   module.attr("version") = kva_version();
+  find_main_thread();
+  allow_exit_during_calls();
   add_errors(module);
   add_formats(module);
   add_operations(module);

@@ -33,19 +33,21 @@ void encode(nb::handle values, nb::handle blocks) {
   Call call;
   const kva_tensor from = call.input("values", values);
   const kva_tensor to = call.stored("out", blocks, Access::write);
-  call.expect_faults();
+  call.require_finite();
   call.run([&](const auto& context, auto* launch) { context.encode(from, to, launch); });
 }
 
-void decode(nb::handle blocks, nb::handle values) {
+void decode(nb::handle blocks, nb::handle values, bool require_finite) {
   Call call;
+  if (require_finite) call.require_finite();
   const kva_tensor from = call.stored("quantized", blocks);
   const kva_tensor to = call.output("out", values);
   call.run([&](const auto& context, auto* launch) { context.decode(from, to, launch); });
 }
 
-void rotate(nb::handle values, nb::handle rotated, bool inverse) {
+void rotate(nb::handle values, nb::handle rotated, bool inverse, bool require_finite) {
   Call call;
+  if (require_finite) call.require_finite();
   const kva_tensor from = call.input("query", values);
   const kva_tensor to = call.output("out", rotated);
   call.run([&](const auto& context, auto* launch) {
@@ -77,8 +79,8 @@ void merge(const nb::tuple& outputs, const nb::tuple& lses, nb::handle sinks, nb
 void add_operations(nb::module_& module) {
   module.def("attend", attend, any(), any(), any(), any());
   module.def("encode", encode, any(), any());
-  module.def("decode", decode, any(), any());
-  module.def("rotate", rotate, any(), any(), any());
+  module.def("decode", decode, any(), any(), any());
+  module.def("rotate", rotate, any(), any(), any(), nb::arg() = false);
   module.def("merge", merge, any(), any(), any(), any(), any());
 }
 

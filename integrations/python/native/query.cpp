@@ -51,10 +51,7 @@ void broadcast_mask(kva_tensor& mask, const kva_tensor& q, bool is_ragged) {
                                  "; it must have 1 or the query's " + std::to_string(full));
   };
   check("heads", mask.heads, q.heads);
-  if (!is_ragged) {
-    check("batches", mask.batches, q.batches);
-    check("rows", mask.tokens, q.tokens);
-  }
+  if (!is_ragged) check("rows", mask.tokens, q.tokens);
   if (mask.tokens == 1) mask.tokens = q.tokens;
 }
 
