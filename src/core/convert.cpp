@@ -48,6 +48,12 @@ void check_pair(const View& from, const View& to) {
 }
 
 void require_encodable(const Run& run, const Format& format) {
+  if (format.is_float()) {
+    uint32_t greatest = 0;
+    for (int64_t i = 0; i < run.columns.size(); ++i)
+      greatest = std::max(greatest, magnitude_rank(run.values[i]));
+    if (greatest < overflow_bits(format) << 1) return;
+  }
   for (int64_t first = 0; first < run.columns.size(); first += format.block_values) {
     const float* block = run.values + first;
     if (stays_finite(format, block, format.block_values)) continue;

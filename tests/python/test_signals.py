@@ -18,6 +18,14 @@ ROW = normal(128)
 Q, K = normal(1, 2, 3, 128), normal(1, 1, 4096, 128)
 
 
+@pytest.fixture(autouse=True)
+def two_threads():
+    """So that a long call is long on any machine."""
+    kvattn.set_num_threads(2)
+    yield
+    kvattn.set_num_threads(0)
+
+
 def repeated(*shape):
     """Takes no memory. A call on it takes long, so it must be interrupted."""
     return np.broadcast_to(ROW, (*shape, 128))

@@ -97,7 +97,7 @@ def packed(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         if array.strides[-1] != array.itemsize:
             return broadcast(_distinct_rows(array).copy(), array.shape)
-    elif is_tensor(array) and array.stride(-1) != 1:
+    elif is_tensor(array) and array.stride()[-1] != 1:
         return broadcast(_distinct_rows(array).contiguous(), array.shape)
     return array
 

@@ -51,7 +51,8 @@ def count_tokens(name: str, array: Any) -> int:
 
 def count_sequences(query: Array, starts: Any) -> int:
     if starts is None:
-        return math.prod(query.shape[:-3])
+        shape = query.shape
+        return shape[0] if len(shape) > 3 else 1
     return max(math.prod(np.shape(starts)) - 1, 0)
 
 

@@ -192,7 +192,7 @@ class KVCache:
                     starts=starts,
                 )
             else:
-                keys = max(lengths, default=shape_of("attn_mask", attn_mask)[-1])
+                keys = max(lengths) if lengths else shape_of("attn_mask", attn_mask)[-1]
                 mask = dense_mask(attn_mask, len(lengths), keys, "of the longest sequence")
         if alignment is not None:
             query_positions = aligned_positions(

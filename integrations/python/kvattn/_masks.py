@@ -25,7 +25,8 @@ def dense_mask(mask: Any, sequences: int, keys: int, source: str) -> Any:
             f"attn_mask has {shape[0]} batches; it must have 1, or one for each of the "
             f"{sequences} sequences"
         )
-    return broadcast(packed(additive(mask)), shape)
+    rows = packed(additive(mask))
+    return mask if rows is mask else broadcast(rows, shape)
 
 
 def is_causal_bias(mask: Any) -> bool:
