@@ -1,5 +1,4 @@
-// CLI11 reads numbers as C does, so that 0100 is octal and 0x40 is hexadecimal. People mean
-// decimal.
+// CLI11 reads numbers as C does, so that 0100 is octal and 0x40 is hexadecimal.
 #pragma once
 
 #include <CLI/CLI.hpp>

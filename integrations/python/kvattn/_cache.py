@@ -32,8 +32,8 @@ def _limit(name: str, given: int | None) -> int:
 class KVCache:
     """Layers of K and V for some sequences. It takes plain arrays, and pads, rotates and encodes.
 
-    It grows a page at a time and never moves what it holds. A call that is refused or
-    interrupted changes nothing.
+    It grows a page at a time and never moves what it holds. A refused call changes nothing,
+    and an interrupted `append` adds all of its tokens or none.
 
     Args:
         layers: How many to start with; `add_layer` adds others.
