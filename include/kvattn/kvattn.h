@@ -460,7 +460,7 @@ KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const
  * a GPU they may wait for their queue, so they cannot be captured or recorded; keep a cache to one
  * queue. A cache takes up to 65,536 heads in a layer, and 2^20 sequences of 2^40 tokens.
  *
- * A launch's callback may call kva_cache_describe and kva_cache_length on the cache that is busy.
+ * A launch's callback may call kva_cache_describe, _length and _dropped on the cache that is busy.
  *
  * A layer that runs out of pages grows by an eighth. Rotated queries and outputs need scratch in
  * f32, for at most 256 queries of each sequence (1,024 on a GPU) or for all of a ragged batch. */

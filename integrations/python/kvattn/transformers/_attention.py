@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from kvattn._arrays import packed
 from kvattn._attention import Options, Precision, attention
 from kvattn.transformers import _arguments
-from kvattn.transformers._layer import CachedStates, packed
+from kvattn.transformers._layer import CachedStates
 from kvattn.transformers._masks import Pattern, pattern_of
 
 IMPLEMENTATIONS: dict[str, Precision] = {"kvattn": "default", "kvattn_exact": "exact"}
@@ -81,7 +82,7 @@ def attention_forward(
         out = output[:, rows].transpose(1, 2)
         result = attend(
             query[:, :, rows],
-            attn_mask=None if seen.bias is None else packed(seen.bias),
+            attn_mask=seen.bias,
             is_causal=seen.is_causal,
             window=seen.window,
             query_positions=None if seen.position is None else [seen.position] * batches,

@@ -9,12 +9,9 @@ from typing import Any, NoReturn, Self
 import torch
 from transformers import cache_utils
 
+from kvattn._arrays import packed
 from kvattn._cache import KVCache
 from kvattn.transformers._masks import Pattern
-
-
-def packed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 class CachedStates(torch.Tensor):
