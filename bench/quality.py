@@ -55,7 +55,7 @@ def compare_formats(subject: Subject, passages: torch.Tensor) -> str:
 def compare_plan(subject: Subject, passages: torch.Tensor, advice: Path) -> str:
     judge = Judge(subject, passages)
     sizes = study.Sizes(subject, passages.shape[1])
-    plan = json.loads(advice.read_text())["plan"]["formats"]
+    plan = json.loads(text.read_text(advice))["plan"]["formats"]
     rivals = [pair for pair in study.ALL_PAIRS if sizes.in_all(pair) <= sizes.in_all(plan)]
     rows = [
         (name, sizes.per_token(formats), judge.measure(formats).kl_divergence)

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from kvattn import FORMATS
-from kvattn._advise import planning, text, units
+from kvattn._advise import planning, units
 from kvattn._advise.command import advise
 from kvattn.transformers import KVattnCache
 from scripts import texts
@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(folder):
     source = folder.parent / "<b>text.txt"
-    source.write_text(texts.licence("GPL-3"), encoding="utf-16", newline="\r\n")
+    source.write_text(texts.licence("GPL-3"), encoding="utf-8-sig", newline="\r\n")
     options = ("--text", source, "--context", "1k", "--tokens", "256", "--budget", "280KiB")
     result = subprocess.run(
         [Path(sys.executable).with_name("kvattn"), "advise", folder, *options],
@@ -121,7 +121,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(folder, finished):
         (["--context", "2k"], "the model's limit is 1024"),
         (["--text", "missing.txt"], "cannot read missing.txt"),
         (["--text", os.devnull], "give a longer one"),
-        (["--text", sys.executable], "not plain text"),
+        (["--text", sys.executable], "is not UTF-8"),
         (["--output", "missing/report"], "there is no folder missing"),
         (["--device", "abacus"], "cannot use the device"),
     ],
@@ -145,14 +145,6 @@ def test_quantities_as_people_type_them():
     for wrong in ("", "-1", "0", "2 gigs", "1,5GiB"):
         with pytest.raises(ArgumentTypeError, match="such as"):
             units.parse_bytes(wrong)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_files_as_people_save_them(tmp_path, encoding, newline):
-    words = "A café in Zürich sells coffee.\nIt is open “all day”.\n" * 20
-    (tmp_path / "text").write_text(words, encoding=encoding, newline=newline)
-    assert text.read_text(tmp_path / "text") == words
 
 
 def test_the_plan_is_the_best_of_all_that_fit():

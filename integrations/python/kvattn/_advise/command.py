@@ -22,7 +22,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", help="its name on Hugging Face, or its folder")
-    add("--text", type=Path, metavar="FILE", help="like your own use (default: Python's reference)")
+    add(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="UTF-8 text like your own use (default: Python's reference)",
+    )
     add(
         "--context",
         type=parse_count,

@@ -1,13 +1,11 @@
 """The text that a model is measured on, and its passages."""
 
-import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data import topics
 from typing import Any
 
-import charset_normalizer
 import torch
 
 from kvattn._advise import AdviceError
@@ -23,15 +21,24 @@ def default_text() -> str:
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte-order mark, and with any system's line ends."""
+    cure = "Save it as UTF-8 text, or convert it with `iconv -f ITS_ENCODING -t UTF-8`."
     try:
-        text = charset_normalizer.from_path(path).best()
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise AdviceError(f"cannot read {path}: {error.strerror}") from None
-    if text is None:
-        raise AdviceError(f"{path} is not plain text; save it as UTF-8")
-    if not text.encoding.startswith(("ascii", "utf")):
-        print(f"{path} is not UTF-8, and is read as {text.encoding}.", file=sys.stderr)
-    return io.StringIO(str(text), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        byte = error.object[error.start]
+        raise AdviceError(
+            f"{path} is not UTF-8: line {line} has the byte {byte:#04x}. {cure}"
+        ) from None
+    # UTF-16 without a byte-order mark can be valid UTF-8.
+    if "\0" in text:
+        raise AdviceError(
+            f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do. {cure}"
+        )
+    return text
 
 
 @dataclass(frozen=True)
