@@ -72,6 +72,7 @@ def test_it_finds_the_sensitive_layer_and_spends_the_budget_there(report):
     assert key_bits[1] > key_bits[2]
     assert max(plan["context_bytes"], pair["context_bytes"]) <= 280 * 1024
     assert plan["quality"]["kl_divergence"] < pair["quality"]["kl_divergence"]
+    assert report["recommended"] == plan
 
 
 def test_each_pair_has_its_figures(report, finished):
@@ -82,11 +83,34 @@ def test_each_pair_has_its_figures(report, finished):
     assert all(name in finished.stdout for name in pairs)
     key, value = report["llama_cpp"]["formats"].split("/")
     assert f"-c 1024 -fa on -ctk {key} -ctv {value}" in finished.stdout
+    assert report["llama_cpp"]["context_bytes"] <= 280 * 1024
     assert "Sensitivity by layer" in finished.stderr
 
 
+def test_each_figure_has_an_interval_wherever_it_is_shown(folder, report, finished):
+    plan = report["plan"]
+    figures = [
+        *((plan["quality"], name) for name in ("kl_divergence", "top_token_agreement")),
+        *((plan["quality"], name) for name in ("perplexity", "perplexity_change")),
+        *((report["layers"][1], name) for name in ("key", "value")),
+        (report, "key_share"),
+    ]
+    for fields, name in figures:
+        low, high = fields[f"{name}_interval"]
+        assert low < fields[name] < high, name
+    low, high = plan["decode_tokens_per_second_interval"]
+    assert low <= plan["decode_tokens_per_second"] <= high
+
+    kl, (_, high) = plan["quality"]["kl_divergence"], plan["quality"]["kl_divergence_interval"]
+    shown = f"{kl:.5f} ±{high - kl:.5f}"
+    row = next(line for line in finished.stdout.splitlines() if line.startswith("per-layer plan"))
+    assert shown in row
+    assert row.count("±") == 4
+    assert f"<td>{shown}</td>" in (folder.parent / "kvattn-advice.html").read_text("utf-8")
+
+
 def test_the_printed_python_runs_and_takes_the_stated_bytes(report, finished):
-    lines = finished.stdout.partition("Per-layer plan")[2].partition("llama.cpp")[0].splitlines()
+    lines = finished.stdout.partition("Recommended:")[2].partition("llama.cpp")[0].splitlines()
     code = "\n".join(line[4:] for line in lines if line.startswith("    "))
     scope = {"inputs": {"input_ids": torch.ones(1, 4, dtype=torch.long), "max_new_tokens": 1}}
     exec(code, scope)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -109,9 +110,12 @@ def _run(options: argparse.Namespace) -> None:
     report = study.study(model, passages, context, options.budget, names)
 
     as_json = json.dumps(dataclasses.asdict(report), indent=2)
-    print(as_json if options.json else "\n" + terminal.render(report))
     json_path.write_text(as_json + "\n", encoding="utf-8")
     page_path.write_text(page.render(report), encoding="utf-8", errors="replace")
+    # A terminal may lack "±", or a character of a name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    print(as_json if options.json else "\n" + terminal.render(report))
     print(f"\nWrote {json_path} and {page_path}", file=sys.stderr)
 
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvattn._advise import wording
+from kvattn._advise.intervals import Interval
 from kvattn._advise.report import Report
 
 _MIB = 2**20
@@ -28,6 +29,10 @@ def _image(figure: Figure) -> str:
     data = io.BytesIO()
     figure.savefig(data, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+def _error_bars(axes: Axes, places: list[float], spans: list[Interval], colour: str) -> None:
+    axes.vlines(places, [s[0] for s in spans], [s[1] for s in spans], colour, linewidth=1)
 
 
 def _label(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -> None:
@@ -51,19 +56,18 @@ def _label(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -
 
 def _quality_plot(report: Report) -> str:
     figure, axes = _axes(f"Cache at {report.context:,} tokens (MiB)", "KL divergence from f16", 5.5)
-    points = []
+    points: list[tuple[float, float, str]] = []
     for choices, style, colour, label in (
         (report.pairs, "o", _BLUE, "K/V pair"),
         ([report.plan], "D", _ORANGE, "Per-layer plan"),
     ):
         # f16 is the reference, and its 0 has no place on a logarithmic axis.
-        shown = [
-            (one.context_bytes / _MIB, one.quality.kl_divergence, wording.name_of(one))
-            for one in choices
-            if one.quality.kl_divergence > 0
-        ]
-        axes.plot([p[0] for p in shown], [p[1] for p in shown], style, color=colour, label=label)
-        points += shown
+        shown = [one for one in choices if one.quality.kl_divergence > 0]
+        sizes = [one.context_bytes / _MIB for one in shown]
+        divergences = [one.quality.kl_divergence for one in shown]
+        axes.plot(sizes, divergences, style, color=colour, label=label, markersize=4)
+        _error_bars(axes, sizes, [one.quality.kl_divergence_interval for one in shown], colour)
+        points += zip(sizes, divergences, map(wording.name_of, shown), strict=True)
     axes.axvline(
         report.budget_bytes / _MIB,
         color=_GREY,
@@ -82,20 +86,13 @@ def _quality_plot(report: Report) -> str:
 def _sensitivity_plot(report: Report) -> str:
     figure, axes = _axes("Layer", "KL divergence with only it in q4_0", 3.6)
     layers = report.layers
-    axes.bar(
-        [one.layer - 0.2 for one in layers],
-        [one.key for one in layers],
-        0.4,
-        color=_BLUE,
-        label="K",
-    )
-    axes.bar(
-        [one.layer + 0.2 for one in layers],
-        [one.value for one in layers],
-        0.4,
-        color=_ORANGE,
-        label="V",
-    )
+    for shift, colour, label, found in (
+        (-0.2, _BLUE, "K", [(one.key, one.key_interval) for one in layers]),
+        (0.2, _ORANGE, "V", [(one.value, one.value_interval) for one in layers]),
+    ):
+        places = [one.layer + shift for one in layers]
+        axes.bar(places, [kl for kl, _ in found], 0.4, color=colour, label=label)
+        _error_bars(axes, places, [interval for _, interval in found], "black")
     axes.locator_params(axis="x", integer=True)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return _image(figure)

@@ -1,14 +1,24 @@
-"""What a study found. The JSON file is this, field for field."""
+"""What a study found. The JSON file is this, field for field. Intervals are of 95% confidence."""
 
 from dataclasses import dataclass
+
+from kvattn._advise.intervals import Interval
 
 
 @dataclass(frozen=True)
 class Quality:
     kl_divergence: float
     """From the predictions with an f16 cache, in nats per token."""
+    kl_divergence_interval: Interval
+    kl_divergence_by_block: list[float]
+    """In consecutive blocks of tokens, which are the same for every choice."""
     top_token_agreement: float
+    top_token_agreement_interval: Interval
     perplexity: float
+    perplexity_interval: Interval
+    perplexity_change: float
+    """From an f16 cache's, as a fraction. It varies far less with the text."""
+    perplexity_change_interval: Interval
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Choice:
     context_bytes: int
     quality: Quality
     decode_tokens_per_second: float
+    decode_tokens_per_second_interval: Interval
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,9 @@ class Sensitivity:
 
     layer: int
     key: float
+    key_interval: Interval
     value: float
+    value_interval: Interval
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,13 @@ class Report:
     budget_was_given: bool
     pairs: list[Choice]
     layers: list[Sensitivity]
+    key_share: float
+    """K's part of the sum of the sensitivities."""
+    key_share_interval: Interval
+    recommended: Choice
+    """`recommended_pair` or `plan`."""
     recommended_pair: Choice | None
     """None if only a plan fits the budget."""
     plan: Choice
     llama_cpp: Choice | None
-    """Measured without rotation or key mean. None if no format of llama.cpp's fits."""
+    """With llama.cpp's rotation and sizes. None if no format of llama.cpp's fits."""

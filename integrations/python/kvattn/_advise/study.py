@@ -1,17 +1,20 @@
 """The measurements, in their order, and the choices that follow from them."""
 
+import functools
 import itertools
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
-from kvattn import FORMATS
-from kvattn._advise import AdviceError
+from kvattn._advise import AdviceError, intervals, llama_cpp
+from kvattn._advise.choosing import HARMLESS_DIVERGENCE, best_within, smallest_harmless
+from kvattn._advise.intervals import Interval
 from kvattn._advise.planning import least_divergent
-from kvattn._advise.report import Choice, Report, Sensitivity
+from kvattn._advise.report import Choice, Quality, Report, Sensitivity
 from kvattn._advise.subject import Formats, Judge, Subject
 from kvattn._advise.text import Passages
 from kvattn._advise.units import show_bytes
@@ -23,7 +26,6 @@ _MIXED_PAIRS = ("q8_0/q5_0", "q8_0/q4_0", "q8_0/turbo3", "q5_1/q4_0")
 _PROBE = "q4_0"
 _FINALISTS = 3
 _SIDES = (0, 1)
-HARMLESS_DIVERGENCE = 0.01
 
 T = TypeVar("T")
 
@@ -36,20 +38,20 @@ def _one_side(side: int, name: str) -> str:
     return _pair("f16", name) if side else _pair(name, "f16")
 
 
-def _divergence(choice: Choice) -> float:
-    return choice.quality.kl_divergence
-
-
 def _progress(what: str, steps: Iterable[T]) -> Iterable[T]:
-    return tqdm(list(steps), desc=f"{what:<22}", unit="run", mininterval=1)
+    return tqdm(steps, desc=f"{what:<22}", unit="run", mininterval=1)
 
 
 class Sizes:
     """A cache's bytes at one context length."""
 
-    def __init__(self, subject: Subject, context: int) -> None:
+    def __init__(self, subject: Subject, context: int, *, in_llama_cpp: bool = False) -> None:
         self._layers = subject.layers
-        self._held = {number: layer.tokens_held(context) for number, layer in self._layers.items()}
+        self._held = (
+            llama_cpp.tokens_held(self._layers, context)
+            if in_llama_cpp
+            else {number: layer.tokens_held(context) for number, layer in self._layers.items()}
+        )
 
     def of_part(self, layer: int, side: int, name: str) -> int:
         return self._held[layer] * self._layers[layer].token_bytes(side, name)
@@ -72,28 +74,46 @@ class Sizes:
 class Calibration:
     """A part's divergence is taken as its own with q4_0, times the format's ratio to q4_0."""
 
-    probes: dict[tuple[int, int], float]
+    probes: dict[tuple[int, int], Quality]
     """By layer and side."""
     ratios: dict[tuple[int, str], float]
     """By side and format."""
 
     def of_part(self, layer: int, side: int, name: str) -> float:
-        return self.probes[layer, side] * self.ratios[side, name]
+        return self.probes[layer, side].kl_divergence * self.ratios[side, name]
 
     def of_pair(self, pair: str) -> float:
         names = split_pair(pair)
         return sum(self.of_part(layer, side, names[side]) for layer, side in self.probes)
 
+    def of_layer(self, layer: int) -> Sensitivity:
+        key, value = (self.probes[layer, side] for side in _SIDES)
+        return Sensitivity(
+            layer,
+            key.kl_divergence,
+            key.kl_divergence_interval,
+            value.kl_divergence,
+            value.kl_divergence_interval,
+        )
+
+    def key_share(self) -> tuple[float, Interval]:
+        by_block = np.zeros((len(_SIDES), intervals.BLOCKS))
+        for (_, side), quality in self.probes.items():
+            by_block[side] += quality.kl_divergence_by_block
+        return intervals.share_of(by_block[0], by_block.sum(axis=0))
+
 
 def calibrate(subject: Subject, judge: Judge) -> Calibration:
     probes = {}
-    for layer, side in _progress("Sensitivity by layer", itertools.product(subject.layers, _SIDES)):
+    parts = list(itertools.product(subject.layers, _SIDES))
+    for layer, side in _progress("Sensitivity by layer", parts):
         formats = ["f16"] * subject.layer_count
         formats[layer] = _one_side(side, _PROBE)
-        probes[layer, side] = judge.measure(formats).kl_divergence
+        probes[layer, side] = judge.measure(formats)
+    sides = list(itertools.product(_SIDES, NAMES[1:]))
     whole = {
         (side, name): judge.measure(_one_side(side, name)).kl_divergence
-        for side, name in _progress("K and V by format", itertools.product(_SIDES, NAMES[1:]))
+        for side, name in _progress("K and V by format", sides)
     }
     ratios = {
         (side, name): kl / max(whole[side, _PROBE], 1e-12) for (side, name), kl in whole.items()
@@ -117,13 +137,50 @@ def make_plan(subject: Subject, sizes: Sizes, calibration: Calibration, budget: 
 ALL_PAIRS = tuple(itertools.starmap(_pair, itertools.product(NAMES, NAMES)))
 
 
-def _suits_llama_cpp(subject: Subject, pair: str) -> bool:
-    """It has no turbo formats, and does not pad a head to whole blocks."""
-    return all(
-        not FORMATS[name].rotation_values and layer.sizes[side] % FORMATS[name].block_values == 0
-        for side, name in enumerate(split_pair(pair))
-        for layer in subject.layers.values()
-    )
+def measure_in_llama_cpp(subject: Subject, judge: Judge, pair: str) -> Quality:
+    return judge.measure_cache(lambda: llama_cpp.Cache(subject.model.config, pair))
+
+
+def _calibrate_llama_cpp(subject: Subject, judge: Judge) -> dict[str, float]:
+    """The expected divergence of each pair that it accepts.
+
+    kvattn's own calibration would mislead here, since its key mean can hide a fragile K.
+    """
+    names = [llama_cpp.names_for(subject, side) for side in _SIDES]
+    parts = [(side, name) for side in _SIDES for name in names[side] if name != "f16"]
+    alone = {
+        part: measure_in_llama_cpp(subject, judge, _one_side(*part)).kl_divergence
+        for part in _progress("K and V in llama.cpp", parts)
+    }
+    return {
+        _pair(*pair): sum(alone.get(part, 0.0) for part in enumerate(pair))
+        for pair in itertools.product(*names)
+    }
+
+
+def finalists(
+    expected: Mapping[str, float],
+    size_of: Callable[[str], int],
+    measure: Callable[[str], Choice],
+    budget: int | None,
+) -> Iterator[Choice]:
+    """Measures the pairs that are expected to do best.
+
+    Without a budget, it goes up in size until one proves harmless, as f16 at last must.
+    """
+    if budget is not None:
+        fitting = (pair for pair in expected if size_of(pair) <= budget)
+        yield from map(measure, sorted(fitting, key=expected.__getitem__)[:_FINALISTS])
+        return
+    found: list[Choice] = []
+    to_beat = HARMLESS_DIVERGENCE
+    for pair in sorted(expected, key=lambda pair: (size_of(pair), expected[pair])):
+        if expected[pair] < to_beat or pair == "f16/f16":
+            to_beat = expected[pair]
+            found.append(measure(pair))
+            yield found[-1]
+            if smallest_harmless(found):
+                return
 
 
 def _require_room(subject: Subject, sizes: Sizes, context: int, budget: int) -> None:
@@ -145,36 +202,41 @@ def study(
         _require_room(subject, sizes, context, budget)
     calibrator = Judge(subject, passages.calibration)
     calibration = calibrate(subject, calibrator)
+    expected_in_llama_cpp = _calibrate_llama_cpp(subject, calibrator)
     calibration_tokens = calibrator.scored_tokens
     del calibrator  # its predictions are large
     judge = Judge(subject, passages.held_out)
+    host_sizes = Sizes(subject, context, in_llama_cpp=True)
 
-    def measure(formats: str | list[str], **options: bool) -> Choice:
-        quality = judge.measure(formats, **options)
-        speed = 1 / statistics.median(subject.decode_steps(formats, context))
-        return Choice(formats, sizes.per_token(formats), sizes.in_all(formats), quality, speed)
+    def choice(formats: str | list[str], sizes: Sizes, quality: Quality) -> Choice:
+        rates = [1 / seconds for seconds in subject.decode_steps(formats, context)]
+        speed = statistics.median(rates), intervals.of_median(rates)
+        return Choice(formats, sizes.per_token(formats), sizes.in_all(formats), quality, *speed)
+
+    @functools.cache
+    def measure(pair: str) -> Choice:
+        return choice(pair, sizes, judge.measure(pair))
+
+    def measure_for_llama_cpp(pair: str) -> Choice:
+        return choice(pair, host_sizes, measure_in_llama_cpp(subject, judge, pair))
+
+    def best(choices: list[Choice]) -> Choice | None:
+        return smallest_harmless(choices) if budget is None else best_within(choices, budget)
 
     usual = (*map(_pair, NAMES, NAMES), *_MIXED_PAIRS)
-    pairs = {pair: measure(pair) for pair in _progress("Pairs", usual)}
-    harmless = (one for one in pairs.values() if _divergence(one) < HARMLESS_DIVERGENCE)
-    limit = budget or min(one.context_bytes for one in harmless)
+    pairs = [measure(pair) for pair in _progress("Pairs", usual)]
+    expected = {pair: calibration.of_pair(pair) for pair in ALL_PAIRS}
+    found = _progress("Finalists", finalists(expected, sizes.in_all, measure, budget))
+    pairs += [one for one in found if one.formats not in usual]
+    found = finalists(expected_in_llama_cpp, host_sizes.in_all, measure_for_llama_cpp, budget)
+    for_llama_cpp = best(list(_progress("Finalists in llama.cpp", found)))
 
-    fitting = sorted((p for p in ALL_PAIRS if sizes.in_all(p) <= limit), key=calibration.of_pair)
-    unmeasured = [pair for pair in fitting[:_FINALISTS] if pair not in pairs]
-    for_llama = [pair for pair in fitting if _suits_llama_cpp(subject, pair)][:_FINALISTS]
-    plain = {"rotate": False, "key_mean": False}
-    runs: list[tuple[str | list[str], dict[str, bool]]] = [
-        (make_plan(subject, sizes, calibration, limit), {}),
-        *((pair, {}) for pair in unmeasured),
-        *((pair, plain) for pair in for_llama),
-    ]
-    plan, *others = (
-        measure(one, **options) for one, options in _progress("Within the budget", runs)
-    )
-    pairs |= zip(unmeasured, others, strict=False)
-
-    probes = calibration.probes
-    within = (choice for choice in pairs.values() if choice.context_bytes <= limit)
+    pair = best(pairs)
+    limit = budget or (pair or measure("f16/f16")).context_bytes
+    formats = make_plan(subject, sizes, calibration, limit)
+    plan = choice(formats, sizes, judge.measure(formats))
+    recommended = best_within([*pairs, plan], limit) or plan
+    key_share, key_share_interval = calibration.key_share()
     return Report(
         *names,
         device=str(subject.model.device),
@@ -184,9 +246,12 @@ def study(
         calibration_tokens=calibration_tokens,
         budget_bytes=limit,
         budget_was_given=budget is not None,
-        pairs=sorted(pairs.values(), key=lambda one: (-one.context_bytes, _divergence(one))),
-        layers=[Sensitivity(at, probes[at, 0], probes[at, 1]) for at in subject.layers],
-        recommended_pair=min(within, key=_divergence, default=None),
+        pairs=sorted(pairs, key=lambda one: (-one.context_bytes, one.quality.kl_divergence)),
+        layers=[calibration.of_layer(layer) for layer in subject.layers],
+        key_share=key_share,
+        key_share_interval=key_share_interval,
+        recommended=recommended,
+        recommended_pair=pair if recommended is plan else recommended,
         plan=plan,
-        llama_cpp=min(others[len(unmeasured) :], key=_divergence, default=None),
+        llama_cpp=for_llama_cpp,
     )

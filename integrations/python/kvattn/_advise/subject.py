@@ -3,17 +3,19 @@
 import inspect
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kvattn import FORMATS, KVCache
-from kvattn._advise import AdviceError
+from kvattn._advise import AdviceError, intervals
 from kvattn._advise.report import Quality
 from kvattn.transformers import KVattnCache
 
@@ -137,6 +139,40 @@ class Subject:
             yield time.perf_counter() - begin
 
 
+def summarize(
+    divergence: NDArray[np.float64],
+    agreed: NDArray[np.float64],
+    surprise: NDArray[np.float64],
+    f16_surprise: NDArray[np.float64],
+) -> Quality:
+    """Each argument has a value for each scored token, in the text's order."""
+
+    def exp_of_mean(values: NDArray[np.float64]) -> list[float]:
+        margin = intervals.margin(intervals.block_means(values))
+        return [float(np.exp(values.mean() + shift)) for shift in (0, -margin, margin)]
+
+    kl, by_block = float(divergence.mean()), intervals.block_means(divergence)
+    agreement = float(agreed.mean())
+    agreement_interval = (
+        intervals.of_proportion(agreement, intervals.block_means(agreed), len(agreed))
+        if kl
+        else (agreement, agreement)  # the reference itself
+    )
+    perplexity, low, high = exp_of_mean(surprise)
+    change, least, most = (ratio - 1 for ratio in exp_of_mean(surprise - f16_surprise))
+    return Quality(
+        kl_divergence=kl,
+        kl_divergence_interval=intervals.of_positive_mean(kl, by_block),
+        kl_divergence_by_block=by_block,
+        top_token_agreement=agreement,
+        top_token_agreement_interval=agreement_interval,
+        perplexity=perplexity,
+        perplexity_interval=(low, high),
+        perplexity_change=change,
+        perplexity_change_interval=(least, most),
+    )
+
+
 class Judge:
     """Compares caches with an f16 one, on some passages."""
 
@@ -147,9 +183,12 @@ class Judge:
         self.scored_tokens = sum(map(len, self._expected))
 
     def measure(self, formats: Formats, **options: bool) -> Quality:
-        sums = torch.zeros(3, dtype=torch.float64)
+        return self.measure_cache(lambda: self._subject.cache(formats, **options))
+
+    def measure_cache(self, new_cache: Callable[[], KVattnCache]) -> Quality:
+        slices = []
         for passage, expected in zip(self._passages, self._expected, strict=True):
-            actual = self._subject.predict(passage, self._subject.cache(formats, **options))
+            actual = self._subject.predict(passage, new_cache())
             following = passage[-len(actual) :, None].to(actual.device)
             # In slices, since each row is as long as the vocabulary.
             for p, q, tokens in zip(
@@ -157,10 +196,11 @@ class Judge:
             ):
                 gap = (p - q).nan_to_num(nan=0.0)  # both may rule a token out
                 # Adding q - p, which sums to 0, makes each term positive and cancels rounding.
-                divergence = (p.exp() * gap + q.exp() - p.exp()).sum()
-                agreed = (p.argmax(-1) == q.argmax(-1)).sum()
-                sums += torch.stack([divergence, agreed, -q.gather(-1, tokens).sum()]).cpu()
-        divergence, agreement, surprise = sums / self.scored_tokens
-        if not torch.isfinite(surprise):
+                divergence = (p.exp() * gap + q.exp() - p.exp()).sum(-1).clamp(min=0)
+                agreed = p.argmax(-1) == q.argmax(-1)
+                surprises = (-x.gather(-1, tokens)[:, 0] for x in (q, p))
+                slices.append(torch.stack([divergence, agreed, *surprises]).cpu())
+        by_token = torch.cat(slices, dim=1).double()
+        if not torch.isfinite(by_token).all():
             raise AdviceError("the model's logits are not finite; try --dtype float32")
-        return Quality(max(divergence.item(), 0.0), agreement.item(), surprise.exp().item())
+        return summarize(*by_token.numpy())

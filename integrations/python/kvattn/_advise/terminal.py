@@ -15,15 +15,12 @@ def _paragraph(text: str) -> str:
 
 def render(report: Report) -> str:
     table = tabulate(
-        [
-            (*wording.cells(choice), "" if choice.context_bytes > report.budget_bytes else "yes")
-            for choice in wording.rows(report)
-        ],
-        (*wording.HEADINGS, "Fits"),
+        [wording.cells(report, choice) for choice in wording.rows(report)],
+        wording.HEADINGS,
         disable_numparse=True,
-        colalign=("left", *["right"] * len(wording.HEADINGS)),
+        colalign=("left", *["right"] * (len(wording.HEADINGS) - 1)),
     )
-    blocks = [_paragraph(report.model), table]
+    blocks = [_paragraph(report.model), table, _paragraph(wording.NOISE)]
     blocks += (
         _paragraph(say(report))
         for say in (wording.method, wording.sensitive_layers, wording.budget)

@@ -4,27 +4,60 @@ import json
 import textwrap
 from dataclasses import dataclass
 
+from kvattn._advise.choosing import HARMLESS_DIVERGENCE, excess, is_clearly_worse
+from kvattn._advise.intervals import Interval
 from kvattn._advise.report import Choice, Report
-from kvattn._advise.study import HARMLESS_DIVERGENCE
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 
-HEADINGS = ("K/V", "Bytes/token", "Cache", "KL", "Same top token", "Perplexity", "Tokens/s")
+HEADINGS = ("K/V", "Bytes/token", "Cache", "KL", "Same top", "Perplexity", "Tokens/s", "Verdict")
+NOISE = (
+    "± covers a 95% confidence interval; more --passages narrow it. A verdict compares KL with the "
+    "recommended choice's on the same tokens, which can tell two apart even if their intervals "
+    "overlap."
+)
 
 
 def name_of(choice: Choice) -> str:
     return choice.formats if isinstance(choice.formats, str) else "per-layer plan"
 
 
-def cells(choice: Choice) -> tuple[str, ...]:
+def _with_margin(value: float, interval: Interval, style: str) -> str:
+    """The margin is the interval's longer side."""
+    margin = max(value - interval[0], interval[1] - value)
+    return f"{value:{style}} ±{margin:{style.removeprefix('+')}}"
+
+
+def _divergence(choice: Choice) -> str:
+    return _with_margin(choice.quality.kl_divergence, choice.quality.kl_divergence_interval, ".5f")
+
+
+def _agreement(choice: Choice) -> str:
+    quality = choice.quality
+    return _with_margin(quality.top_token_agreement, quality.top_token_agreement_interval, ".1%")
+
+
+def verdict(report: Report, choice: Choice) -> str:
+    if choice == report.recommended:
+        return "recommended"
+    if choice.context_bytes > report.budget_bytes:
+        return "too large"
+    return "worse" if is_clearly_worse(choice, report.recommended) else "within noise"
+
+
+def cells(report: Report, choice: Choice) -> tuple[str, ...]:
+    quality = choice.quality
     return (
         name_of(choice),
         f"{choice.token_bytes:,}",
         show_bytes(choice.context_bytes),
-        f"{choice.quality.kl_divergence:.5f}",
-        f"{choice.quality.top_token_agreement:.1%}",
-        f"{choice.quality.perplexity:,.3f}",
-        f"{choice.decode_tokens_per_second:.1f}",
+        _divergence(choice),
+        _agreement(choice),
+        _with_margin(quality.perplexity_change, quality.perplexity_change_interval, "+.1%"),
+        _with_margin(
+            choice.decode_tokens_per_second, choice.decode_tokens_per_second_interval, ".1f"
+        ),
+        verdict(report, choice),
     )
 
 
@@ -33,11 +66,14 @@ def rows(report: Report) -> list[Choice]:
 
 
 def method(report: Report) -> str:
+    f16 = next(pair.quality for pair in report.pairs if pair.formats == "f16/f16")
+    perplexity = _with_margin(f16.perplexity, f16.perplexity_interval, ",.2f")
     return (
-        f"Quality is against an f16 cache, on {report.held_out_tokens:,} tokens of {report.text}, "
-        f"at the ends of passages of {report.passage_tokens:,}. The plan was chosen on "
-        f"{report.calibration_tokens:,} other tokens. Memory and decode speed ({report.device}) "
-        f"are for one sequence of {report.context:,} tokens."
+        f"Quality is against an f16 cache (perplexity {perplexity}), on "
+        f"{report.held_out_tokens:,} tokens of {report.text}, at the ends of passages of "
+        f"{report.passage_tokens:,}. The plan was chosen on {report.calibration_tokens:,} other "
+        f"tokens. Memory and decode speed ({report.device}) are for one sequence of "
+        f"{report.context:,} tokens."
     )
 
 
@@ -47,17 +83,19 @@ def budget(report: Report) -> str:
         return f"The budget is {size}."
     return (
         f"No --budget was given, so it is {size}: what the smallest pair takes whose KL divergence "
-        f"is below {HARMLESS_DIVERGENCE}."
+        f"is clearly below {HARMLESS_DIVERGENCE}. The flags for llama.cpp meet the same bound."
     )
 
 
 def sensitive_layers(report: Report) -> str:
-    parts = [(one.key, f"layer {one.layer}'s K") for one in report.layers]
-    parts += [(one.value, f"layer {one.layer}'s V") for one in report.layers]
-    total = sum(divergence for divergence, _ in parts) or 1.0
-    worst = [f"{name} ({kl / total:.0%})" for kl, name in sorted(parts, reverse=True)[:5]]
-    keys = sum(one.key for one in report.layers) / total
-    return f"K causes {keys:.0%} of q4_0's divergence. The most sensitive are {', '.join(worst)}."
+    parts = [(one.key, one.key_interval, f"layer {one.layer}'s K") for one in report.layers]
+    parts += [(one.value, one.value_interval, f"layer {one.layer}'s V") for one in report.layers]
+    worst = (
+        f"{name} ({_with_margin(kl, interval, '.5f')})"
+        for kl, interval, name in sorted(parts, reverse=True)[:5]
+    )
+    keys = _with_margin(report.key_share, report.key_share_interval, ".0%")
+    return f"K causes {keys} of q4_0's divergence. The most came from {', '.join(worst)}."
 
 
 @dataclass(frozen=True)
@@ -68,17 +106,28 @@ class Advice:
 
 
 def _summary(choice: Choice) -> str:
-    quality = choice.quality
     words = (
-        f"{show_bytes(choice.context_bytes)}, KL {quality.kl_divergence:.5f}, and the same top "
-        f"token {quality.top_token_agreement:.1%} of the time."
+        f"{show_bytes(choice.context_bytes)}, KL {_divergence(choice)}, and the same top token "
+        f"{_agreement(choice)} of the time."
     )
-    if quality.kl_divergence > 10 * HARMLESS_DIVERGENCE:
+    if choice.quality.kl_divergence > 10 * HARMLESS_DIVERGENCE:
         words += " That harms the model; raise the budget or shorten the context."
     return words
 
 
-def _python(report: Report, formats: str) -> str:
+def _comparison(choice: Choice, recommended: Choice) -> str:
+    gap = choice.quality.kl_divergence - recommended.quality.kl_divergence
+    meaning = "so it is worse" if is_clearly_worse(choice, recommended) else "which is within noise"
+    return (
+        f"Its KL is {_with_margin(gap, excess(choice, recommended), '+.5f')} from the recommended "
+        f"choice's, {meaning}."
+    )
+
+
+def _python(report: Report, choice: Choice) -> str:
+    formats = json.dumps(choice.formats)
+    if not isinstance(choice.formats, str):
+        formats = f"[\n{textwrap.indent(textwrap.fill(formats[1:-1], 84), ' ' * 4)},\n]"
     return (
         "from kvattn.transformers import KVattnCache\n"
         "from transformers import AutoModelForCausalLM\n\n"
@@ -95,26 +144,21 @@ def _for_llama_cpp(report: Report) -> Advice:
     key, value = split_pair(name_of(report.llama_cpp))
     return Advice(
         f"llama.cpp: {key}/{value}",
-        f"{_summary(report.llama_cpp)} This was measured without kvattn's rotation and key mean, "
-        "since llama.cpp fills its own cache.",
+        f"{_summary(report.llama_cpp)} llama.cpp fills its own cache, so this was measured with "
+        "its rotation in place of kvattn's rotation and key mean. Its builds from before April "
+        "2026 do not rotate, and lose more.",
         f"kvattn run -- llama-server -m MODEL.gguf -c {report.context} -fa on "
         f"-ctk {key} -ctv {value}",
     )
 
 
 def advice(report: Report) -> list[Advice]:
-    pair, plan = report.recommended_pair, report.plan
-    listed = textwrap.fill(
-        json.dumps(plan.formats)[1:-1], 88, initial_indent=" " * 4, subsequent_indent=" " * 4
-    )
-    verdict = ""
-    if pair is not None and plan.quality.kl_divergence >= pair.quality.kl_divergence:
-        verdict = " It did no better than the pair, so use that."
-    found = [
-        Advice("Per-layer plan", _summary(plan) + verdict, _python(report, f"[\n{listed},\n]")),
-        _for_llama_cpp(report),
-    ]
-    if pair is None:
-        return found
-    code = _python(report, json.dumps(pair.formats))
-    return [Advice(f"Recommended pair: {pair.formats}", _summary(pair), code), *found]
+    """The recommendation, its runner-up of the other kind, and llama.cpp's flags."""
+    best, pair, plan = report.recommended, report.recommended_pair, report.plan
+    found = [Advice(f"Recommended: {name_of(best)}", _summary(best), _python(report, best))]
+    if best != plan:
+        found.append(Advice("Per-layer plan", f"{_summary(plan)} {_comparison(plan, best)}"))
+    elif pair is not None:
+        title = f"If all layers must be alike: {pair.formats}"
+        found.append(Advice(title, f"{_summary(pair)} {_comparison(pair, best)}"))
+    return [*found, _for_llama_cpp(report)]

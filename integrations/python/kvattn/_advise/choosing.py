@@ -1,0 +1,58 @@
+"""Which of the measured choices to recommend."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kvattn._advise import intervals
+from kvattn._advise.intervals import Interval
+from kvattn._advise.report import Choice
+
+HARMLESS_DIVERGENCE = 0.01
+
+
+def excess(choice: Choice, other: Choice) -> Interval:
+    """How much more `choice` diverges than `other`.
+
+    Both were measured on the same blocks. A hard block is hard for both, so their difference is
+    known far better than their own intervals suggest.
+    """
+    one, two = choice.quality, other.quality
+    mean = one.kl_divergence - two.kl_divergence
+    margin = intervals.margin(np.subtract(one.kl_divergence_by_block, two.kl_divergence_by_block))
+    return mean - margin, mean + margin
+
+
+def is_clearly_worse(choice: Choice, other: Choice) -> bool:
+    return excess(choice, other)[0] > 0
+
+
+def is_harmless(choice: Choice) -> bool:
+    return choice.quality.kl_divergence_interval[1] < HARMLESS_DIVERGENCE
+
+
+def _undominated(choices: Iterable[Choice]) -> list[Choice]:
+    """From the smallest up, those that diverge less than every smaller one."""
+    kept: list[Choice] = []
+    for choice in sorted(choices, key=lambda one: (one.context_bytes, one.quality.kl_divergence)):
+        if not kept or choice.quality.kl_divergence < kept[-1].quality.kl_divergence:
+            kept.append(choice)
+    return kept
+
+
+def smallest_harmless(choices: Iterable[Choice]) -> Choice | None:
+    return next(filter(is_harmless, _undominated(choices)), None)
+
+
+def best_within(choices: Sequence[Choice], budget: int) -> Choice | None:
+    """The smallest choice that none in the budget clearly beats, or None if none fits.
+
+    So memory is spent only on a gain that exceeds the noise, or that makes the cache harmless.
+    """
+    fitting = [choice for choice in choices if choice.context_bytes <= budget]
+    unbeaten = [
+        choice
+        for choice in _undominated(fitting)
+        if not any(is_clearly_worse(choice, other) for other in fitting)
+    ]
+    return smallest_harmless(unbeaten) or next(iter(unbeaten), None)
