@@ -1,5 +1,6 @@
 """kvattn advise, on a small model with one layer whose keys are made sensitive."""
 
+import io
 import itertools
 import json
 import os
@@ -155,6 +156,18 @@ def test_mistakes_end_it_early(folder, arguments, message, capsys, monkeypatch, 
     assert advise([str(folder), *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_least_run_without_a_budget_on_an_ascii_terminal(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    options = ("--context", "64", "--passages", "1", "--output", str(tmp_path))
+    assert advise([str(folder), *options]) == 0
+    sys.stdout.seek(0)
+    assert "No --budget was given" in sys.stdout.read()
+    # With no budget, whatever is offered is harmless beyond its noise.
+    report = json.loads((tmp_path / "kvattn-advice.json").read_text())
+    for name in ("recommended", "recommended_pair", "llama_cpp"):
+        assert 0 < report[name]["quality"]["kl_divergence_interval"][1] < 0.01
 
 
 def test_quantities_as_people_type_them():

@@ -10,10 +10,16 @@ WORDS = "It is open all day.\nA café in Zürich sells crème brûlée.\n" * 20
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_utf8_is_read_however_it_was_saved(tmp_path, encoding, newline):
-    words = WORDS + "“Привет”, 你好 🙂\n"
-    (tmp_path / "text").write_text(words, encoding=encoding, newline=newline)
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n  \n"])
+def test_utf8_is_read_however_it_was_saved(tmp_path, encoding, newline, ending):
+    words = WORDS + "“Привет”, 你好 🙂"
+    (tmp_path / "text").write_text(words + ending, encoding=encoding, newline=newline)
     assert read_text(tmp_path / "text") == words
+
+
+def test_accents_saved_apart_are_joined(tmp_path):
+    (tmp_path / "text").write_text("cafe\u0301", encoding="utf-8")
+    assert read_text(tmp_path / "text") == "caf\u00e9"
 
 
 @pytest.mark.parametrize(

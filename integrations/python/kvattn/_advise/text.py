@@ -1,6 +1,7 @@
 """The text that a model is measured on, and its passages."""
 
 import sys
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data import topics
@@ -38,7 +39,8 @@ def read_text(path: Path) -> str:
         raise AdviceError(
             f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do. {cure}"
         )
-    return text
+    # A final newline, or accents saved apart from their letters, would move every passage.
+    return unicodedata.normalize("NFC", text.rstrip())
 
 
 @dataclass(frozen=True)
