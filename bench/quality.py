@@ -13,7 +13,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from kvattn._advise import study, text
+from kvattn._advise import study, text, wording
 from kvattn._advise.subject import Judge, Subject
 
 OPTIONS = {
@@ -57,13 +57,16 @@ def compare_plan(subject: Subject, passages: torch.Tensor, advice: Path) -> str:
     sizes = study.Sizes(subject, passages.shape[1])
     plan = json.loads(text.read_text(advice))["plan"]["formats"]
     rivals = [pair for pair in study.ALL_PAIRS if sizes.in_all(pair) <= sizes.in_all(plan)]
-    rows = [
-        (name, sizes.per_token(formats), judge.measure(formats).kl_divergence)
+    found = [
+        (name, sizes.per_token(formats), judge.measure(formats))
         for name, formats in tqdm([("plan", plan), *zip(rivals, rivals, strict=True)])
     ]
-    return tabulate(
-        sorted(rows, key=lambda row: row[2]), ("K/V", "Bytes per token", "KL"), "github"
-    )
+    of_plan = found[0][2]
+    rows = [
+        (name, size, wording.divergence(quality), wording.divergence_gap(quality, of_plan))
+        for name, size, quality in sorted(found, key=lambda one: one[2].kl_divergence)
+    ]
+    return tabulate(rows, ("K/V", "Bytes per token", "KL", "From the plan's"), "github")
 
 
 def main() -> None:

@@ -6,25 +6,24 @@ import numpy as np
 
 from kvattn._advise import intervals
 from kvattn._advise.intervals import Interval
-from kvattn._advise.report import Choice
+from kvattn._advise.report import Choice, Quality
 
 HARMLESS_DIVERGENCE = 0.01
 
 
-def excess(choice: Choice, other: Choice) -> Interval:
-    """How much more `choice` diverges than `other`.
+def excess(one: Quality, two: Quality) -> Interval:
+    """How much more `one` diverges than `two`.
 
     Both were measured on the same blocks. A hard block is hard for both, so their difference is
     known far better than their own intervals suggest.
     """
-    one, two = choice.quality, other.quality
     mean = one.kl_divergence - two.kl_divergence
     margin = intervals.margin(np.subtract(one.kl_divergence_by_block, two.kl_divergence_by_block))
     return mean - margin, mean + margin
 
 
 def is_clearly_worse(choice: Choice, other: Choice) -> bool:
-    return excess(choice, other)[0] > 0
+    return excess(choice.quality, other.quality)[0] > 0
 
 
 def is_harmless(choice: Choice) -> bool:

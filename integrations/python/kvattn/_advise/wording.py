@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from kvattn._advise.choosing import HARMLESS_DIVERGENCE, excess, is_clearly_worse
 from kvattn._advise.intervals import Interval
-from kvattn._advise.report import Choice, Report
+from kvattn._advise.report import Choice, Quality, Report
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 
 HEADINGS = ("K/V", "Bytes/token", "Cache", "KL", "Same top", "Perplexity", "Tokens/s", "Verdict")
 NOISE = (
-    "± covers a 95% confidence interval; more --passages narrow it. A verdict compares KL with the "
-    "recommended choice's on the same tokens, which can tell two apart even if their intervals "
-    "overlap."
+    "± covers a 95% confidence interval. More --passages narrow those of quality, and speed's "
+    "holds only on an idle machine. A verdict compares KL with the recommended choice's on the "
+    "same tokens, which can tell two apart even if their intervals overlap."
 )
 
 
@@ -28,8 +28,8 @@ def _with_margin(value: float, interval: Interval, style: str) -> str:
     return f"{value:{style}} ±{margin:{style.removeprefix('+')}}"
 
 
-def _divergence(choice: Choice) -> str:
-    return _with_margin(choice.quality.kl_divergence, choice.quality.kl_divergence_interval, ".5f")
+def divergence(quality: Quality) -> str:
+    return _with_margin(quality.kl_divergence, quality.kl_divergence_interval, ".5f")
 
 
 def _agreement(choice: Choice) -> str:
@@ -51,7 +51,7 @@ def cells(report: Report, choice: Choice) -> tuple[str, ...]:
         name_of(choice),
         f"{choice.token_bytes:,}",
         show_bytes(choice.context_bytes),
-        _divergence(choice),
+        divergence(quality),
         _agreement(choice),
         _with_margin(quality.perplexity_change, quality.perplexity_change_interval, "+.1%"),
         _with_margin(
@@ -107,21 +107,22 @@ class Advice:
 
 def _summary(choice: Choice) -> str:
     words = (
-        f"{show_bytes(choice.context_bytes)}, KL {_divergence(choice)}, and the same top token "
-        f"{_agreement(choice)} of the time."
+        f"{show_bytes(choice.context_bytes)}, KL {divergence(choice.quality)}, and the same top "
+        f"token {_agreement(choice)} of the time."
     )
     if choice.quality.kl_divergence > 10 * HARMLESS_DIVERGENCE:
         words += " That harms the model; raise the budget or shorten the context."
     return words
 
 
+def divergence_gap(one: Quality, two: Quality) -> str:
+    return _with_margin(one.kl_divergence - two.kl_divergence, excess(one, two), "+.5f")
+
+
 def _comparison(choice: Choice, recommended: Choice) -> str:
-    gap = choice.quality.kl_divergence - recommended.quality.kl_divergence
+    gap = divergence_gap(choice.quality, recommended.quality)
     meaning = "so it is worse" if is_clearly_worse(choice, recommended) else "which is within noise"
-    return (
-        f"Its KL is {_with_margin(gap, excess(choice, recommended), '+.5f')} from the recommended "
-        f"choice's, {meaning}."
-    )
+    return f"Its KL is {gap} from the recommended choice's, {meaning}."
 
 
 def _python(report: Report, choice: Choice) -> str:
