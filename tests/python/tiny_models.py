@@ -185,6 +185,6 @@ def randomise(model):
     for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim >= 2 and weight.numel():
-            weight.copy_(noise * weight[0].numel() ** -0.5)
+            weight.copy_(noise * max(weight.shape[1:]) ** -0.5)
         else:
             weight.add_(0.2 * noise * weight.abs().where(weight != 0, 1))

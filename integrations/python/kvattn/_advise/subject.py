@@ -38,9 +38,12 @@ class LayerShape:
 
     def tokens_held(self, context: int) -> int:
         """In whole pages, as the cache counts them."""
-        smallest = KVCache(1, 1, 1, "f16", window=self.window)
-        smallest.reserve(context)
-        return smallest.allocated_bytes // smallest.token_bytes
+        # Two sizes, whose tables cancel.
+        small, large = (KVCache(1, 1, size, "f16", window=self.window) for size in (1, 2))
+        small.reserve(context)
+        large.reserve(context)
+        extra_bytes = large.allocated_bytes - small.allocated_bytes
+        return extra_bytes // (large.token_bytes - small.token_bytes)
 
 
 class _Recorder(KVattnCache):
