@@ -67,9 +67,8 @@ def build(architecture, implementation):
     return model.eval()
 
 
-def _generates(architecture):
-    kind, model_type = architecture.split("/")
-    return kind not in ("masked", "encoder") and model_type not in FURTHER_INPUTS
+def _is_encoder(architecture):
+    return architecture.startswith(("masked/", "encoder/"))
 
 
 def _padded(tokens, side):
@@ -119,11 +118,11 @@ class _Forced(transformers.LogitsProcessor):
 def run(architecture, model, cache=None):
     """Hidden states of an encoder. Otherwise logits, through a prompt, tokens and a second turn."""
     model_type = architecture.split("/")[1]
-    if not _generates(architecture):
+    caching = {} if cache is None else {"cache": cache}
+    if _is_encoder(architecture) or model_type in FURTHER_INPUTS:
         ids, mask = _padded(40, "right")
         inputs = {"input_ids": ids, "attention_mask": mask} | FURTHER_INPUTS.get(model_type, {})
-        return model(**inputs)[0][:, :40][mask.bool()]
-    caching = {} if cache is None else {"cache": cache}
+        return model(**inputs, **caching)[0][:, :40][mask.bool()]
     if model.config.is_encoder_decoder:
         start = _padded(30, "left")[0].index_fill(1, torch.tensor(0), 4)
         inputs = _encoder_inputs(architecture, model) | {"decoder_input_ids": start}
@@ -159,7 +158,7 @@ def _judge(expected, attempt):
 
 @torch.no_grad()
 def outcomes(architecture):
-    """With the model's own cache, and then, if it uses kvattn and generates, with ours."""
+    """With the model's own cache, and then, if it is a decoder that uses kvattn, with ours."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", ".*kvattn")
         try:
@@ -173,7 +172,7 @@ def outcomes(architecture):
     if own == "right" and not calls.called:
         said = [str(one.message) for one in caught if "kvattn" in str(one.message)]
         return [f"refused: {said[0]}" if said else "no attention"]
-    if not _generates(architecture):
+    if _is_encoder(architecture):
         return [own]
     return [
         own,

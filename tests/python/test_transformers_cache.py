@@ -73,6 +73,7 @@ def test_each_prompt_gets_its_own_answer(name):
         {"input_ids": tokens(30, 3, rows=3)},
         {"input_ids": tokens(50, 4), "num_beams": 3},
         {"inputs_embeds": model.get_input_embeddings()(tokens(60, 5))},
+        {"input_ids": tokens(70, 7)},
         {"input_ids": first},
         {"input_ids": first},
         padded | {"max_new_tokens": 1, "min_new_tokens": 1},
@@ -109,6 +110,47 @@ def test_threads_that_share_a_cache_take_turns():
         assert torch.equal(answers[number], model.generate(prompt, **GREEDY))
 
 
+def test_another_thread_cannot_empty_the_cache_during_an_answer():
+    model, cache = model_and_cache("llama")
+    expected = model.generate(tokens(20), **GREEDY)
+    other = threading.Thread(target=cache.reset)
+
+    def after_a_token(ids, scores):
+        if ids.shape[1] == 21:
+            other.start()
+            other.join(0.2)
+        return scores
+
+    actual = model.generate(tokens(20), **GREEDY, logits_processor=[after_a_token], cache=cache)
+    other.join()
+    assert torch.equal(actual, expected)
+    assert cache.get_seq_length() == 0
+
+
+def test_the_same_ids_with_other_token_types_are_another_prompt():
+    model, cache = model_and_cache("gpt2")
+    ids = tokens(30)
+    model(ids[:, :20], token_type_ids=torch.ones_like(ids[:, :20]), cache=cache)
+    assert_answers_afresh(model, cache, input_ids=ids, token_type_ids=torch.zeros_like(ids))
+
+
+def test_a_model_with_a_generate_of_its_own_keeps_its_prompts_apart():
+    model, cache = model_and_cache("musicgen")
+    options = {"num_return_sequences": 1, "num_beams": 1, "decoder_start_token_id": 1}
+    for ids in (tokens(6), tokens(20, 1)):
+        assert_answers_afresh(model, cache, input_ids=ids, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_beams_share_a_cached_start(name):
+    model, cache = model_and_cache(name)
+    ids = tokens(30, rows=2)
+    model(ids[:, :20], cache=cache)
+    fed = count_fed_tokens(model)
+    assert_answers_afresh(model, cache, input_ids=ids, num_beams=3)
+    assert fed[-4] == 10
+
+
 def test_what_begins_the_prompt_is_not_computed_again():
     model, cache = model_and_cache("llama")
     ids = tokens(30)
@@ -126,6 +168,8 @@ def test_new_tokens_alone_continue_it_when_the_mask_covers_all():
     model(inputs_embeds=model.get_input_embeddings()(ids[:, :25]), cache=cache)
     with pytest.raises(ValueError, match="not filled from token ids"):
         model.generate(ids, **GREEDY, cache=cache)
+    with pytest.raises(ValueError, match="covers 20 tokens, but the cache holds 25"):
+        model.generate(ids[:, 25:], attention_mask=torch.ones(1, 20), **GREEDY, cache=cache)
     answer = model.generate(ids[:, 25:], attention_mask=torch.ones_like(ids), **GREEDY, cache=cache)
     assert torch.equal(answer, model.generate(ids, **GREEDY)[:, 25:])
 

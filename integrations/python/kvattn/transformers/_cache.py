@@ -1,9 +1,10 @@
 """kvattn's cache behind the interface that `generate` uses."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import wraps
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
@@ -12,10 +13,22 @@ from kvattn._cache import KVCache, per_layer
 from kvattn._formats import split_pair
 from kvattn.transformers import _recurrent
 from kvattn.transformers._layer import Layer
-from kvattn.transformers._tokens import TokenRecord
+from kvattn.transformers._tokens import TokenRecord, embedded
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 _LAYERS_WITHOUT_KEYS = ("dummy", "conv", "linear_attention")
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _in_turn(method: _Method) -> _Method:
+    """Waits while another thread generates with the cache, or changes it."""
+
+    @wraps(method)
+    def locked(cache: "KVattnCache", /, *args: Any, **kwargs: Any) -> None:
+        with cache._turn:
+            method(cache, *args, **kwargs)
+
+    return cast(_Method, locked)
 
 
 class KVattnCache(cache_utils.Cache):
@@ -40,9 +53,10 @@ class KVattnCache(cache_utils.Cache):
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config has type {type(config).__name__}; pass model.config")
-        kinds, settings = cache_utils.get_layer_types_and_kwargs(
-            config.get_text_config(decoder=True)
-        )
+        decoder = config.get_text_config(decoder=True)
+        if not hasattr(decoder, "num_hidden_layers"):
+            raise ValueError(f"{type(config).__name__} describes no decoder's layers to hold")
+        kinds, settings = cache_utils.get_layer_types_and_kwargs(decoder)
         self._stores: dict[torch.device, KVCache] = {}
         layers: list[Any] = []
         pairs = per_layer("formats", formats, len(kinds))
@@ -61,7 +75,6 @@ class KVattnCache(cache_utils.Cache):
         self._tokens = TokenRecord()
         self._turn = threading.RLock()
         self._is_generating = False
-        self._kept_for: int | None = None  # the length of the prompt that it is about to continue
         self._step_start: int | None = None  # its length when the model's current call began
         self._is_damaged = False
 
@@ -77,7 +90,7 @@ class KVattnCache(cache_utils.Cache):
     @property
     def allocated_bytes(self) -> int:
         """All that it holds, with recurrent states, cross-attention and the tokens' ids."""
-        tensors = [self._tokens.ids]
+        tensors = [self._tokens.fingerprints]
         for layer in self._recurrent:
             tensors += _recurrent.tensors(layer)
         for cross in self._cross_layers():
@@ -90,7 +103,8 @@ class KVattnCache(cache_utils.Cache):
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
     def _cross_layers(self) -> list[Any]:
-        return [layer for layer in self._cross.layers if layer.get_seq_length()]
+        layers: list[Any] = self._cross.layers
+        return [layer for layer in layers if layer.is_initialized]
 
     def _length(self) -> int:
         return max((int(one.get_seq_length()) for one in self._own or self._recurrent), default=0)
@@ -122,13 +136,16 @@ class KVattnCache(cache_utils.Cache):
             )
         return layer.update(key_states, value_states)
 
+    @_in_turn
     def activate_past_recording(self, **options: Any) -> None:
         """From now on, `crop` can go back any distance, and sliding layers keep every token."""
         super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
-        if not self._is_generating:  # which only undoes its last call, as a ring can anyway
+        # `generate` asks for this to undo a rejected draft, which a ring can do as it is.
+        if not self._is_generating:
             for layer in self._own:
                 layer.record_past = True
 
+    @_in_turn
     def reset(self) -> None:
         for store in self._stores.values():
             store.truncate(0)
@@ -138,6 +155,7 @@ class KVattnCache(cache_utils.Cache):
         self._tokens.truncate(0)
         self._is_damaged = False
 
+    @_in_turn
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number is how many tokens to drop, and a positive one how many to keep."""
         held, count = self._length(), int(tokens_to_remove)
@@ -159,10 +177,12 @@ class KVattnCache(cache_utils.Cache):
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
 
+    @_in_turn
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self._length():
             self.batch_select_indices(torch.arange(self._rows()).repeat_interleave(repeats))
 
+    @_in_turn
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if not self._length():
             return
@@ -178,36 +198,32 @@ class KVattnCache(cache_utils.Cache):
             layer.keys, layer.values = keys, values
         self._tokens.reorder(sources)
 
+    def _start_prompt(self, prompt: torch.Tensor | None) -> None:
+        """Keeps its tokens only if they begin the prompt. None is a prompt of more than tokens."""
+        rows, length = self._rows(), self._length()
+        # `generate` asks only the first layer, which some models never fill.
+        is_usable = not self._is_damaged and self.get_seq_length() == length
+        if prompt is None or not is_usable or not self._tokens.begins(prompt, rows, length):
+            self.reset()
+        elif len(prompt) > rows:
+            self.batch_repeat_interleave(len(prompt) // rows)
+
     @contextmanager
-    def _generating(self, prompt: torch.Tensor | None, is_continued: bool) -> Iterator[None]:
-        """Around `generate`. `prompt` is None if the answer depends on more than token ids."""
+    def _generating(self) -> Iterator[None]:
         with self._turn:
-            if not is_continued and (length := self._length()):
-                if (
-                    prompt is None
-                    or self._is_damaged
-                    or not self._tokens.begins(prompt, self._rows(), length)
-                ):
-                    self.reset()
-                else:
-                    self._kept_for = prompt.shape[1]
             was_generating, self._is_generating = self._is_generating, True
             try:
                 yield
             finally:
-                self._is_generating, self._kept_for = was_generating, None
+                self._is_generating = was_generating
 
     @contextmanager
-    def _step(self, ids: torch.Tensor | None) -> Iterator[None]:
+    def _step(self, tokens: torch.Tensor | None) -> Iterator[None]:
         """Around a model's call. If that fails, the layers that it has reached are put back."""
         with self._turn:
             if self._step_start is not None:  # one model within another
                 yield
                 return
-            # Assisted decoding feeds the whole prompt, whatever is cached.
-            if ids is not None and self._kept_for is not None and ids.shape[1] >= self._kept_for:
-                self.reset()
-            self._kept_for = None
             if self._is_damaged:
                 raise ValueError(
                     "an earlier call failed after changing this cache's recurrent states, which "
@@ -218,8 +234,10 @@ class KVattnCache(cache_utils.Cache):
             try:
                 yield
                 added = self._length() - start
-                if ids is not None and ids.shape[1] == added:
-                    self._tokens.extend(start, ids)
+                if tokens is not None and tokens.shape[1] == added:
+                    self._tokens.extend(start, tokens)
+                elif added and self._is_generating:
+                    self._tokens.extend(start, embedded(self._rows(), added))
                 for layer, before in zip(self._recurrent, histories, strict=True):
                     _recurrent.trim_history(layer, before, added)
             except BaseException:

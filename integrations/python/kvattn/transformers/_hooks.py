@@ -1,4 +1,4 @@
-"""Wrappers around three methods of transformers, for what its interfaces never tell kvattn.
+"""Wrappers around methods of transformers, for what its interfaces never tell kvattn.
 
 They change nothing for a model that uses neither kvattn's attention nor its cache.
 """
@@ -13,11 +13,11 @@ from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
 from kvattn.transformers._cache import KVattnCache, WithCrossAttention
 from kvattn.transformers._support import choose_attention
-from kvattn.transformers._tokens import marked
+from kvattn.transformers._tokens import fingerprints
 
 _CACHE_NAMES = ("cache", "past_key_values")
-# Tensors that describe a prompt's tokens, and bring nothing of their own.
-_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+# Arguments that only describe a prompt's tokens. Any other tensor, such as an image, adds to them.
+_DESCRIPTIONS = ("_mask", "position_ids", "token_type_ids", "_sizes", "_thw")
 
 
 def _find_cache(arguments: dict[str, Any]) -> tuple[str, KVattnCache] | None:
@@ -30,51 +30,82 @@ def _find_cache(arguments: dict[str, Any]) -> tuple[str, KVattnCache] | None:
     return None
 
 
-def _token_ids(first: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
-    ids = arguments.get("input_ids") if first is None else first
-    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point():
-        return None
-    return marked(ids, arguments.get("attention_mask"))
-
-
 def _call(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (found := _find_cache(kwargs)) is None:
         return original(model, *args, **kwargs)
     name, cache = found
     is_crossed = model.config.is_encoder_decoder or kwargs.get("encoder_hidden_states") is not None
-    with cache._step(None if is_crossed else _token_ids(args[0] if args else None, kwargs)):
+    ids = args[0] if args else kwargs.get("input_ids")
+    with cache._step(None if is_crossed else fingerprints(ids, kwargs)):
         if is_crossed:
             kwargs[name] = WithCrossAttention(cache)
         return original(model, *args, **kwargs)
 
 
-def _generate(
-    original: Callable[..., Any], model: Any, /, inputs: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (found := _find_cache(kwargs)) is None:
-        return original(model, inputs, *args, **kwargs)
+        return original(model, *args, **kwargs)
     name, cache = found
     if model.config.is_encoder_decoder:
         kwargs[name] = WithCrossAttention(cache)
-        prompt = None
-        fed, mask = kwargs.get("decoder_input_ids"), kwargs.get("decoder_attention_mask")
-    else:
-        prompt, mask = _token_ids(inputs, kwargs), kwargs.get("attention_mask")
-        fed = prompt
-        if any(_is_data(one) for key, one in kwargs.items() if key not in _TOKEN_INPUTS):
-            prompt = None
-    # A mask that also covers the cached tokens is transformers' way to pass only new ones.
-    is_continued = fed is not None and mask is not None and mask.shape[-1] > fed.shape[1]
-    with cache._generating(prompt, is_continued):
-        output = original(model, inputs, *args, **kwargs)
+    with cache._generating():
+        if kwargs.get("custom_generate") is not None:  # it need not show us its prompt
+            cache.reset()
+        output = original(model, *args, **kwargs)
     # Whisper goes on to copy the K and V that it finds in the output, and ours cannot be read.
     if model.config.model_type == "whisper" and isinstance(output, dict):
         output = type(output)(**{**output, "cache": None})
     return output
 
 
-def _is_data(argument: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(argument))
+def _decode_assisted(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It feeds the model the whole prompt, whatever is cached."""
+    if found := _find_cache(kwargs):
+        found[1].reset()
+    return original(model, *args, **kwargs)
+
+
+def _prefill(
+    original: Callable[..., Any],
+    model: Any,
+    /,
+    input_ids: torch.Tensor,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """It takes the cached tokens for the prompt's first ones, without looking."""
+    if (found := _find_cache(model_kwargs)) is None:
+        return original(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+    _, cache = found
+    with cache._generating():
+        _keep_only_if_continued(cache, model.config, generation_config, input_ids, model_kwargs)
+        return original(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+
+
+def _keep_only_if_continued(
+    cache: KVattnCache, config: Any, settings: Any, ids: torch.Tensor, arguments: dict[str, Any]
+) -> None:
+    if not (held := cache._length()):
+        return
+    mask = arguments.get(("decoder_" if config.is_encoder_decoder else "") + "attention_mask")
+    embeddings = arguments.get("inputs_embeds")
+    given = (ids if embeddings is None else embeddings).shape[1]
+    # `generate` leaves only the length of a mask that hides nothing.
+    covered = getattr(settings, "_mask_length", given) if mask is None else mask.shape[-1]
+    # A mask that also covers the cached tokens is transformers' way to pass only new ones.
+    if covered > given:
+        if embeddings is not None or covered != held + given:
+            raise ValueError(
+                f"the attention mask covers {covered} tokens, but the cache holds {held} "
+                f"and the prompt has {given}; pass the whole prompt, or the ids of only the new "
+                "tokens with a mask for all"
+            )
+        return
+    others = [one for name, one in arguments.items() if not name.endswith(_DESCRIPTIONS)]
+    has_data = any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(others))
+    cache._start_prompt(None if has_data else fingerprints(ids, arguments))
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
@@ -91,3 +122,7 @@ def install() -> None:
     _wrap(PreTrainedModel, "get_correct_attn_implementation", choose_attention)
     _wrap(PreTrainedModel, "__call__", _call)
     _wrap(GenerationMixin, "generate", _generate)
+    # Some models have a `generate` of their own, which goes straight to this.
+    _wrap(GenerationMixin, "_sample", _generate)
+    _wrap(GenerationMixin, "_assisted_decoding", _decode_assisted)
+    _wrap(GenerationMixin, "_prefill", _prefill)

@@ -66,9 +66,12 @@ def pattern_of(mask: torch.Tensor, queries: int, keys: int) -> Pattern:
         if "dense" not in vars(mask) and mask.shape[2:] == (queries, keys):
             return mask.pattern
         mask = mask.dense
-    return Pattern(
-        bias=additive(mask.expand(*mask.shape[:-1], keys) if mask.shape[-1] == 1 else mask)
-    )
+    if mask.shape[-1] not in (1, keys):
+        raise ValueError(
+            f"the attention mask has {mask.shape[-1]} columns, but there are {keys} keys; with a "
+            "KVattnCache, even a sliding layer's mask covers all tokens so far"
+        )
+    return Pattern(bias=additive(mask.expand(*mask.shape[:-1], keys)))
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -55,7 +55,10 @@ def history_lengths(layer: Layer) -> dict[int, int]:
 
 
 def trim_history(layer: Layer, before: dict[int, int], tokens: int) -> None:
-    """A long call records states for only its last tokens, and `crop` would not see the gap."""
+    """A long call records states for only its last tokens, and `crop` would not see the gap.
+
+    So all before the gap goes: the earlier calls' states, and the one from this call's start.
+    """
     for number, states in _history(layer).items():
         if len(states) - before[number] < tokens:
             del states[: before[number] + 1]

@@ -1,47 +1,72 @@
 """Which tokens a cache holds, so that it never serves a prompt that they do not begin."""
 
+from typing import Any
+
 import torch
 
-_UNKNOWN = -1  # it came as an embedding, or outside a model's call
-_PADDING = -2
+_UNKNOWN = -1  # the caller put it there, by other means than its id
+_EMBEDDED = -2  # `generate` put it there, by other means than its id
+_PADDING = -3
 
 
-def marked(ids: torch.Tensor, mask: object) -> torch.Tensor:
-    """The ids on the host, with those that a mask of all tokens so far hides made alike."""
-    ids = ids.to("cpu", torch.int32)
-    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape[1] >= ids.shape[1]:
-        return ids.masked_fill(mask[:, mask.shape[1] - ids.shape[1] :].cpu() == 0, _PADDING)
-    return ids
+def fingerprints(ids: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
+    """For each token, a number on the host for its id and its type, or for being masked."""
+    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point():
+        return None
+
+    def latest(name: str) -> torch.Tensor | None:
+        """The argument may cover earlier tokens too."""
+        given = arguments.get(name)
+        if not isinstance(given, torch.Tensor) or given.ndim != 2:
+            return None
+        given = given[:, given.shape[1] - ids.shape[1] :]
+        return given.to("cpu", torch.int64) if given.shape == ids.shape else None
+
+    numbers = ids.to("cpu", torch.int64)
+    if (types := latest("token_type_ids")) is not None:
+        numbers = numbers + ((types + 1) << 32)
+    if (mask := latest("attention_mask")) is not None:
+        numbers = numbers.masked_fill(mask == 0, _PADDING)
+    return numbers
+
+
+def embedded(rows: int, tokens: int) -> torch.Tensor:
+    """Fingerprints that no prompt matches."""
+    return torch.full((rows, tokens), _EMBEDDED)
 
 
 class TokenRecord:
     """It may be shorter than the cache. The rest is then unknown."""
 
     def __init__(self) -> None:
-        self.ids = torch.empty((0, 0), dtype=torch.int32)
+        self.fingerprints = torch.empty((0, 0), dtype=torch.int64)
 
     def _first(self, rows: int, length: int) -> torch.Tensor:
-        known = self.ids[:, :length] if len(self.ids) == rows else self.ids.new_empty((rows, 0))
+        known = self.fingerprints[:, :length]
+        if len(known) != rows:
+            known = known.new_empty((rows, 0))
         return torch.nn.functional.pad(known, (0, length - known.shape[1]), value=_UNKNOWN)
 
-    def extend(self, start: int, ids: torch.Tensor) -> None:
-        self.ids = torch.cat([self._first(len(ids), start), ids], 1)
+    def extend(self, start: int, tokens: torch.Tensor) -> None:
+        self.fingerprints = torch.cat([self._first(len(tokens), start), tokens], 1)
 
     def truncate(self, length: int) -> None:
-        self.ids = self.ids[:, :length].clone()
+        self.fingerprints = self.fingerprints[:, :length].clone()
 
     def reorder(self, sources: torch.Tensor) -> None:
-        if self.ids.numel():
-            self.ids = self.ids[sources]
+        if self.fingerprints.numel():
+            self.fingerprints = self.fingerprints[sources]
 
     def begins(self, prompt: torch.Tensor, rows: int, length: int) -> bool:
-        """Whether the cache's tokens begin the prompt, and leave some of it to compute."""
-        if length >= prompt.shape[1] or rows % len(prompt):
+        """Whether the cache's tokens begin the prompt, and leave some of it to compute.
+
+        The prompt may have several rows, such as beams, for each of the cache's.
+        """
+        if length >= prompt.shape[1] or len(prompt) % rows:
             return False
-        held = self._first(rows, length)
+        held = self._first(rows, length).repeat_interleave(len(prompt) // rows, 0)
         is_unknown = held == _UNKNOWN
-        wanted = prompt[:, :length].repeat_interleave(rows // len(prompt), 0)
-        if not (is_unknown | (held == wanted)).all():
+        if not (is_unknown | (held == prompt[:, :length])).all():
             return False
         if is_unknown.any():
             raise ValueError(
