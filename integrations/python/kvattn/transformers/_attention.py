@@ -66,7 +66,7 @@ def attention_forward(
     if isinstance(key, CachedStates) or isinstance(value, CachedStates):
         layer = CachedStates.layer_of(key, value)
         attend: Any = layer.attend
-        steps = layer.steps(pattern, tokens)
+        steps = layer.steps(pattern, tokens, keys)
     else:
         attend = partial(attention, key=packed(key), value=packed(value))
         steps = iter([(slice(None), pattern)])
@@ -77,11 +77,11 @@ def attention_forward(
         "precision": precision,
     }
     output = query.new_empty((batches, tokens, heads, value.shape[-1]))
-    query = packed(query)
+    whole = packed(query), output.transpose(1, 2)
     for rows, seen in steps:
-        out = output[:, rows].transpose(1, 2)
+        queries, out = whole if rows == slice(None) else (one[:, :, rows] for one in whole)
         result = attend(
-            query[:, :, rows],
+            queries,
             attn_mask=seen.bias,
             is_causal=seen.is_causal,
             window=seen.window,

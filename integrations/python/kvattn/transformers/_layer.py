@@ -109,25 +109,30 @@ class Layer(cache_utils.CacheLayerMixin):
         start = self.get_seq_length()
         store.append(self._number, packed(key_states), packed(value_states))
         self._append_start = start
-        return self._states(_Keys, batches), self._states(_Values, batches)
+        length = start + key_states.shape[2]
+        return self._states(_Keys, batches, length), self._states(_Values, batches, length)
 
-    def _states(self, kind: type[CachedStates], batches: int) -> CachedStates:
-        shape = (batches, self._heads, self.get_seq_length(), self._sizes[kind is _Values])
+    def _states(self, kind: type[CachedStates], batches: int, length: int) -> CachedStates:
+        shape = (batches, self._heads, length, self._sizes[kind is _Values])
         states = kind(shape, self.dtype, self.device)
         states.layer = self
         return states
 
+    def _held(self, kind: type[CachedStates]) -> CachedStates | None:
+        if not self.is_initialized:
+            return None
+        return self._states(kind, self._store.sequences, self.get_seq_length())
+
     @property
     def keys(self) -> CachedStates | None:  # type: ignore[override]
-        return self._states(_Keys, self._store.sequences) if self.is_initialized else None
+        return self._held(_Keys)
 
     @property
     def values(self) -> CachedStates | None:  # type: ignore[override]
-        return self._states(_Values, self._store.sequences) if self.is_initialized else None
+        return self._held(_Values)
 
-    def steps(self, pattern: Pattern, queries: int) -> Iterator[tuple[slice, Pattern]]:
+    def steps(self, pattern: Pattern, queries: int, length: int) -> Iterator[tuple[slice, Pattern]]:
         """Runs of queries, each with a pattern that also hides what the layer does not offer."""
-        length = self.get_seq_length()
         left, right = pattern.window or (None, None)
         if self._window is None or (length - 1 if left is None else left) < self._window:
             yield slice(None), pattern
