@@ -43,7 +43,7 @@ struct Counters {
   int64_t allocations = 0, waits = 0;  // by the host, for the device
   int64_t launches = 0, groups = 0;
   int64_t commits = 0;  // of Metal's command buffers
-  int64_t matrix_instructions = 0;
+  int64_t matrix_instructions = 0, barriers = 0;
 
   // Set these to count how often each byte of some memory is read. Within one group, reads
   // between two barriers count once: a device's cache serves them together.

@@ -164,6 +164,22 @@ TEST_F(Emulator, PrefillDecodesATileOnceForManyRows) {
   }
 }
 
+// A move decodes its tile again, and takes two barriers. Scaling the tile anew may take two more.
+TEST_F(Emulator, AnOffsetThatStaysMovesTheReferenceKeyOnlyOnce) {
+  for (const kva::Context& context : all_devices()) {
+    if (context.info().variant == std::string_view("tiled")) continue;
+    const auto barriers = [&](Data data) {
+      const Operands operands({.keys = 256, .k_format = KVA_FORMAT_Q8_0, .data = data});
+      context.prepare(DeviceCopies(context).of(operands.attention));
+      const int64_t before = counters().barriers;
+      solve(context, operands.attention);
+      return counters().barriers - before;
+    };
+    EXPECT_THAT(barriers(Data::outlier_channels) - barriers(Data::normal), ::testing::AnyOf(2, 4))
+        << context.info().device_name;
+  }
+}
+
 TEST_F(Emulator, AWarmCallNeitherAllocatesNorWaits) {
   for (const kva::Context& context : all_devices()) {
     Operands operands(
@@ -217,10 +233,14 @@ TEST_F(Emulator, WorkspaceIsFlatAndLaunchesAreBounded) {
 
 TEST_F(Emulator, AMissingBarrierIsNoticed) {
   const kva::Context context({sizeof(kva_context_options), KVA_BACKEND_HIP});
-  const Case spec{.queries = 32, .keys = 100, .key_size = 256, .value_size = 256};
+  const Case spec{.queries = 32,
+                  .keys = 100,
+                  .key_size = 256,
+                  .value_size = 256,
+                  .data = Data::outlier_channels};
   ASSERT_LE(share_of_bound(context, spec), 1);
-  // The four of the main loop's second turn.
-  for (int barrier = 12; barrier < 16; ++barrier) {
+  // The one after the reference moves, and the four of the main loop's second turn.
+  for (const int barrier : {7, 12, 13, 14, 15}) {
     bool noticed = false;
     for (const auto order : {emulator::Order::forward, emulator::Order::backward}) {
       settings().skipped_barrier = barrier;

@@ -155,6 +155,7 @@ int group_index() { return group->index; }
 std::byte* shared_memory() { return group->shared.data(); }
 
 void barrier() {
+  if (thread_index() == 0) ++counters().barriers;
   if (group->running->barriers++ != settings().skipped_barrier) pause(Thread::at_barrier);
 }
 

@@ -18,6 +18,8 @@ float value_peak(const Format& format) {
 
 // All of a kernel's rows against keys in an open tile, a mixed one and a part of one. Decode
 // has enough keys to be split and merged. It has the options that a pipeline may be built for.
+// For a kernel that rounds K to f16, the keys after the first tile have an offset, which moves its
+// reference key.
 class Question {
  public:
   Question(const AttentionKernel& kernel, const Problem& like)
@@ -26,7 +28,8 @@ class Question {
     const int64_t queries = kernel.rows / heads;
     const int64_t keys = (kernel.is_decode ? kLeastSplitKeys : 2 * kernel.keys) + queries + 1;
     attention_.q = add(formats::f32, heads, queries, like.k.size);
-    attention_.k = add(*like.k.format, 1, keys, like.k.size);
+    const bool has_reference = kernel.key_arithmetic == std::string_view("f16");
+    attention_.k = add(*like.k.format, 1, keys, like.k.size, 2, has_reference ? kernel.keys : keys);
     attention_.v = add(*like.v.format, 1, keys, like.v.size, value_peak_);
     if (like.mask) attention_.mask = add(*like.mask.format, 1, queries, keys);
     attention_.softcap = like.softcap != 0 ? 3 : 0;
@@ -72,15 +75,16 @@ class Question {
   }
 
  private:
-  kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size,
-                 float peak = 2) {
+  kva_tensor add(const Format& format, int64_t heads, int64_t tokens, int64_t size, float peak = 2,
+                 int64_t first_offset_row = INT64_MAX) {
     const int64_t start = round_up(std::ssize(bytes_), 16);
     const int64_t row = round_up(format.row_bytes(size), 2);
     std::vector<float> values(size);
     bytes_.resize(start + heads * tokens * row);
     for (int64_t at = start; at < std::ssize(bytes_); at += row) {
+      const float offset = (at - start) / row >= first_offset_row ? 8 : 0;
       for (float& value : values)
-        value = std::uniform_real_distribution<float>(-peak, peak)(engine_);
+        value = offset + std::uniform_real_distribution<float>(-peak, peak)(engine_);
       encode_row(format, values.data(), size, &bytes_[at]);
     }
     return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};

@@ -37,7 +37,7 @@ Tiling laid_out(Tiling tiling) {
   const int keys = std::max(constants.half_keys, constants.float_keys);
   constants.terms_at = kNotesBytes;
   constants.reference_at = constants.terms_at + rows * kRowTermsBytes;
-  constants.exchange_at = constants.reference_at + 2 * values;
+  constants.exchange_at = constants.reference_at + (2 + 4) * values;  // and Q's peaks
   constants.tile_at =
       constants.exchange_at + (constants.dim_waves > 1 ? constants.dim_waves * rows * keys * 4 : 0);
   tiling.group_bytes = constants.tile_at + std::max(constants.half_keys * (2 * values + 16),

@@ -108,7 +108,7 @@ inline constexpr std::array kTilings{
 // Q on its way to registers, and the sums on their way out, borrow all of that as `scratch`.
 struct SharedLayout {
   int values = 0, exchange = 0, queries = 0, scratch_bytes = 0;
-  int terms = 0, seen = 0, open = 0, reference = 0, notes = 0, staged_at = 0;
+  int terms = 0, seen = 0, open = 0, reference = 0, query_peaks = 0, notes = 0, staged_at = 0;
   int staging = 0;  // comes last, since its size follows the formats
 
   constexpr explicit SharedLayout(const Tiling& tiling) {
@@ -130,7 +130,8 @@ struct SharedLayout {
     seen = terms + tiling.rows() * kRowTermsBytes;
     open = seen + tiling.span() / 8;
     reference = open + tiling.span() / 8;
-    notes = reference + tiling.size * 2;
+    query_peaks = reference + tiling.size * 2;
+    notes = query_peaks + tiling.size * 2;
     staged_at = notes + 48;
     staging = staged_at + (tiling.stages() ? tiling.keys * 4 : 0);
   }

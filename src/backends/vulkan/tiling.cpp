@@ -60,7 +60,7 @@ int prefill_shared_bytes(Shader shader, const Constants& constants) {
   const int common = rows * 44 + 768;  // the rows' terms, the marks, the levels and some words
   if (shader == Shader::prefill_matrix) {
     return common + keys * (size + kUnit) * 2 + constants.slices * rows * (keys + 4) * 4 +
-           rows * (keys + kUnit) * 2 + size * 2;
+           rows * (keys + kUnit) * 2 + size * 4;
   }
   const int codes = shader == Shader::prefill_dot ? keys * (size + constants.slices * 8) : 0;
   return common + keys * size * 4 + constants.slices * keys * (rows + 4) * 4 + codes;

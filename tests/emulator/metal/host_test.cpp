@@ -244,6 +244,7 @@ TEST_F(Metal, AMissingBarrierIsNoticed) {
                            .key_size = 256,
                            .value_size = 256,
                            .k_format = KVA_FORMAT_Q8_0,
+                           .data = Data::outlier_channels,
                            .window = KVA_WINDOW_SLIDING,
                            .window_left = 80});
   const auto instructions = [&] {
@@ -254,7 +255,7 @@ TEST_F(Metal, AMissingBarrierIsNoticed) {
   instructions();  // with the known-answer check
   const int64_t usual = instructions();
   ASSERT_LT(error_of(operands), 1e-5);
-  // Two to set out, two to choose a reference, and the four of the main loop.
+  // Two to set out, two to move the reference, and the four of the main loop.
   for (int barrier = 0; barrier < 8; ++barrier) {
     bool noticed = false;
     for (const auto order : {emulator::Order::forward, emulator::Order::backward}) {

@@ -148,6 +148,9 @@ inline void atomic_store_explicit(threadgroup atomic_uint* word, uint value, mem
 inline void atomic_fetch_or_explicit(threadgroup atomic_uint* word, uint bits, memory_order) {
   word->value |= bits;
 }
+inline void atomic_fetch_max_explicit(threadgroup atomic_uint* word, uint value, memory_order) {
+  if (value > word->value) word->value = value;
+}
 inline bool atomic_compare_exchange_weak_explicit(device atomic_int* word, thread int* expected,
                                                   int value, memory_order, memory_order) {
   const bool matches = word->value == *expected;

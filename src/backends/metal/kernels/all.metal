@@ -10,6 +10,7 @@
 #include "tiles.h"
 #include "softmax.h"
 #include "products.h"
+#include "reference.h"
 #include "attention.h"
 #include "merge.h"
 #include "check.h"

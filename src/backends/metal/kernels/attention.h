@@ -17,7 +17,6 @@ METAL_FUNC bool sweep(constant Attention& call, const thread Group& group, int t
   threadgroup Notes& notes = notes_of(group);
   const bool in_floats = sizeof(T) == 4;
   const bool uses_reference = !in_floats && !is_float(key_format());
-  bool seeks_reference = uses_reference;
   float reference_product = 0;
   bool fits = true;
   weight = Weight{kHidden, 0};
@@ -27,17 +26,17 @@ METAL_FUNC bool sweep(constant Attention& call, const thread Group& group, int t
   Fetched fetched;
   Tile tile = find_tile(group, 0, tile_keys);
   fetch_tile(call, group, call.k, key_format(), kKeySize, tile, fetched);
+  if (uses_reference) note_query_peaks(call, group, queries);
   while (tile.seen != 0) {
-    if (seeks_reference) {
-      put_keys<T>(group, tile, fetched, false);
-      barrier();
-      choose_reference(group, tile);
-      barrier();
-      reference_product = times_reference(group, queries);
-      seeks_reference = popcount(tile.seen) == 1;
-    }
     fits = put_keys<T>(group, tile, fetched, uses_reference) && fits;
     barrier();
+    if (uses_reference && is_reference_stale(group, tile)) {
+      move_reference(group, tile);
+      barrier();
+      reference_product = times_reference(group, queries);
+      put_keys<T>(group, tile, fetched, true);
+      barrier();
+    }
 
     if (call.values_in_keys == 0)
       fetch_tile(call, group, call.v, value_format(), kValueSize, tile, fetched);

@@ -185,6 +185,9 @@ METAL_FUNC Group form_group(constant Attention& call, threadgroup uchar* memory,
     notes.value_levels[group.member] = call.value_levels[group.member];
   }
   if (group.member == 0) atomic_store_explicit(&notes.needs_floats, 0U, memory_order_relaxed);
+  // The reference key and Q's peaks start at zero.
+  for (int at = kReferenceAt + 4 * group.member; at < kExchangeAt; at += 4 * group_threads())
+    *shared_at<uint>(group, at) = 0;
   barrier();
   choose_keys(call, group);
   survey(call, group);

@@ -32,19 +32,6 @@ METAL_FUNC void load_queries(constant Attention& call, const thread Group& group
   }
 }
 
-// What taking the reference off K takes off the row's products, over the wave's dimensions.
-METAL_FUNC float times_reference(const thread Group& group, thread Rows& queries) {
-  float product = 0;
-  KVATTN_UNROLL
-  for (int i = 0; i < 2 * kMostDimBlocks; ++i) {
-    if (i / 2 >= kKeyBlocks) continue;
-    const half entry =
-        shared_at<half>(group, kReferenceAt)[dim_of(group, kKeyBlocks, i / 2) + i % 2];
-    product = fma(queries.blocks[i / 2].thread_elements()[i % 2], float(entry), product);
-  }
-  return sum_along_row(product);
-}
-
 template <typename T>
 METAL_FUNC simdgroup_matrix<T, 8, 8> load_block(const thread Group& group, int key_block,
                                                 int dim_block, bool transposed) {

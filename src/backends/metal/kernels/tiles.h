@@ -1,8 +1,7 @@
 // Takes a tile of K or V from the cache to registers, and from there to threadgroup memory, where
 // the two take turns in one place. Keys that no row sees are never read, and come out as zeros.
 //
-// A tile holds f16 or f32. Rounding a block format's K to f16 would let a large offset in a channel
-// use up its 11 bits, so a reference key is taken off first.
+// A tile holds f16 or f32. In f16, a block format's K has a reference key taken off first.
 
 namespace msl {
 
@@ -133,22 +132,6 @@ METAL_FUNC bool put_values(const thread Group& group, Tile tile, const thread Fe
     put_unit<T>(group, slot, unit);
   }
   return fits;
-}
-
-// From a tile of K that has nothing taken off. In each channel it is the median of the first, a
-// middle and the last seen key, which neither one wild key nor a short run of them can spoil. With
-// only two, 0 is the third. A lone key is its own reference.
-METAL_FUNC void choose_reference(const thread Group& group, Tile tile) {
-  const int count = popcount(tile.seen);
-  uint later = tile.seen;
-  for (int i = 0; i < count / 2; ++i) later &= later - 1;
-  const threadgroup half* keys = shared_at<half>(group, kTileAt);
-  for (int dim = group.member; dim < row_units() * kUnit; dim += group_threads()) {
-    const float a = keys[ctz(tile.seen) * tile_stride<half>() + dim];
-    const float b = keys[ctz(later) * tile_stride<half>() + dim];
-    const float c = count > 2 ? float(keys[(31 - clz(tile.seen)) * tile_stride<half>() + dim]) : 0;
-    shared_at<half>(group, kReferenceAt)[dim] = half(clamped(c, least(a, b), greatest(a, b)));
-  }
 }
 
 }  // namespace msl

@@ -42,7 +42,7 @@ class Attention {
 
     Tiles<G> tiles(call, place, item, span);
     Queries<G> queries;
-    int tile = span.start();
+    int tile = span.seen_tile_from(0);
     if (tile < span.tiles()) {
       tiles.request_keys(tile);
       queries.load(call, place, item);
@@ -52,14 +52,8 @@ class Attention {
     const bool has_rows = G::kRows == kBlock || place.first_row < item.rows;
     Softmax<G> softmax(call, place);
     Sums sums{};
-    for (bool has_reference = !G::kInHalves; tile < span.tiles();) {
-      tiles.decode_keys();
-      if (!has_reference) {
-        tiles.choose_reference(tile);
-        queries.add_reference(call, item, tiles.key_unit());
-        has_reference = true;
-        continue;
-      }
+    while (tile < span.tiles()) {
+      decode_keys(call, item, tile, tiles, softmax);
       tiles.request_values(tile);
       Scores scores{};
       if (has_rows) score(place, queries, scores);
@@ -80,7 +74,7 @@ class Attention {
                                     KVATTN_LAMBDA { softmax.spoil(span.first_key(tile) + key); });
       }
 
-      tile = span.after(tile);
+      tile = span.seen_tile_from(tile + 1);
       if (tile < span.tiles()) tiles.request_keys(tile);
       rescale(keep, shrink, sums);
       if (has_rows) add_values(place, weights, sums);
@@ -92,6 +86,23 @@ class Attention {
  private:
   // Whether V takes the place of the exchange, or of K with no barrier since it was read.
   static constexpr bool kValuesOverlap = G::kInHalves == (G::kDimWaves > 1);
+
+  // A second time if the first shows that the reference key must move. Ends with a barrier.
+  static KVATTN_DEVICE void decode_keys(const Arguments& call, const Item& item, int tile,
+                                        Tiles<G>& tiles, Softmax<G>& softmax) {
+    if constexpr (!G::kInHalves) {
+      tiles.decode_keys();
+    } else {
+      for (bool has_moved = false;; has_moved = true) {
+        tiles.decode_keys();
+        if (has_moved) return softmax.add_offsets_to_peaks(-1);
+        if (!Reference<G>::is_stale(tile, tiles.key_unit())) return;
+        softmax.add_offsets_to_peaks(1);
+        Reference<G>::move(tile);
+        Queries<G>::set_offsets(call, item, tiles.key_unit());
+      }
+    }
+  }
 
   template <class Block>
   static KVATTN_DEVICE auto spread_rows(Block block) {

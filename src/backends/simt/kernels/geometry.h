@@ -89,6 +89,8 @@ struct Geometry {
     return at<Weight, kLayout.seen>();
   }
   static KVATTN_DEVICE Half* reference() { return at<Half, kLayout.reference>(); }
+  // For each channel, the greatest magnitude of scale * Q over the rows, in bf16.
+  static KVATTN_DEVICE Half* query_peaks() { return at<Half, kLayout.query_peaks>(); }
   static KVATTN_DEVICE Notes* notes() { return at<Notes, kLayout.notes>(); }
   static KVATTN_DEVICE int32_t* staged_at() { return at<int32_t, kLayout.staged_at>(); }
   static KVATTN_DEVICE std::byte* staging() { return at<std::byte, kLayout.staging>(); }

@@ -56,6 +56,11 @@ KVATTN_DEVICE float alibi_slope(float max_bias, int head, int heads) {
   return exp2(-max_bias * (static_cast<float>(half_steps) / static_cast<float>(2 * power)));
 }
 
+KVATTN_DEVICE float logit_offset(const AttentionArguments& call, const RowIndex& at) {
+  if (call.logit_offsets.data == nullptr) return 0;
+  return load_scalar(call.logit_offsets, at.batch, at.head, at.token);
+}
+
 KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& item, int row) {
   const Sequences& sequences = call.sequences;
   const RowIndex at = item.at(call.items, row);
@@ -75,6 +80,7 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
                  .nearest = within(position),
                  .beyond = magnitude(static_cast<float>(position - within(position))),
                  .slope = 1,
+                 .offset = logit_offset(call, at),
                  .carried = {kHidden, 0}};
   const auto head = static_cast<int>(at.head);
   if (call.mask.data != nullptr) {
@@ -83,8 +89,6 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
   }
   if (call.alibi_max_bias > 0)
     terms.slope = alibi_slope(call.alibi_max_bias, head, call.items.groups * call.items.group_size);
-  if (call.logit_offsets.data != nullptr)
-    terms.offset = load_scalar(call.logit_offsets, at.batch, at.head, at.token);
   if (call.pass > 0 && row < item.rows) {
     const float* slot = slot_row(call.items, group_index(), row, call.v.size);
     terms.carried = {load<float>(slot), load<float>(slot + 1)};

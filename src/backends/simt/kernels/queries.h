@@ -11,7 +11,7 @@ class Queries {
   using Matrix = typename G::Matrix;
 
  public:
-  // Also sets the rows' factors. It borrows the tiles' memory, and ends with a barrier.
+  // Also sets the rows' factors and G::query_peaks(). It may borrow the tiles' memory.
   KVATTN_DEVICE void load(const AttentionArguments& call, const Place<G>& place, const Item& item) {
     KVATTN_ROLLED
     for (int first = 0; first < item.rows; first += kRoundRows) {
@@ -19,6 +19,7 @@ class Queries {
       for (int row = thread_index() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
         stage_row(call, item, first + row, G::queries() + row * G::kStride);
       barrier();
+      if constexpr (G::kInHalves) note_peaks(first, least(kRoundRows, item.rows - first));
       if constexpr (!G::kSharedQueries) {
         if (place.first_row / kRoundRows * kRoundRows == first) {
           KVATTN_UNROLL
@@ -38,9 +39,10 @@ class Queries {
                              : held_[row_block][dim_block];
   }
 
-  // Adds to the rows' offsets, in f32, what taking the reference off K takes off their logits.
-  static KVATTN_DEVICE void add_reference(const AttentionArguments& call, const Item& item,
-                                          float key_unit) {
+  // Each row's offset becomes the caller's plus, in f32, what taking the reference off K takes off
+  // its logits.
+  static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
+                                        float key_unit) {
     KVATTN_ROLLED
     for (int row = fresh_thread_index() / kRowLanes; row < G::kRows;
          row += G::kThreads / kRowLanes) {
@@ -51,9 +53,9 @@ class Queries {
         for (int i = 0; i < kUnit; ++i)
           product = mul_add(values[i], reference[i] * key_unit, product);
       });
-      KVATTN_UNROLL
-      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) product += shuffle_xor(product, lanes);
-      if (thread_index() % kRowLanes == 0) G::terms()[row].offset -= call.scale * product;
+      product = sum_over_lanes<kRowLanes>(product);
+      if (thread_index() % kRowLanes != 0) continue;
+      G::terms()[row].offset = logit_offset(call, item.at(call.items, row)) - call.scale * product;
     }
   }
 
@@ -68,6 +70,19 @@ class Queries {
     const int row = place.first_row % kRoundRows + row_block * kBlock;
     return Matrix::load_rows(G::queries() + row * G::kStride + place.first_dim + dim_block * kBlock,
                              G::kStride, lane);
+  }
+
+  // Of the staged rows, which are the item's from `first` on.
+  static KVATTN_DEVICE void note_peaks(int first, int rows) {
+    KVATTN_ROLLED
+    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
+      auto peak = std::bit_cast<float>(Word{G::query_peaks()[dim]} << 16);
+      for (int row = 0; row < rows; ++row) {
+        const float value = low_half(G::queries()[row * G::kStride + dim]);
+        peak = max_number(peak, magnitude(value * G::terms()[first + row].factor));
+      }
+      G::query_peaks()[dim] = static_cast<Half>(std::bit_cast<Word>(peak) >> 16);
+    }
   }
 
   // kRowLanes threads share out the units of a row of Q.

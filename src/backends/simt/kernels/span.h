@@ -63,22 +63,28 @@ class Span {
     }
   }
 
-  // Seen tiles are taken in a ring. It starts, if it can, at one with the two keys that a sound
-  // reference needs. Both of these give tiles() if no tile is left.
-  KVATTN_DEVICE int start() {
-    start_ = tiles_;
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const Bits seen = bits_of(G::seen(), tile);
-      if (in_all_lanes((seen & (seen - 1)) != 0)) return start_ = tile;
-      if (in_all_lanes(seen != 0)) start_ = tile;
-    }
-    return start_;
+  // The first from `tile` on that some row sees, or tiles() if there is none.
+  [[nodiscard]] KVATTN_DEVICE int seen_tile_from(int tile) const {
+    while (tile < tiles_ && in_all_lanes(bits_of(G::seen(), tile) == 0)) ++tile;
+    return tile;
   }
-  [[nodiscard]] KVATTN_DEVICE int after(int tile) const {
-    do {
-      tile = tile + 1 < tiles_ ? tile + 1 : 0;
-    } while (in_all_lanes(bits_of(G::seen(), tile) == 0));
-    return tile == start_ ? tiles_ : tile;
+
+  struct KeyPair {
+    int first, second;
+  };
+  // Two of a tile's seen keys from the middle of them all, at least 8 apart if there are such.
+  static KVATTN_DEVICE KeyPair central_keys(int tile) {
+    if (in_all_lanes(bits_of(G::seen(), tile) == static_cast<Bits>(-1)))
+      return {G::kKeys / 2 - 4, G::kKeys / 2 + 4};
+    const auto seek = [&](int key, int step) KVATTN_LAMBDA {
+      KVATTN_ROLLED
+      while (!is_seen(tile, key)) key += step;
+      return key;
+    };
+    const int low = seek(0, 1);
+    const int high = seek(G::kKeys - 1, -1);
+    const int first = greatest((low + high + 1) / 2 - 4, low);
+    return {seek(first, -1), seek(least(first + 8, high), 1)};
   }
 
   static KVATTN_DEVICE bool is_open(int tile) {
@@ -117,7 +123,7 @@ class Span {
   }
   static KVATTN_DEVICE bool in_all_lanes(bool holds) { return wave_uniform(holds ? 1 : 0) != 0; }
 
-  int first_key_, tiles_, start_ = 0;
+  int first_key_, tiles_;
 };
 
 }  // namespace

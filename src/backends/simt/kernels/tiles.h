@@ -1,12 +1,11 @@
 // Decodes K and V into the tiles that the products read.
 //
-// Two things keep f16 tiles accurate. They hold values times 2^-shift, where the shift grows
-// whenever a tile would overflow, and that tile is decoded again. And K has a reference key taken
-// off before it is rounded, since a large offset in a channel would use up its 11 bits.
+// Tiles of f16 hold values times 2^-shift, where the shift grows whenever a tile would overflow,
+// and that tile is decoded again. K also has a reference key taken off; see reference.h.
 #pragma once
 
 #include "backends/simt/kernels/fetchers.h"
-#include "backends/simt/kernels/span.h"
+#include "backends/simt/kernels/reference.h"
 
 namespace kvattn::simt {
 namespace {
@@ -44,8 +43,7 @@ class Tiles {
   // Needs a barrier before anything else.
   static KVATTN_DEVICE void clear() {
     if (thread_index() == 0) *G::notes() = {};
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
-      G::reference()[dim] = 0;
+    Reference<G>::clear();
   }
 
   // What an entry of 1 in a tile stands for.
@@ -62,8 +60,7 @@ class Tiles {
     while (true) {
       const int grown = decode<Side::keys>(call_.k, key_shift_);
       if (grown == 0) return;
-      for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
-        set_reference(dim, low_half(G::reference()[dim]) * power_of_two(-grown));
+      Reference<G>::scale(power_of_two(-grown));
       barrier();
     }
   }
@@ -73,24 +70,6 @@ class Tiles {
     while (decode<Side::values>(call_.v, value_shift_) != 0) {
     }
     return power_of_two(before - value_shift_);
-  }
-
-  // Sets G::reference() to minus the reference key, from a decoded tile's last seen key and one at
-  // least 8 before it, if there is such. In each channel it is the median of those and 0, which a
-  // short run of wild keys cannot spoil.
-  static KVATTN_DEVICE void choose_reference(int tile) {
-    int last = G::kKeys - 1;
-    while (!Span<G>::is_seen(tile, last)) --last;
-    int other = -1;
-    for (int key = last - 1; key >= 0 && (other < 0 || other > last - 8); --key) {
-      if (Span<G>::is_seen(tile, key)) other = key;
-    }
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
-      const float a = low_half(G::keys()[last * G::kStride + dim]);
-      const float b = other < 0 ? a : low_half(G::keys()[other * G::kStride + dim]);
-      set_reference(dim, is_finite(a + b) ? -clamped(a, least(b, 0.0F), greatest(b, 0.0F)) : 0);
-    }
-    barrier();
   }
 
   [[nodiscard]] static KVATTN_DEVICE bool has_faulty_values() {
@@ -127,10 +106,6 @@ class Tiles {
   }
 
  private:
-  static KVATTN_DEVICE void set_reference(int dim, float value) {
-    G::reference()[dim] = static_cast<Half>(pack_halves(value, 0));
-  }
-
   // Returns how far it had to raise the shift. Unless that is 0, the tile is of no use.
   template <Side Which>
   KVATTN_DEVICE int decode(const Cache& cache, int& shift) {
@@ -177,8 +152,16 @@ class Tiles {
     } else {
       const Halves offsets =
           Which == Side::keys ? load<Halves>(G::reference() + slot.unit * kUnit) : Halves{};
-      const Halves even = Decoder::to_halves(pair[0], slot.unit, factor, offsets);
-      const Halves odd = Decoder::to_halves(pair[1], slot.unit, factor, offsets);
+      const auto to_halves = [&](const Raw& raw) KVATTN_LAMBDA {
+        // What was rounded before the reference came off would keep the error of its full size.
+        if constexpr (Which == Side::keys && Decoder::kRoundsTwice) {
+          return narrowed(Decoder::to_floats(raw, slot.unit), factor, offsets);
+        } else {
+          return Decoder::to_halves(raw, slot.unit, factor, offsets);
+        }
+      };
+      const Halves even = to_halves(pair[0]);
+      const Halves odd = to_halves(pair[1]);
       if constexpr (Which == Side::values && G::kTransposesValues) {
         to = G::values() + slot.unit * G::kValueStride + slot.key;
         KVATTN_UNROLL

@@ -32,6 +32,13 @@ KVATTN_DEVICE Halves narrowed(const Floats& values, float factor) {
   return halves;
 }
 
+KVATTN_DEVICE Halves narrowed(Floats values, float factor, const Halves& offsets) {
+  const Floats wide_offsets = widened(offsets);
+  KVATTN_UNROLL
+  for (int i = 0; i < kUnit; ++i) values[i] = mul_add(values[i], factor, wide_offsets[i]);
+  return narrowed(values, 1);
+}
+
 KVATTN_DEVICE Halves scaled(Halves halves, Word factors, const Halves& offsets) {
   KVATTN_UNROLL
   for (int i = 0; i < kUnit / 2; ++i) halves[i] = mul_add_halves(halves[i], factors, offsets[i]);
@@ -127,10 +134,12 @@ KVATTN_DEVICE void with_bytes_of(const BlockShape& block, Use use) {
 //
 // - peak_bits gives the bits of an f32 that no value exceeds, and that is finite only if all are.
 // - to_floats gives the values.
-// - to_halves gives value * factor + offset, rounded as late as it can be.
+// - to_halves gives value * factor + offset, rounded once unless kRoundsTwice.
 
 template <int Id>
 struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
+  static constexpr bool kRoundsTwice = false;
+
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
     Word peak = 0;
     KVATTN_UNROLL
@@ -161,11 +170,7 @@ struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
     if constexpr (Id == KVA_FORMAT_F16) {
       return scaled({{raw[0], raw[1], raw[2], raw[3]}}, both_halves(factor), offsets);
     } else {
-      Floats values = to_floats(raw);
-      const Floats wide_offsets = widened(offsets);
-      KVATTN_UNROLL
-      for (int i = 0; i < kUnit; ++i) values[i] = mul_add(values[i], factor, wide_offsets[i]);
-      return narrowed(values, 1);
+      return narrowed(to_floats(raw), factor, offsets);
     }
   }
 };
@@ -178,6 +183,8 @@ class MinifloatUnits : public MinifloatBytes {
   static constexpr int kBias = kFormats[Id - 1]->minifloat().bias;
 
  public:
+  static constexpr bool kRoundsTwice = false;
+
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) { return Wide::peak_bits(widen(raw)); }
   static KVATTN_DEVICE Floats to_floats(const Raw& raw, int /*unit*/) {
     return Wide::to_floats(widen(raw));
@@ -235,6 +242,8 @@ class BlockUnits : public BlockBytes {
   static constexpr Word kLevelBytes = level_bytes(kFormat, Part, Byte, First);
 
  public:
+  static constexpr bool kRoundsTwice = kHasMinimum;
+
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
     const float minimum = kHasMinimum ? magnitude(high_half(raw[kHeader])) : 0;
     return std::bit_cast<Word>(mul_add(magnitude(low_half(raw[kHeader])), kGreatestLevel, minimum));

@@ -14,7 +14,8 @@
 //   note_keys, note_values          look at a unit ahead of the barrier before its put_*
 //   put_keys, put_values            decode a unit into the tile
 //   key_unit, value_unit            what an entry of 1 stands for
-//   choose_reference                returns what the own row's products will lack
+//   is_reference_stale              whether K's tile has an offset that its rounding cannot afford
+//   move_reference                  returns what the own row's products will lack
 //   multiply_keys, multiply_values
 //   publish_sums                    puts kKeys of each slice's sums where scores were
 //   put_keep                        says what a row's earlier sums shrink by
@@ -69,6 +70,12 @@ void request(Side side, Cache cache, Address head, int first_key, int tile) {
     if (is_wanted)
       fetched[i] =
           fetch(side, locate(cache, head, first_key + key), fetched_unit(i), kWholeUnits != 0);
+  }
+}
+
+void decode_keys() {
+  [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+    if (is_in_tile(i)) put_keys(fetched[i], fetched_key(i), fetched_unit(i));
   }
 }
 
@@ -149,11 +156,14 @@ void attend_stretch(int first_key, int tile, int tiles) {
   [[dont_unroll]] while (tile < tiles) {
     [[unroll]] for (int i = loop_start(); i < kFetches; ++i) note_keys(fetched[i], fetched_unit(i));
     barrier();
-    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
-      if (is_in_tile(i)) put_keys(fetched[i], fetched_key(i), fetched_unit(i));
-    }
+    decode_keys();
     if (thread_index() == 0) faulty_keys = 0;
     barrier();
+    if (is_reference_stale(central_keys(tile))) {
+      row_offset = row.offset + call.scale * move_reference(central_keys(tile));
+      decode_keys();
+      barrier();
+    }
 
     request(values(), call.v, value_head, first_key, tile);
     multiply_keys();
@@ -206,15 +216,11 @@ void main() {
   last_value_unit = value_unit();
 
   row_offset = row.offset;
-  bool has_reference = false;
   [[dont_unroll]] for (int first_key = span.x; first_key < span.y; first_key += kStretch) {
     const int tiles = min(span.y - first_key, kStretch) / kKeys;
     survey(first_key, tiles);
     const int tile = seen_tile_from(0, tiles);
-    if (tile == tiles) continue;
-    if (!has_reference)
-      row_offset = row.offset + call.scale * choose_reference(first_key, tiles, has_reference);
-    attend_stretch(first_key, tile, tiles);
+    if (tile < tiles) attend_stretch(first_key, tile, tiles);
   }
   write_results();
 }

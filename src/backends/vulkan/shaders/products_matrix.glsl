@@ -4,6 +4,13 @@
 // Two things keep f16 accurate. Tiles hold values times a power of two, which follows the greatest
 // so far. And K has a reference key taken off before it is rounded, since a large offset in a
 // channel would use up its 11 bits.
+//
+// The reference starts at zero and follows the offset, which rotary positions turn. Two seen keys
+// of each decoded tile show what is left of that. If it matters to the logits, the reference moves
+// and the tile is decoded again; keys without a large offset never pay for that.
+//
+// Matrix units may flush subnormals whatever the shader asks. The scaling puts those 2^27 below
+// the greatest of K, V or the weights, and 2^19 below that of a row of Q.
 
 spirv_execution_mode(capabilities = [4467], 4462, 16);  // RoundingModeRTE
 
@@ -26,8 +33,11 @@ shared uvec4 tile[kKeys * kTileStride];
 shared vec4 exchange[kSlices * kRows * kExchangeStride];
 shared uvec4 weights[kRows * kWeightStride];
 shared vec4 keeps[kRows / 4];  // as vectors, since a matrix is loaded from a multiple of 16 bytes
-shared uvec4 reference[kPaddedUnits];  // in bf16, which has the range of any key
-shared uint key_peak, value_peak;      // the bits of a magnitude
+shared uint key_peak, value_peak;  // the bits of a magnitude
+// Pairs of channels in bf16, which has the range of any key. A channel's peak is the greatest
+// magnitude of scale * Q over the rows.
+const int kPairs = kPaddedUnits * kUnit / 2;
+shared uint reference[kPairs], query_peaks[kPairs];
 
 // 0, but hidden from a software driver. That spells each product out lane by lane, and
 // would take a minute to compile them unrolled.
@@ -89,7 +99,11 @@ void note_values(Raw raw, int unit) {
   if (peak > noted_values) noted_values = max(peak, atomicMax(value_peak, peak));
 }
 
-Unit reference_at(int unit) { return unpack_floats(kBf16, Raw(reference[unit], uvec4(0))); }
+Unit reference_at(int unit) {
+  const int at = unit * kUnit / 2;
+  const uvec4 words = uvec4(reference[at], reference[at + 1], reference[at + 2], reference[at + 3]);
+  return unpack_floats(kBf16, Raw(words, uvec4(0)));
+}
 
 void put_keys(Raw raw, int key, int unit) {
   const float factor = power_of_two(-shift_for(key_peak));
@@ -103,6 +117,28 @@ void put_values(Raw raw, int key, int unit) {
 
 // ---- Q, and the reference ----
 
+vec2 from_bf16_pair(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0xFFFF0000u)); }
+// To the nearest that is finite.
+uint to_bf16_pair(vec2 two) {
+  const uvec2 bits = floatBitsToUint(clamp(two, -3.38e38, 3.38e38)) + 0x8000u;
+  return bits.x >> 16 | bits.y & 0xFFFF0000u;
+}
+vec2 tile_pair(int row, int pair) {
+  return unpackHalf2x16(tile[row * kTileStride + pair / 4][pair % 4]);
+}
+
+// Of the rows from `first` on, which are in the tile, with their factors in `keeps`.
+void note_query_peaks(int first) {
+  [[dont_unroll]] for (int pair = thread_index(); pair < kPairs; pair += kThreads) {
+    vec2 peak = first == 0 ? vec2(0) : from_bf16_pair(query_peaks[pair]);
+    for (int row = first; row < min(first + kKeys, item.rows); ++row) {
+      const vec2 next = abs(tile_pair(row - first, pair) * keeps[row / 4][row % 4]);
+      peak = mix(peak, next, greaterThan(next, peak));  // max might keep a NaN
+    }
+    query_peaks[pair] = to_bf16_pair(peak);
+  }
+}
+
 Unit own_query(int unit) {
   return load_unit(call.q.format, row_of(call.q, index_of(own_row())), unit, kKeySize);
 }
@@ -111,10 +147,14 @@ Unit own_query(int unit) {
 // range below it, and its factor far from the limits of f32. Rows pass through the tile.
 float load_queries() {
   if (thread_index() == 0) key_peak = value_peak = 0;
+  [[dont_unroll]] for (int pair = thread_index(); pair < kPairs; pair += kThreads)
+    reference[pair] = 0;
   float peak = 0;
   [[dont_unroll]] for (int unit = place_in(kSharers); unit < kKeyUnits; unit += kSharers)
     peak = max(peak, peak_of(own_query(unit)));
   const int shift = clamp(exponent_of(magnitude_bits(shared_max(peak))) - 5, -120, 120);
+  if (has_own_row() && place_in(kSharers) == 0)
+    put_keep(own_row(), call.scale * power_of_two(shift));
   [[dont_unroll]] for (int first = 0; first < kRows; first += kKeys) {
     if (own_row() >= first && own_row() < first + kKeys) {
       [[dont_unroll]] for (int unit = place_in(kSharers); unit < kPaddedUnits; unit += kSharers)
@@ -122,6 +162,7 @@ float load_queries() {
             narrowed(own_query(unit) * power_of_two(-shift));
     }
     barrier();
+    note_query_peaks(first);
     if (first_row() / kKeys * kKeys == first && slice() < kSlices) {
       [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
         const int at =
@@ -135,28 +176,32 @@ float load_queries() {
   return power_of_two(shift);
 }
 
-// In each channel it is the median of 0, the last seen key and one at least 8 before it, if there
-// is such. A short run of wild keys cannot spoil that. If the stretch has only one key, the next
-// stretch chooses again.
-float choose_reference(int first_key, int tiles, out bool is_final) {
-  const int last = seen_key_before(tiles * kKeys);
-  int other = seen_key_before(max(last - 7, 0));
-  if (other < 0) other = seen_key_before(last);
-  is_final = other >= 0;
-  [[dont_unroll]] for (int unit = thread_index(); unit < kPaddedUnits; unit += kThreads) {
-    Unit chosen = Unit(0);
-    [[dont_unroll]] for (int i = 0; unit < kKeyUnits && i < (is_final ? 2 : 1); ++i) {
-      const Address key = locate(call.k, key_head, first_key + (i == 0 ? last : other));
-      Raw raw = fetch(keys(), key, unit, kWholeUnits != 0);
-      if (!is_finite(key_format(), raw)) raw = kNothing;
-      const Unit next = unpack(keys(), raw, unit);
-      [[unroll]] for (int j = 0; j < 2; ++j)
-        chosen[j] = i == 0 ? next[j] : clamp(chosen[j], min(next[j], 0), max(next[j], 0));
-    }
-    const uvec4 low = floatBitsToUint(vec4(chosen[0].xz, chosen[1].xz));
-    const uvec4 high = floatBitsToUint(vec4(chosen[0].yw, chosen[1].yw));
-    reference[unit] = low >> 16 | high & 0xFFFF0000u;
-    atomicMax(key_peak, floatBitsToUint(peak_of(chosen)));
+// Of the offset's terms in a logit. Rounding errs by 3e-4 of each, so this much costs the output
+// about 1e-5, a tenth of the bound for hard data.
+const float kMostOffsetEnergy = 128;
+
+// Every subgroup works this out, to the same bits, which saves a barrier. A channel in which the
+// two keys differ in sign counts against an offset, so noise cancels.
+bool is_reference_stale(ivec2 keys) {
+  float energy = 0;
+  for (int pair = int(gl_SubgroupInvocationID); pair < kKeyUnits * kUnit / 2; pair += kSubgroup) {
+    const vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
+    const vec2 logits = min(abs(a), abs(b)) * key_unit() * from_bf16_pair(query_peaks[pair]);
+    energy += dot(logits, logits * sign(a * b));
+  }
+  [[unroll]] for (int lanes = 1; lanes < kSubgroup; lanes *= 2)
+    energy += subgroupShuffleXor(energy, lanes);
+  return subgroupAny(energy > kMostOffsetEnergy || isnan(energy));
+}
+
+// In each channel, to the median of itself and the two keys, which a short run of wild keys cannot
+// spoil.
+float move_reference(ivec2 keys) {
+  [[dont_unroll]] for (int pair = thread_index(); pair < kPairs; pair += kThreads) {
+    const vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
+    if (!is_finite(a.x + a.y + b.x + b.y)) continue;
+    const vec2 change = clamp(vec2(0), min(a, b), max(a, b));
+    reference[pair] = to_bf16_pair(from_bf16_pair(reference[pair]) + change * key_unit());
   }
   barrier();
   float product = 0;

@@ -44,10 +44,8 @@ void note_keys(Raw raw, int unit) {}
 void note_values(Raw raw, int unit) {}
 float key_unit() { return 1; }
 float value_unit() { return 1; }
-float choose_reference(int first_key, int tiles, out bool is_final) {
-  is_final = true;
-  return 0;
-}
+bool is_reference_stale(ivec2 keys) { return false; }
+float move_reference(ivec2 keys) { return 0; }
 
 void put(Unit decoded, int key, int unit) {
   tile[(key * kPaddedUnits + unit) * 2] = decoded[0];

@@ -57,11 +57,13 @@ int seen_tile_from(int tile, int tiles) {
   return tile;
 }
 
-// -1 if there is none.
-int seen_key_before(int key) {
-  for (int unit = (key + kUnit - 1) / kUnit - 1; unit >= 0; --unit) {
-    const uint seen = marks[unit] & (1u << min(key - unit * kUnit, kUnit)) - 1;
-    if (seen != 0) return unit * kUnit + findMSB(seen);
-  }
-  return -1;
+// Two of a tile's seen keys from the middle of them all, at least 8 apart if there are such. They
+// count from the tile's first.
+ivec2 central_keys(int tile) {
+  uint seen = 0;
+  [[unroll]] for (int i = 0; i < kTileUnits; ++i)
+    seen |= (marks[tile * kTileUnits + i] & 0xFF) << i * kUnit;
+  const int first = max((findLSB(seen) + findMSB(seen) + 1) / 2 - 4, findLSB(seen));
+  const int second = min(first + 8, findMSB(seen));
+  return ivec2(findMSB(seen & (2u << first) - 1), second + findLSB(seen >> second));
 }

@@ -1,0 +1,75 @@
+// The reference key, which is taken off K before it is rounded to f16. Without one, a large offset
+// in a channel would use up the 11 bits, and multiply Q's rounding error too.
+//
+// It starts at zero and follows the offset, which rotary positions turn. Two seen keys of each
+// decoded tile show what is left of that. If it matters to the logits, the reference moves and the
+// tile is decoded again; keys without a large offset never pay for that.
+#pragma once
+
+#include "backends/simt/kernels/span.h"
+
+namespace kvattn::simt {
+namespace {
+
+// G::reference() holds minus the reference, scaled as K's tile is.
+template <class G>
+class Reference {
+ public:
+  static KVATTN_DEVICE void clear() {
+    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
+      G::reference()[dim] = G::query_peaks()[dim] = 0;
+  }
+
+  static KVATTN_DEVICE void scale(float factor) {
+    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
+      set(dim, low_half(G::reference()[dim]) * factor);
+  }
+
+  // Every wave works this out, to the same bits, which saves a barrier. A channel in which the two
+  // keys differ in sign counts against an offset, so noise cancels.
+  static KVATTN_DEVICE bool is_stale(int tile, float key_unit) {
+    const auto [first, second] = Span<G>::central_keys(tile);
+    float energy = 0;
+    KVATTN_ROLLED
+    for (int dim = Place<G>::lane() * 4; dim < G::kSize; dim += G::kLanes * 4) {
+      const auto a = load<Words<2>>(G::keys() + first * G::kStride + dim);
+      const auto b = load<Words<2>>(G::keys() + second * G::kStride + dim);
+      const auto peaks = load<Words<2>>(G::query_peaks() + dim);
+      KVATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float x = i % 2 == 0 ? low_half(a[i / 2]) : high_half(a[i / 2]);
+        const float y = i % 2 == 0 ? low_half(b[i / 2]) : high_half(b[i / 2]);
+        const auto peak =
+            std::bit_cast<float>(i % 2 == 0 ? peaks[i / 2] << 16 : peaks[i / 2] & 0xFFFF0000);
+        const float logit = least(magnitude(x), magnitude(y)) * key_unit * peak;
+        energy = mul_add(logit, x * y < 0 ? -logit : logit, energy);
+      }
+    }
+    return wave_uniform(sum_over_lanes<G::kLanes>(energy) <= kMostEnergy ? 0 : 1) != 0;
+  }
+
+  // In each channel, to the median of itself and the two keys, which a short run of wild keys
+  // cannot spoil. Ends with a barrier.
+  static KVATTN_DEVICE void move(int tile) {
+    const auto [first, second] = Span<G>::central_keys(tile);
+    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
+      const float a = low_half(G::keys()[first * G::kStride + dim]);
+      const float b = low_half(G::keys()[second * G::kStride + dim]);
+      if (is_finite(a + b))
+        set(dim, low_half(G::reference()[dim]) - clamped(0.0F, least(a, b), greatest(a, b)));
+    }
+    barrier();
+  }
+
+ private:
+  // Of the offset's terms in a logit. Rounding errs by 3e-4 of each, so this much costs the output
+  // about 1e-5, a tenth of the bound for hard data.
+  static constexpr float kMostEnergy = 128;
+
+  static KVATTN_DEVICE void set(int dim, float value) {
+    G::reference()[dim] = static_cast<Half>(pack_halves(value, 0));
+  }
+};
+
+}  // namespace
+}  // namespace kvattn::simt
