@@ -52,7 +52,8 @@ Errors compare(const Answer& answer, const Answer& expected) {
 }
 
 double error_bound(const kva_attention& attention, Data data) {
-  const bool hard = data == Data::outlier_channels || data == Data::loud_values;
+  const bool hard =
+      data == Data::outlier_channels || data == Data::loud_values || data == Data::rotary_bias;
   if (attention.precision == KVA_PRECISION_EXACT) return hard ? 1e-8 : 1e-10;
   if (is_narrow(attention.k.format) || is_narrow(attention.v.format)) return hard ? 5e-4 : 2e-4;
   return hard ? 1e-4 : 1e-5;

@@ -32,11 +32,17 @@ class Source {
 
   float query(const Index& at) {
     if (spec_.data == Data::tiny_queries) return normal() * 1e-6F;
+    if (spec_.data == Data::rotary_bias) {
+      // A row attends to the keys near its position, so the rows are spread over all of them.
+      const int64_t row = at.token * spec_.heads + at.head;
+      return normal() + rotary_bias(at.i, row * spec_.keys / (spec_.queries * spec_.heads)) / 10;
+    }
     return normal() * (is_outlier(at) ? 8.0F : 1.0F);
   }
 
   float key(const Index& at) {
     if (spec_.data == Data::tiny_queries) return normal() * 1e4F;
+    if (spec_.data == Data::rotary_bias) return normal() + rotary_bias(at.i, at.token);
     if (spec_.data == Data::away_from_zero) return away_from_zero();
     return normal() + (is_outlier(at) ? 60.0F : 0.0F);
   }
@@ -68,6 +74,15 @@ class Source {
 
   [[nodiscard]] bool is_outlier(const Index& at) const {
     return spec_.data == Data::outlier_channels && (at.i == 5 || at.i == 46 || at.i == 99);
+  }
+
+  // Channel i pairs with i + 64, and the base is 10,000. These pairs turn by 1e-3, 4e-4 and 2e-4
+  // radians a token.
+  [[nodiscard]] float rotary_bias(int64_t channel, int64_t position) const {
+    const auto pair = static_cast<double>(channel % 64);
+    if (pair != 48 && pair != 54 && pair != 60) return 0;
+    const double angle = pair + static_cast<double>(position) * std::pow(1e4, -pair / 64);
+    return spec_.key_bias * static_cast<float>(channel < 64 ? std::cos(angle) : std::sin(angle));
   }
 
   const Case& spec_;

@@ -12,6 +12,7 @@ enum class Data {
   tiny_queries,      // Q about 1e-6 and K about 1e4, with a scale to match
   outlier_channels,  // three channels of K offset by 60, and the same ones of Q times 8
   loud_values,       // some rows of V times 1,000
+  rotary_bias,       // three channel pairs of K have key_bias, and of Q a tenth; positions turn it
 };
 
 enum class Mask {
@@ -33,6 +34,7 @@ struct Case {
   int64_t gap = 0;  // bytes after each row of every operand
 
   Data data = Data::normal;
+  float key_bias = 0;
   Mask mask = Mask::none;
   kva_format mask_format = KVA_FORMAT_F16;
   int64_t mask_heads = 1;

@@ -62,6 +62,24 @@ Cases hard_data() {
   return cases;
 }
 
+// With a larger bias, rounding the logits to f32 would itself take up the bound of `exact`.
+Cases rotary_bias() {
+  Cases cases;
+  for (const kva_format format : kva::formats()) {
+    for (const int queries : {1, 19}) {
+      cases.push_back({.queries = queries,
+                       .keys = 2048,
+                       .k_format = format,
+                       .v_format = format,
+                       .data = Data::rotary_bias,
+                       .key_bias = 150,
+                       .window = KVA_WINDOW_CAUSAL,
+                       .seed = static_cast<uint32_t>(cases.size())});
+    }
+  }
+  return cases;
+}
+
 Cases head_sizes() {
   Cases cases;
   for (const int size : {17, 32, 40, 64, 72, 80, 88, 96, 160, 256, 512, 1024}) {
@@ -159,10 +177,15 @@ Cases random_cases() {
 }  // namespace
 
 std::vector<Family> conformance_families() {
-  return {
-      {"format_pairs", format_pairs()},   {"hard_data", hard_data()}, {"head_sizes", head_sizes()},
-      {"group_sizes", group_sizes()},     {"lengths", lengths()},     {"masks", masks()},
-      {"logit_options", logit_options()}, {"random", random_cases()}};
+  return {{"format_pairs", format_pairs()},
+          {"hard_data", hard_data()},
+          {"head_sizes", head_sizes()},
+          {"group_sizes", group_sizes()},
+          {"lengths", lengths()},
+          {"masks", masks()},
+          {"logit_options", logit_options()},
+          {"random", random_cases()},
+          {"rotary_bias", rotary_bias()}};
 }
 
 Case random_case(uint32_t seed) {

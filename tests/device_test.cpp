@@ -17,6 +17,7 @@ constexpr Case kSmallBatch{.batches = 2, .keys = 40, .key_size = 32, .value_size
 bool is_in_sample(std::string_view family, const Case& spec) {
   if (family == "format_pairs") return spec.v_format == spec.k_format % kva_format_count() + 1;
   if (family == "hard_data") return (spec.seed + spec.seed / 4) % 2 == 0;
+  if (family == "rotary_bias") return spec.k_format == KVA_FORMAT_Q8_0;
   return family != "random" || spec.seed < 25;
 }
 

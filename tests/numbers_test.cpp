@@ -1,6 +1,7 @@
 // Ways in which attention kernels lose numbers.
 #include <random>
 
+#include "harness/conformance.h"
 #include "support.h"
 
 namespace kvattn::testing {
@@ -151,6 +152,20 @@ TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
     fill(operands.k.tensor(), [&](const Index& /*at*/) { return bias + normal(engine); });
     kva_attention attention = operands.attention;
     EXPECT_LT(compare(solve(context(), attention), solve(reference(), attention)).mean, 1e-4);
+  }
+}
+
+// The logits are in the thousands, where f32 is too coarse for the bound of `exact`.
+TEST_P(Numbers, ALargeKeyBiasThatPositionsTurnIsWithinTheHardBound) {
+  for (const auto& [format, queries] :
+       {std::pair{KVA_FORMAT_Q8_0, 1}, {KVA_FORMAT_F32, 8}, {KVA_FORMAT_Q5_1, 8}}) {
+    expect_conformance({.queries = queries,
+                        .keys = 2048,
+                        .k_format = format,
+                        .data = Data::rotary_bias,
+                        .key_bias = 400,
+                        .window = KVA_WINDOW_CAUSAL},
+                       {&context(), 1}, {KVA_PRECISION_DEFAULT});
   }
 }
 

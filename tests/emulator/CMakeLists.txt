@@ -103,17 +103,17 @@ endfunction()
 
 # The suites left out of these differ only with the width of a wave, or not at all.
 set(kernel_suites Ggml Gpu Masks Minifloats Numbers Ragged)
-add_target_run(cuda_mma cuda_mma forward 9 68 *)
-add_target_run(metal_shuffled metal_simdgroup shuffled 9 68 *)
-add_target_run(hip_wmma11 hip_wmma11 backward 5 49 "${kernel_suites};Layout")
-add_target_run(hip_wmma12 hip_wmma12 shuffled 7 42 "${kernel_suites}")
-add_target_run(hip_mfma hip_mfma forward 5 57 "${kernel_suites};Cache;Encoders;Merge")
+add_target_run(cuda_mma cuda_mma forward 9 69 *)
+add_target_run(metal_shuffled metal_simdgroup shuffled 9 69 *)
+add_target_run(hip_wmma11 hip_wmma11 backward 5 50 "${kernel_suites};Layout")
+add_target_run(hip_wmma12 hip_wmma12 shuffled 7 43 "${kernel_suites}")
+add_target_run(hip_mfma hip_mfma forward 5 58 "${kernel_suites};Cache;Encoders;Merge")
 add_target_run(metal_backward metal_simdgroup backward 5 6 Gpu)
 # The other suites reach the tiled kernel through the other targets, with precision exact.
 add_target_run(cuda_tiled cuda_tiled backward 3 6 Gpu)
 add_target_run(hip_tiled hip_tiled shuffled 3 6 Gpu)
 # These two name their kernels themselves, and count matrix instructions.
-add_run(gpu.emulator kvattn_gpu_tests FILTER Emulator.* TESTS 9 LABELS gpu)
+add_run(gpu.emulator kvattn_gpu_tests FILTER Emulator.* TESTS 10 LABELS gpu)
 add_run(gpu.metal_host kvattn_gpu_tests FILTER Metal.* TESTS 13 LABELS gpu)
 foreach(units 48 132 304)
   add_run(gpu.units_${units} kvattn_gpu_tests FILTER Emulator.WorkspaceIsFlat* TESTS 1 LABELS gpu
