@@ -21,7 +21,7 @@ kvattn_join_sources(kvattn_vulkan_tests)
 # The other arguments are add_run's, and begin with any further variables.
 function(add_vulkan_run name prefix stride filter)
   add_run(${name} kvattn_vulkan_tests FILTER ${filter} ENVIRONMENT
-    KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride}
+    KVATTN_DEVICE=0 KVATTN_CASE_STRIDE=${stride} KVATTN_SHIM_FLUSH=unasked
     ASAN_OPTIONS=detect_leaks=0  # the driver keeps memory that it cannot be asked to free
     KVATTN_CACHE=${CMAKE_CURRENT_BINARY_DIR}
     XDG_RUNTIME_DIR=${CMAKE_CURRENT_BINARY_DIR}  # without one, two Mesas race to make their own
@@ -49,14 +49,14 @@ endfunction()
 
 # The variants share their decode kernel.
 set(coopmat TARGETS "vulkan coopmat" ENGINES prefill)
-add_lavapipe_run(tiled 256 13 */vulkan_tiled TESTS 71 ${tiled})
+add_lavapipe_run(tiled 256 13 */vulkan_tiled TESTS 72 ${tiled})
 add_lavapipe_run(coopmat 256 39 Gpu.*coopmat:Masks.*coopmat:Minifloats.Nan*coopmat:Numbers.*coopmat-*ErrorDoesNotGrow*
-                 TESTS 32 ${coopmat})
+                 TESTS 33 ${coopmat})
 add_lavapipe_run(coopmat_16x16x16 256 13 ${table}_coopmat KVATTN_SHIM_MATRIX=16x16x16 TESTS 1 ${coopmat})
 add_lavapipe_run(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoesNotGrow*
-                 TESTS 20 TARGETS "vulkan dot" ENGINES prefill)
+                 TESTS 21 TARGETS "vulkan dot" ENGINES prefill)
 add_lavapipe_run(subgroup_4 128 43 ${table}_tiled ${few_pairs} TESTS 1 ${tiled})
 add_lavapipe_run(subgroup_16 512 67 ${table}_tiled KVATTN_PAIR_STRIDE=9 TESTS 1 ${tiled})  # slow without AVX-512
-add_lavapipe_run(host 256 1 Vulkan*-VulkanAsGpu.* TESTS 17)
-add_lavapipe_run(as_gpu 256 53 VulkanAsGpu.*:${table}_tiled ${few_pairs} KVATTN_SHIM_GPU=1
-                 KVATTN_SHIM_MATRIX=16x16x16 TESTS 3 ${tiled})
+add_lavapipe_run(host 256 1 Vulkan*-VulkanAsGpu.* TESTS 19)
+add_lavapipe_run(as_gpu 256 53 VulkanAsGpu.*:VulkanFlushing.*:${table}_tiled ${few_pairs} KVATTN_SHIM_GPU=1
+                 KVATTN_SHIM_MATRIX=16x16x16 KVATTN_SHIM_FLUSH=always TESTS 4 ${tiled})

@@ -112,6 +112,29 @@ class VulkanEngine : public ::testing::Test {
       .queue = static_cast<VkQueue>(*queue_)};
 };
 
+TEST_F(VulkanEngine, CooperativeMatricesAreChosenOnlyWhereTheyAreFast) {
+  struct Known {
+    const char* name;
+    Model model;
+    bool is_fast;
+  };
+  lent_.features = KVA_VULKAN_COOPERATIVE_MATRIX;
+  for (const Known& known : std::vector<Known>{
+           {"Arc A770", {0x8086, VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA, 8, true}, false},
+           {"Arc B580", {0x8086, VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA, 16, true}, true},
+           {"RDNA 2", {0x1002, VK_DRIVER_ID_AMD_PROPRIETARY, 32, false}, false},
+           {"RDNA 2 on AMDVLK", {0x1002, VK_DRIVER_ID_AMD_OPEN_SOURCE, 32, false}, false},
+           {"RDNA 3", {0x1002, VK_DRIVER_ID_AMD_PROPRIETARY, 32, true}, true},
+           {"any that Mesa offers them on", {0x1002, VK_DRIVER_ID_MESA_RADV, 32, false}, true},
+           {"NVIDIA", {0x10DE, VK_DRIVER_ID_NVIDIA_PROPRIETARY, 32, false}, true}}) {
+    kvattn_shim.model = &known.model;
+    EXPECT_STREQ(kva::Context(options()).info().variant, known.is_fast ? "coopmat" : "tiled")
+        << known.name;
+    EXPECT_STREQ(kva::Context(options("coopmat")).info().variant, "coopmat") << known.name;
+    kvattn_shim.model = nullptr;
+  }
+}
+
 TEST_F(VulkanEngine, APreparedCallOnlyRecordsAndCanBeRunAgain) {
   const kva::Context context(options());
   const std::array calls{put(Operands(kPrefill).attention), put(Operands(kDecode).attention)};

@@ -232,6 +232,27 @@ TEST_F(VulkanCache, ItMayBeUnwritable) {
   EXPECT_EQ(run(), 0);
 }
 
+// ---- Under KVATTN_SHIM_FLUSH ----
+
+TEST(VulkanFlushing, SubnormalHalvesCountInQAndVAndInTheScalesOfK) {
+  for (const auto& [variant, queries] : {std::pair{"coopmat", 19}, {"dot", 19}, {"tiled", 1}}) {
+    const kva::Context context(vulkan_options(variant));
+    Case spec = kPrefill;
+    spec.queries = queries;
+    spec.q_format = KVA_FORMAT_F16;
+    Operands operands(spec);
+    for (const auto& [array, size] :
+         {std::pair{&operands.q, 1e-5F}, {&operands.k, 1e-3F}, {&operands.v, 1e-5F}}) {
+      fill(array->tensor(), [peak = size](const Index& at) {
+        return peak * std::sin(static_cast<float>((at.token + 1) * (at.i + 1)));
+      });
+    }
+    operands.attention.scale *= 1e8F;
+    expect_right(solve(context, operands.attention), operands.attention);
+    EXPECT_EQ(context.info().disabled_kernels, 0) << variant;
+  }
+}
+
 // ---- Under KVATTN_SHIM_GPU and KVATTN_SHIM_MATRIX ----
 
 TEST(VulkanAsGpu, IsChosenUnaskedAndMultipliesMatrices) {

@@ -7,9 +7,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <set>
 #include <span>
 #include <sstream>
 #include <string_view>
+#include <vector>
 
 kvattn::testing::Shim kvattn_shim;
 
@@ -18,6 +20,8 @@ namespace {
 const char* const kMatrix = std::getenv("KVATTN_SHIM_MATRIX");
 const bool kIsGpu = std::getenv("KVATTN_SHIM_GPU") != nullptr;
 const bool kHidesImport = std::getenv("KVATTN_SHIM_NO_IMPORT") != nullptr;
+const char* const kFlush = std::getenv("KVATTN_SHIM_FLUSH");
+const bool kOffersPreserve = kFlush != nullptr && std::string_view(kFlush) == "unasked";
 
 PFN_vkGetInstanceProcAddr loader() {
   static void* const entry = dlsym(dlopen(KVATTN_REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr");
@@ -76,6 +80,31 @@ void get_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties* propert
   REAL(vkGetPhysicalDeviceProperties)(device, properties);
   if (kIsGpu) properties->deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
   if (kMatrix != nullptr) properties->limits.maxComputeSharedMemorySize = 48 << 10;
+  if (kvattn_shim.model == nullptr) return;
+  properties->deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  properties->vendorID = kvattn_shim.model->vendor;
+}
+
+void get_more_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties2* properties) {
+  REAL(vkGetPhysicalDeviceProperties2)(device, properties);
+  const kvattn::testing::Model* model = kvattn_shim.model;
+  for (auto* next = static_cast<VkBaseOutStructure*>(properties->pNext); next != nullptr;
+       next = next->pNext) {
+    if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES) {
+      auto& said = *reinterpret_cast<VkPhysicalDeviceVulkan12Properties*>(next);
+      if (model != nullptr) said.driverID = model->driver;
+      if (kFlush == nullptr) continue;
+      said.shaderDenormPreserveFloat16 = kOffersPreserve ? VK_TRUE : VK_FALSE;
+      said.denormBehaviorIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
+    }
+    if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES &&
+        model != nullptr) {
+      auto& said = *reinterpret_cast<VkPhysicalDeviceVulkan13Properties*>(next);
+      said.minSubgroupSize = said.maxSubgroupSize = model->subgroup;
+      said.integerDotProduct4x8BitPackedMixedSignednessAccelerated =
+          model->has_mixed_dot ? VK_TRUE : VK_FALSE;
+    }
+  }
 }
 
 VkResult list_extensions(VkPhysicalDevice device, const char* layer, uint32_t* count,
@@ -102,6 +131,103 @@ VkResult list_matrices(VkPhysicalDevice device, uint32_t* count,
   return result;
 }
 #endif
+
+// ---- Flushing subnormals, by rewriting a shader's SPIR-V ----
+
+class FlushingShader {
+ public:
+  explicit FlushingShader(std::span<const uint32_t> given)
+      : code_(given.begin(), given.begin() + kHeaderWords) {
+    for (size_t at = kHeaderWords; at < given.size(); at += given[at] >> 16) {
+      const auto operands = given.subspan(at + 1, (given[at] >> 16) - 1);
+      take(static_cast<Op>(given[at] & 0xFFFF), {operands.begin(), operands.end()});
+    }
+  }
+
+  [[nodiscard]] const std::vector<uint32_t>& code() const { return code_; }
+  [[nodiscard]] bool asks_to_preserve() const { return asks_to_preserve_; }
+
+ private:
+  enum Op : uint16_t {
+    kExtInst = 12,
+    kExecutionMode = 16,
+    kCapability = 17,
+    kTypeInt = 21,
+    kConstant = 43,
+    kCopyObject = 83,
+    kFConvert = 115,
+    kBitcast = 124,
+    kIAdd = 128,
+    kIMul = 132,
+    kShiftRight = 194,
+    kAnd = 199,
+  };
+  static constexpr size_t kHeaderWords = 5;
+  static constexpr uint32_t kPreserveMode = 4459, kPreserveCapability = 4464, kUnpackHalf2x16 = 62;
+
+  void take(Op op, std::vector<uint32_t> operands) {
+    // Lavapipe preserves them, but may not be asked to.
+    if (op == kCapability && operands[0] == kPreserveCapability) {
+      has_capability_ = true;
+      return;
+    }
+    if (op == kExecutionMode && operands[1] == kPreserveMode && has_capability_) {
+      asks_to_preserve_ = operands[2] == 16;
+      return;
+    }
+    if (op == kExtInst && operands[3] == kUnpackHalf2x16 && !asks_to_preserve_)
+      operands[4] = flushed(operands[4]);
+    if (op == kFConvert) converted_.insert(operands[1]);
+    if (op == kBitcast && operands[0] == word_type_ && converted_.contains(operands[2])) {
+      op = kCopyObject;
+      operands[2] = flushed(word(kBitcast, {operands[2]}));
+    }
+    emit(op, operands);
+    if (op != kTypeInt || operands[1] != 32 || operands[2] != 0) return;
+    word_type_ = operands[0];
+    for (const uint32_t value : {0x7C007C00U, 0x80008000U, 15U, 0xFFFFU})
+      constants_[value] = word(kConstant, {value});
+  }
+
+  // An exponent other than 0 carries into its sign, which is then spread over the half.
+  uint32_t flushed(uint32_t halves) {
+    const uint32_t exponents = word(kAnd, {halves, constants_[0x7C007C00]});
+    const uint32_t sums = word(kIAdd, {exponents, constants_[0x7C007C00]});
+    const uint32_t signs = word(kAnd, {sums, constants_[0x80008000]});
+    const uint32_t ones = word(kShiftRight, {signs, constants_[15]});
+    return word(kAnd, {halves, word(kIMul, {ones, constants_[0xFFFF]})});
+  }
+
+  // Returns the id of the result.
+  uint32_t word(Op op, std::vector<uint32_t> operands) {
+    const uint32_t id = code_[3]++;  // the header's bound on ids
+    operands.insert(operands.begin(), {word_type_, id});
+    emit(op, operands);
+    return id;
+  }
+
+  void emit(Op op, const std::vector<uint32_t>& operands) {
+    code_.push_back(static_cast<uint32_t>(operands.size() + 1) << 16 | op);
+    code_.insert(code_.end(), operands.begin(), operands.end());
+  }
+
+  std::vector<uint32_t> code_;
+  bool has_capability_ = false, asks_to_preserve_ = false;
+  uint32_t word_type_ = 0;
+  std::map<uint32_t, uint32_t> constants_;  // their ids, by value
+  std::set<uint32_t> converted_;
+};
+
+VkResult create_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
+                       const VkAllocationCallbacks* allocator, VkShaderModule* module) {
+  if (kFlush == nullptr) return REAL(vkCreateShaderModule)(device, given, allocator, module);
+  const FlushingShader shader({given->pCode, given->codeSize / 4});
+  if (shader.asks_to_preserve() && !kOffersPreserve) return VK_ERROR_UNKNOWN;
+  VkShaderModuleCreateInfo info = *given;
+  info.codeSize = shader.code().size() * 4;
+  info.pCode = shader.code().data();
+  return REAL(vkCreateShaderModule)(device, &info, allocator, module);
+}
 
 // ---- Counting and spoiling ----
 
@@ -186,10 +312,12 @@ PFN_vkVoidFunction or_stand_in(const char* name, PFN_vkVoidFunction real) {
       STAND_IN(vkGetDeviceProcAddr, device_function),
       STAND_IN(vkCreateInstance, create_instance),
       STAND_IN(vkGetPhysicalDeviceProperties, get_properties),
+      STAND_IN(vkGetPhysicalDeviceProperties2, get_more_properties),
       STAND_IN(vkEnumerateDeviceExtensionProperties, list_extensions),
 #ifdef VK_KHR_cooperative_matrix
       STAND_IN(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, list_matrices),
 #endif
+      STAND_IN(vkCreateShaderModule, create_shader),
       STAND_IN(vkAllocateMemory, allocate),
       STAND_IN(vkFreeMemory, free_memory),
       STAND_IN(vkQueueSubmit, submit),

@@ -4,6 +4,9 @@
 //   KVATTN_SHIM_MATRIX=16x16x16   the one shape of cooperative matrix, with 48 KiB of shared memory
 //   KVATTN_SHIM_GPU=1             a discrete GPU
 //   KVATTN_SHIM_NO_IMPORT=1       no VK_EXT_external_memory_host
+//
+// KVATTN_SHIM_FLUSH makes the device flush subnormal f16 values: `always`, or `unasked` for one
+// that offers DenormPreserve. In both, what goes into a matrix is flushed.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -13,6 +16,14 @@
 
 namespace kvattn::testing {
 
+// A discrete GPU that the device claims to be.
+struct Model {
+  uint32_t vendor;
+  VkDriverId driver;
+  uint32_t subgroup;
+  bool has_mixed_dot;
+};
+
 struct Shim {
   std::atomic<int> complaints;  // of the validation layer
   std::atomic<int> allocations, live_allocations, submissions, dispatches;
@@ -21,6 +32,7 @@ struct Shim {
   VkResult allocation_result = VK_SUCCESS, submission_result = VK_SUCCESS, wait_result = VK_SUCCESS;
   int pipelines_to_refuse = 0;  // that many more attention pipelines will not build
   int pipelines_to_spoil = 0;   // that many more attention pipelines will do nothing
+  const Model* model = nullptr;
 };
 
 }  // namespace kvattn::testing

@@ -34,7 +34,7 @@ const char* what_rules_out(const Variant& variant, const DeviceFacts& device) {
 
 // An instruction that the driver only imitates is slower than plain arithmetic.
 bool is_worthwhile(const Variant& variant, const DeviceFacts& device) {
-  if (variant.shader == Shader::prefill_matrix) return !device.is_software;
+  if (variant.shader == Shader::prefill_matrix) return device.has_fast_matrix;
   return variant.shader != Shader::prefill_dot || device.has_fast_dot;
 }
 

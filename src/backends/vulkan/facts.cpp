@@ -92,15 +92,31 @@ int rank_of(vk::PhysicalDeviceType type) {
   return static_cast<int>(std::ranges::find(kOrder, type) - kOrder.begin());
 }
 
-// A thread has more registers in a narrow subgroup, but Intel's newer matrix units want 16 lanes.
+// Some drivers offer cooperative matrices that are slower than plain arithmetic, as llama.cpp has
+// found. No property names a GPU's generation, so each is known by another trait.
+bool has_fast_matrix(const Report& report, const vk::PhysicalDeviceProperties& basic) {
+  constexpr uint32_t kIntel = 0x8086;
+  if (basic.deviceType == vk::PhysicalDeviceType::eCpu) return false;
+  const auto newest = report.properties<vk::PhysicalDeviceVulkan13Properties>();
+  // Intel's are slow before Xe2, which is the first without subgroups of 8.
+  if (basic.vendorID == kIntel) return newest.minSubgroupSize >= 16;
+  // AMD's own drivers, unlike Mesa's, also offer them on GPUs without matrix units. Those units
+  // came with RDNA 3, as did dot products of signed with unsigned bytes.
+  const vk::DriverId driver = report.properties<vk::PhysicalDeviceVulkan12Properties>().driverID;
+  if (driver == vk::DriverId::eAmdProprietary || driver == vk::DriverId::eAmdOpenSource)
+    return newest.integerDotProduct4x8BitPackedMixedSignednessAccelerated != 0;
+  return true;
+}
+
+// A thread has more registers in a narrow subgroup, but fast matrix units want at least 16 lanes.
 void choose_subgroup(const Report& report, DeviceFacts& facts) {
   const auto sizes = report.properties<vk::PhysicalDeviceVulkan13Properties>();
   facts.sets_subgroup =
       static_cast<bool>(sizes.requiredSubgroupSizeStages & vk::ShaderStageFlagBits::eCompute);
   facts.subgroup = static_cast<int>(
-      facts.sets_subgroup
-          ? std::clamp(facts.matrix ? 16U : 8U, sizes.minSubgroupSize, sizes.maxSubgroupSize)
-          : report.properties<vk::PhysicalDeviceVulkan11Properties>().subgroupSize);
+      facts.sets_subgroup ? std::clamp(facts.has_fast_matrix ? 16U : 8U, sizes.minSubgroupSize,
+                                       sizes.maxSubgroupSize)
+                          : report.properties<vk::PhysicalDeviceVulkan11Properties>().subgroupSize);
   if (facts.sets_subgroup) {
     facts.max_threads = static_cast<int>(std::min<int64_t>(
         facts.max_threads, int64_t{sizes.maxComputeWorkgroupSubgroups} * facts.subgroup));
@@ -153,6 +169,7 @@ DeviceFacts describe(vk::PhysicalDevice device, const Dispatch& dispatch) {
   facts.shared_bytes = static_cast<int>(limits.maxComputeSharedMemorySize);
   facts.max_groups = std::min(limits.maxComputeWorkGroupCount[0], 1U << 20);
   facts.matrix = report.matrix_shape();
+  facts.has_fast_matrix = facts.matrix && has_fast_matrix(report, basic);
   choose_subgroup(report, facts);
 
   const auto newest = report.properties<vk::PhysicalDeviceVulkan13Properties>();
@@ -160,9 +177,11 @@ DeviceFacts describe(vk::PhysicalDevice device, const Dispatch& dispatch) {
       {report.properties<vk::PhysicalDeviceVulkan11Properties>().maxMemoryAllocationSize,
        newest.maxBufferSize, INT64_MAX / 2}));
   facts.has_dot = true;
-  facts.may_flush_halves =
-      !facts.is_software &&
-      report.properties<vk::PhysicalDeviceVulkan12Properties>().shaderDenormPreserveFloat16 == 0;
+  const auto floats = report.properties<vk::PhysicalDeviceVulkan12Properties>();
+  // Without independence, f32 would have to keep its subnormals too.
+  facts.can_preserve_halves =
+      floats.shaderDenormPreserveFloat16 != 0 &&
+      floats.denormBehaviorIndependence != vk::ShaderFloatControlsIndependence::eNone;
   facts.has_fast_dot = newest.integerDotProduct4x8BitPackedSignedAccelerated != 0;
   if (report.has(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME)) {
     facts.import_alignment =

@@ -26,9 +26,10 @@ struct DeviceFacts {
   int64_t max_groups = 0, max_allocation = 0;
 
   std::optional<MatrixShape> matrix;
+  bool has_fast_matrix = false;
   bool has_dot = false, has_fast_dot = false;
-  bool may_flush_halves = false;  // when it widens a subnormal one
-  int64_t import_alignment = 0;   // 0 if it cannot import host memory
+  bool can_preserve_halves = false;  // subnormal ones, and only in a shader that asks for it
+  int64_t import_alignment = 0;      // 0 if it cannot import host memory
 };
 
 }  // namespace kvattn::vulkan

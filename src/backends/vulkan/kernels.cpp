@@ -15,6 +15,22 @@ std::string_view bytes_of(const T* data, size_t count) {
   return {reinterpret_cast<const char*>(data), count * sizeof(T)};
 }
 
+// Adds the execution mode DenormPreserve for 16 bits. Only a device that offers it may be given it,
+// and no specialization constant can choose a mode.
+void ask_to_preserve_halves(std::vector<uint32_t>& code) {
+  constexpr uint32_t kOpEntryPoint = 15;
+  constexpr uint32_t kOpExecutionMode = 16;
+  constexpr uint32_t kOpCapability = 17;
+  constexpr uint32_t kMode = 4459;
+  constexpr uint32_t kCapability = 4464;
+  constexpr int kHeaderWords = 5;
+  // An instruction's first word is its length, then its opcode.
+  auto entry = code.begin() + kHeaderWords;
+  while ((*entry & 0xFFFF) != kOpEntryPoint) entry += *entry >> 16;
+  code.insert(entry + (*entry >> 16), {4 << 16 | kOpExecutionMode, entry[2], kMode, 16});
+  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, kCapability});
+}
+
 // The most keys that a group takes in one dispatch. Older releases of lavapipe silently end a
 // thread's loops after 65,535 turns in all. Without matrices, prefill adds one key after another,
 // and a longer chain would cost precision `exact` its bound.
@@ -31,7 +47,7 @@ gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
   const char* arithmetic = in_halves ? "f16" : "f32";
   // Vulkan does not tell how many groups a multiprocessor holds; registers allow about this many.
   const int resident = std::max((is_decode ? 512 : 384) / constants.threads, 1);
-  const bool is_fast = in_halves && !device.is_software;
+  const bool is_fast = in_halves && device.has_fast_matrix;
   return {.key_arithmetic = tiling.shader == Shader::prefill_dot ? "int8" : arithmetic,
           .value_arithmetic = arithmetic,
           .is_decode = is_decode,
@@ -48,9 +64,10 @@ gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
 
 vk::UniquePipeline Kernels::build(Shader shader, const Constants* constants) const {
   const Dispatch& dispatch = device_.dispatch;
-  const std::span<const uint32_t> code = code_of(shader);
+  std::vector<uint32_t> code(code_of(shader).begin(), code_of(shader).end());
+  if (constants != nullptr && constants->flushes_halves == 0) ask_to_preserve_halves(code);
   const vk::UniqueShaderModule module = device_.handle.createShaderModuleUnique(
-      {.codeSize = code.size_bytes(), .pCode = code.data()}, nullptr, dispatch);
+      {.codeSize = code.size() * sizeof(uint32_t), .pCode = code.data()}, nullptr, dispatch);
   vk::PipelineShaderStageCreateInfo stage{
       .stage = vk::ShaderStageFlagBits::eCompute, .module = *module, .pName = "main"};
 

@@ -91,8 +91,9 @@ Raw fetch(Side side, Address row, int unit, bool is_whole) {
 
 // ---- Unpacking ----
 
-// Set for a device whose own conversion may make zero of a subnormal f16, such as a small scale.
-layout(constant_id = 14) const int kFlushesHalves = 0;
+// A device's own conversion may make zero of a subnormal f16, such as a small scale. The host
+// clears this only when it has added the execution mode that forbids that.
+layout(constant_id = 14) const int kFlushesHalves = 1;
 
 vec2 widened(uint halves) {
   if (kFlushesHalves == 0) return unpackHalf2x16(halves);
