@@ -97,10 +97,12 @@ class Queries {
   }
 
   // In f16, a row is scaled by a power of two of its own, to a peak of about 2^5. That leaves 19
-  // bits of range below it, and its factor far from the limits of f32.
+  // bits of range below it, and its factor far from the limits of f32. A row of f32, which is
+  // rounded anyway, is stretched to a peak of 2^6: its greatest values then lose the least.
   static KVATTN_DEVICE void stage_row(const AttentionArguments& call, const Item& item, int row,
                                       typename G::Element* to) {
     int shift = 0;
+    float significand = 1;
     if constexpr (G::kInHalves) {
       float peak = 0;
       for_units(call, item, row, [&](int /*unit*/, const Floats& values) KVATTN_LAMBDA {
@@ -111,15 +113,18 @@ class Queries {
       for (int lanes = 1; lanes < kRowLanes; lanes *= 2)
         peak = max_number(peak, shuffle_xor(peak, lanes));
       shift = clamped(exponent_of(magnitude_bits(peak)) - 5, -120, 120);
+      if (call.q.format == KVA_FORMAT_F32)
+        significand = std::bit_cast<float>((magnitude_bits(peak) & 0x007FFFFF) | 0x3F000000);
     }
     for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
       if constexpr (G::kInHalves) {
-        store(to + unit * kUnit, narrowed(values, power_of_two(-shift)));
+        store(to + unit * kUnit, narrowed(values, power_of_two(-shift) * reciprocal(significand)));
       } else {
         store(to + unit * kUnit, std::bit_cast<Words<kUnit>>(values));
       }
     });
-    if (thread_index() % kRowLanes == 0) G::terms()[row].factor = call.scale * power_of_two(shift);
+    if (thread_index() % kRowLanes == 0)
+      G::terms()[row].factor = call.scale * power_of_two(shift) * significand;
   }
 
   typename G::template Rows<G::kDimBlocks> held_{};

@@ -155,10 +155,10 @@ class Tiles {
       const auto to_halves = [&](const Raw& raw) KVATTN_LAMBDA {
         // What was rounded before the reference came off would keep the error of its full size.
         if constexpr (Which == Side::keys && Decoder::kRoundsTwice) {
-          return narrowed(Decoder::to_floats(raw, slot.unit), factor, offsets);
-        } else {
-          return Decoder::to_halves(raw, slot.unit, factor, offsets);
+          if ((offsets[0] | offsets[1] | offsets[2] | offsets[3]) != 0)
+            return narrowed(Decoder::to_floats(raw, slot.unit), factor, offsets);
         }
+        return Decoder::to_halves(raw, slot.unit, factor, offsets);
       };
       const Halves even = to_halves(pair[0]);
       const Halves odd = to_halves(pair[1]);

@@ -242,7 +242,8 @@ class BlockUnits : public BlockBytes {
   static constexpr Word kLevelBytes = level_bytes(kFormat, Part, Byte, First);
 
  public:
-  static constexpr bool kRoundsTwice = kHasMinimum;
+  // A rotated format's levels are not whole, so f16 has them rounded.
+  static constexpr bool kRoundsTwice = kHasMinimum || kFormat.encoding == Encoding::rotated;
 
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
     const float minimum = kHasMinimum ? magnitude(high_half(raw[kHeader])) : 0;

@@ -144,7 +144,9 @@ Unit own_query(int unit) {
 }
 
 // A row is scaled by a power of two of its own, to a peak of about 2^5. That leaves 19 bits of
-// range below it, and its factor far from the limits of f32. Rows pass through the tile.
+// range below it, and its factor far from the limits of f32. A row of f32, which is rounded anyway,
+// is stretched to a peak of 2^6: its greatest values then lose the least. Rows pass through the
+// tile.
 float load_queries() {
   if (thread_index() == 0) key_peak = value_peak = 0;
   [[dont_unroll]] for (int pair = thread_index(); pair < kPairs; pair += kThreads)
@@ -152,14 +154,17 @@ float load_queries() {
   float peak = 0;
   [[dont_unroll]] for (int unit = place_in(kSharers); unit < kKeyUnits; unit += kSharers)
     peak = max(peak, peak_of(own_query(unit)));
-  const int shift = clamp(exponent_of(magnitude_bits(shared_max(peak))) - 5, -120, 120);
-  if (has_own_row() && place_in(kSharers) == 0)
-    put_keep(own_row(), call.scale * power_of_two(shift));
+  const uint bits = magnitude_bits(shared_max(peak));
+  const int shift = clamp(exponent_of(bits) - 5, -120, 120);
+  const float significand =
+      call.q.format == kF32 ? uintBitsToFloat(bits & 0x007FFFFFu | 0x3F000000u) : 1;
+  const float row_unit = power_of_two(shift) * significand;
+  if (has_own_row() && place_in(kSharers) == 0) put_keep(own_row(), call.scale * row_unit);
   [[dont_unroll]] for (int first = 0; first < kRows; first += kKeys) {
     if (own_row() >= first && own_row() < first + kKeys) {
       [[dont_unroll]] for (int unit = place_in(kSharers); unit < kPaddedUnits; unit += kSharers)
         tile[(own_row() - first) * kTileStride + unit] =
-            narrowed(own_query(unit) * power_of_two(-shift));
+            narrowed(own_query(unit) * (1 / row_unit));
     }
     barrier();
     note_query_peaks(first);
@@ -173,7 +178,7 @@ float load_queries() {
     barrier();
   }
   [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] = Sums(0);
-  return power_of_two(shift);
+  return row_unit;
 }
 
 // Of the offset's terms in a logit. Rounding errs by 3e-4 of each, so this much costs the output
