@@ -95,9 +95,8 @@ class Attention {
     } else {
       for (bool has_moved = false;; has_moved = true) {
         tiles.decode_keys();
-        if (has_moved) return softmax.add_offsets_to_peaks(-1);
+        if (has_moved) return softmax.follow_offsets();
         if (!Reference<G>::is_stale(tile, tiles.key_unit())) return;
-        softmax.add_offsets_to_peaks(1);
         Reference<G>::move(tile);
         Queries<G>::set_offsets(call, item, tiles.key_unit());
       }

@@ -21,6 +21,7 @@ struct RowTerms {
   float beyond;
   float slope;
   float factor, offset;  // logit = factor * product + offset, if K's tile is not scaled
+  float offset_change;   // when the reference key last moved
   Weight carried;        // from earlier passes
 };
 static_assert(sizeof(RowTerms) == kRowTermsBytes);

@@ -55,7 +55,10 @@ class Queries {
       });
       product = sum_over_lanes<kRowLanes>(product);
       if (thread_index() % kRowLanes != 0) continue;
-      G::terms()[row].offset = logit_offset(call, item.at(call.items, row)) - call.scale * product;
+      RowTerms& terms = G::terms()[row];
+      const float offset = logit_offset(call, item.at(call.items, row)) - call.scale * product;
+      terms.offset_change = offset - terms.offset;
+      terms.offset = offset;
     }
   }
 

@@ -74,12 +74,11 @@ class Softmax {
     return keep;
   }
 
-  // Peaks leave out the offset that waits. So when that changes, the old one is added to them, with
-  // a sign of 1, and the new one taken off, with -1.
-  KVATTN_DEVICE void add_offsets_to_peaks(float sign) {
+  // Peaks leave out the offset that waits, so they must make up for a change in it.
+  KVATTN_DEVICE void follow_offsets() {
     if (call_.softcap != 0) return;
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      weights_[block][i].peak += sign * G::terms()[place_.row(block, i)].offset;
+      weights_[block][i].peak -= G::terms()[place_.row(block, i)].offset_change;
     });
   }
 
