@@ -177,7 +177,7 @@ class FlushingShader {
     }
     if (op == kExtInst && operands[3] == kUnpackHalf2x16 && !asks_to_preserve_)
       operands[4] = flushed(operands[4]);
-    if (op == kFConvert) converted_.insert(operands[1]);
+    if (op == kFConvert && !asks_to_preserve_) converted_.insert(operands[1]);
     if (op == kBitcast && operands[0] == word_type_ && converted_.contains(operands[2])) {
       op = kCopyObject;
       operands[2] = flushed(word(kBitcast, {operands[2]}));

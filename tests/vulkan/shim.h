@@ -6,7 +6,7 @@
 //   KVATTN_SHIM_NO_IMPORT=1       no VK_EXT_external_memory_host
 //
 // KVATTN_SHIM_FLUSH makes the device flush subnormal f16 values: `always`, or `unasked` for one
-// that offers DenormPreserve. In both, what goes into a matrix is flushed.
+// that offers DenormPreserve.
 #pragma once
 
 #define VK_NO_PROTOTYPES
