@@ -253,6 +253,8 @@ def test_a_refused_operation_changes_no_layer(name):
         cache.reorder_cache(torch.tensor([0, 1]))
     with pytest.raises(ValueError, match="one or more sequences"):
         cache.batch_select_indices(torch.tensor([False]))
+    with pytest.raises(ValueError, match="2 sequences, but the cache holds 1"):
+        model(tokens(3, rows=2), cache=cache)
     assert set(lengths(cache)) == {600}
     assert_continues(model, cache, ids)
 

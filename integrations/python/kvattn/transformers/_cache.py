@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, cache_utils
 from kvattn._cache import KVCache, per_layer
 from kvattn._formats import split_pair
 from kvattn.transformers import _recurrent
-from kvattn.transformers._layer import Layer
+from kvattn.transformers._layer import Layer, refuse_batch
 from kvattn.transformers._tokens import TokenRecord, embedded
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -229,7 +229,11 @@ class KVattnCache(cache_utils.Cache):
                     "an earlier call failed after changing this cache's recurrent states, which "
                     "cannot be undone; call its reset"
                 )
-            start = self._step_start = self._length()
+            start = self._length()
+            # Ahead of the recurrent layers, which would change before they failed.
+            if start and self._recurrent and tokens is not None and len(tokens) != self._rows():
+                refuse_batch(len(tokens), self._rows())
+            self._step_start = start
             histories = [_recurrent.history_lengths(layer) for layer in self._recurrent]
             try:
                 yield

@@ -14,6 +14,13 @@ from kvattn._cache import KVCache
 from kvattn.transformers._masks import Pattern
 
 
+def refuse_batch(given: int, held: int) -> NoReturn:
+    raise ValueError(
+        f"the batch has {given} sequences, but the cache holds {held}; "
+        "call its reset or batch_repeat_interleave first"
+    )
+
+
 class CachedStates(torch.Tensor):
     """What a layer gets back in place of its K or V. It has their shape, but no values."""
 
@@ -99,10 +106,7 @@ class Layer(cache_utils.CacheLayerMixin):
         store = self._store
         if (batches := key_states.shape[0]) != store.sequences:
             if store.used_bytes:
-                raise ValueError(
-                    f"the batch has {batches} sequences, but the cache holds {store.sequences}; "
-                    "call its reset or batch_repeat_interleave first"
-                )
+                refuse_batch(batches, store.sequences)
             store.reorder([-1] * batches)
         if self.is_sliding:
             store.set_window(self._number, None if self.record_past else self._window)
