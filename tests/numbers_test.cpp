@@ -180,6 +180,86 @@ TEST_P(Numbers, OneWildKeyLeavesTheOthersAccurate) {
   expect_within_bound(operands.attention, Data::outlier_channels);
 }
 
+// For data that spoils the other queries' rows.
+void expect_sound_queries(const kva::Context& context, const Operands& operands, int64_t begin,
+                          int64_t end) {
+  const auto chosen = [&](const Answer& all) {
+    const int64_t queries = operands.attention.q.tokens;
+    Answer some{.size = all.size};
+    for (int64_t row = 0; row < std::ssize(all.log_sum_exp); ++row) {
+      if (row % queries < begin || row % queries >= end) continue;
+      const auto first = all.output.begin() + row * all.size;
+      some.output.insert(some.output.end(), first, first + all.size);
+      some.log_sum_exp.push_back(all.log_sum_exp[row]);
+    }
+    return some;
+  };
+  const Errors errors = compare(chosen(solve(context, operands.attention)),
+                                chosen(solve(reference(), operands.attention)));
+  EXPECT_LE(errors.share_of(error_bound(operands.attention, Data::rotary_bias)), 1);
+}
+
+TEST_P(Numbers, APaddingQueryThatIsNotFiniteLeavesTheOthersAccurate) {
+  for (const float fault : {NAN, INFINITY}) {
+    const Operands operands({.heads = 2,
+                             .queries = 16,
+                             .keys = 256,
+                             .k_format = KVA_FORMAT_Q8_0,
+                             .data = Data::rotary_bias,
+                             .key_bias = 400,
+                             .mask = Mask::causal});
+    fill(operands.mask.tensor(), [](const Index& at) { return at.token == 15 ? -INFINITY : 0; });
+    fill_with(token_range(operands.q.tensor(), 15, 1), fault);
+    expect_sound_queries(context(), operands, 0, 15);
+  }
+}
+
+// The last key is alone in its tile.
+TEST_P(Numbers, AWildLastKeyLeavesEarlierQueriesAccurate) {
+  const Operands operands({.heads = 2,
+                           .queries = 16,
+                           .keys = 129,
+                           .k_format = KVA_FORMAT_F32,
+                           .window = KVA_WINDOW_CAUSAL,
+                           .sinks = true});
+  fill(token_range(operands.k.tensor(), 128, 1),
+       [](const Index& at) { return 1e6F * std::sin(static_cast<float>(at.i)); });
+  expect_sound_queries(context(), operands, 0, 15);
+}
+
+// Only query 0 sees key 63, the last of a GPU's tile. Its other value is near f16's limit, once
+// scaled.
+TEST_P(Numbers, AKeyWithANanDoesNotSpoilLaterTiles) {
+  std::mt19937 engine;
+  std::normal_distribution<float> normal;
+  for (const auto& [value, offset] : {std::pair{15.0F, 0.0F}, {1020.0F, -8.0F}}) {
+    const Operands operands({.heads = 2,
+                             .queries = 16,
+                             .keys = 200,
+                             .window = KVA_WINDOW_SLIDING,
+                             .window_left = 184 - 63});
+    fill(operands.k.tensor(), [&, wild = value, shift = offset](const Index& at) {
+      if (at.token == 63 && at.i == 0) return NAN;
+      if (at.i != 2) return normal(engine);
+      return at.token == 63 ? wild : normal(engine) + shift;
+    });
+    expect_sound_queries(context(), operands, 1, 16);
+  }
+}
+
+// A GPU takes its reference from keys 4 and 12.
+TEST_P(Numbers, AKeyWithANanDoesNotHideTheOthersBias) {
+  const Operands operands({.heads = 2,
+                           .queries = 16,
+                           .keys = 16,
+                           .k_format = KVA_FORMAT_F32,
+                           .data = Data::rotary_bias,
+                           .key_bias = 150,
+                           .window = KVA_WINDOW_CAUSAL});
+  fill_with(token_range(operands.k.tensor(), 12, 1), NAN);
+  expect_sound_queries(context(), operands, 0, 12);
+}
+
 TEST_P(Numbers, SubnormalHalvesInVCount) {
   for (const int queries : {1, 19}) {
     const Operands operands({.queries = queries, .keys = 100, .key_size = 32, .value_size = 32});

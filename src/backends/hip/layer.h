@@ -5,7 +5,7 @@
 // their registers.
 //
 // Where to look first when tuning on gfx1100. Prefill at head size 256 takes 128 rows by 32 keys,
-// in 16 waves with 64,560 bytes of shared memory. Clang 19 gives it 215 registers, which leave a
+// in 16 waves with 65,072 bytes of shared memory. Clang 19 gives it 216 registers, which leave a
 // SIMD room for 7 waves; two groups would need 8, so one runs. Per wave and tile, the main loop has
 // 692 instructions for f16 (32 of them WMMA), 732 for q8_0 and 791 for turbo3, counted with the
 // format fixed and no hidden keys. Each WMMA needs two 16-byte reads of shared memory, and the

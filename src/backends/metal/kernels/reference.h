@@ -58,7 +58,7 @@ METAL_FUNC bool is_reference_stale(const thread Group& group, Tile tile) {
   }
   KVATTN_UNROLL
   for (int lanes = 1; lanes < kLanes; lanes *= 2) energy += simd_shuffle_xor(energy, ushort(lanes));
-  return energy > kMostOffsetEnergy;
+  return energy > kMostOffsetEnergy || !isfinite(energy);
 }
 
 // In each channel, to the median of itself and the two keys, which a short run of wild keys cannot

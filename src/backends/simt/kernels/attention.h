@@ -53,7 +53,7 @@ class Attention {
     Softmax<G> softmax(call, place);
     Sums sums{};
     while (tile < span.tiles()) {
-      decode_keys(call, item, tile, tiles, softmax);
+      decode_keys(call, item, tile, tiles);
       tiles.request_values(tile);
       Scores scores{};
       if (has_rows) score(place, queries, scores);
@@ -89,14 +89,13 @@ class Attention {
 
   // A second time if the first shows that the reference key must move. Ends with a barrier.
   static KVATTN_DEVICE void decode_keys(const Arguments& call, const Item& item, int tile,
-                                        Tiles<G>& tiles, Softmax<G>& softmax) {
+                                        Tiles<G>& tiles) {
     if constexpr (!G::kInHalves) {
       tiles.decode_keys();
     } else {
       for (bool has_moved = false;; has_moved = true) {
         tiles.decode_keys();
-        if (has_moved) return softmax.follow_offsets();
-        if (!Reference<G>::is_stale(tile, tiles.key_unit())) return;
+        if (has_moved || !Reference<G>::is_stale(tile, tiles.key_unit())) return;
         Reference<G>::move(tile);
         Queries<G>::set_offsets(call, item, tiles.key_unit());
       }

@@ -20,9 +20,9 @@ struct RowTerms {
   int nearest;
   float beyond;
   float slope;
-  float factor, offset;  // logit = factor * product + offset, if K's tile is not scaled
-  float offset_change;   // when the reference key last moved
-  Weight carried;        // from earlier passes
+  // logit = factor * product + reference_logit + offset, if K's tile is not scaled
+  float factor, reference_logit, offset;
+  Weight carried;  // from earlier passes
 };
 static_assert(sizeof(RowTerms) == kRowTermsBytes);
 

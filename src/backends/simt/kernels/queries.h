@@ -39,8 +39,7 @@ class Queries {
                              : held_[row_block][dim_block];
   }
 
-  // Each row's offset becomes the caller's plus, in f32, what taking the reference off K takes off
-  // its logits.
+  // Notes for each row, in f32, what taking the reference off K takes off its logits.
   static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
                                         float key_unit) {
     KVATTN_ROLLED
@@ -54,11 +53,7 @@ class Queries {
           product = mul_add(values[i], reference[i] * key_unit, product);
       });
       product = sum_over_lanes<kRowLanes>(product);
-      if (thread_index() % kRowLanes != 0) continue;
-      RowTerms& terms = G::terms()[row];
-      const float offset = logit_offset(call, item.at(call.items, row)) - call.scale * product;
-      terms.offset_change = offset - terms.offset;
-      terms.offset = offset;
+      if (thread_index() % kRowLanes == 0) G::terms()[row].reference_logit = -call.scale * product;
     }
   }
 

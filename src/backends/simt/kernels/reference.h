@@ -45,7 +45,8 @@ class Reference {
         energy = mul_add(logit, x * y < 0 ? -logit : logit, energy);
       }
     }
-    return wave_uniform(sum_over_lanes<G::kLanes>(energy) <= kMostEnergy ? 0 : 1) != 0;
+    energy = sum_over_lanes<G::kLanes>(energy);
+    return wave_uniform(energy > kMostEnergy || !is_finite(energy) ? 1 : 0) != 0;
   }
 
   // In each channel, to the median of itself and the two keys, which a short run of wild keys
@@ -53,10 +54,14 @@ class Reference {
   static KVATTN_DEVICE void move(int tile) {
     const auto [first, second] = Span<G>::central_keys(tile);
     for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
-      const float a = low_half(G::keys()[first * G::kStride + dim]);
-      const float b = low_half(G::keys()[second * G::kStride + dim]);
-      if (is_finite(a + b))
-        set(dim, low_half(G::reference()[dim]) - clamped(0.0F, least(a, b), greatest(a, b)));
+      float a = low_half(G::keys()[first * G::kStride + dim]);
+      float b = low_half(G::keys()[second * G::kStride + dim]);
+      if (!is_finite(a)) a = b;
+      if (!is_finite(b)) b = a;
+      if (!is_finite(a)) continue;
+      const float change = clamped(0.0F, least(a, b), greatest(a, b));
+      // A unit with a NaN has no part in the scaling, and so may exceed its limit.
+      set(dim, clamped(low_half(G::reference()[dim]) - change, -16384.0F, 16384.0F));
     }
     barrier();
   }

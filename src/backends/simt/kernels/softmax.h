@@ -36,7 +36,9 @@ class Softmax {
   KVATTN_DEVICE void to_logits(Scores& scores, float key_unit, int first_key, bool open) const {
     for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
       const float factor = terms.factor * key_unit;
-      for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA { score *= factor; });
+      for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA {
+        score = G::kInHalves ? mul_add(score, factor, terms.reference_logit) : score * factor;
+      });
     });
     if (call_.softcap != 0) {
       const float inverse_cap = 1 / call_.softcap;
@@ -72,14 +74,6 @@ class Softmax {
       weight = {peak, mul_add(weight.total, keep[block][i], total)};
     });
     return keep;
-  }
-
-  // Peaks leave out the offset that waits, so they must make up for a change in it.
-  KVATTN_DEVICE void follow_offsets() {
-    if (call_.softcap != 0) return;
-    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      weights_[block][i].peak -= G::terms()[place_.row(block, i)].offset_change;
-    });
   }
 
   // Makes NaN of the rows that see the key.

@@ -192,21 +192,25 @@ bool is_reference_stale(ivec2 keys) {
   for (int pair = int(gl_SubgroupInvocationID); pair < kKeyUnits * kUnit / 2; pair += kSubgroup) {
     const vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
     const vec2 logits = min(abs(a), abs(b)) * key_unit() * from_bf16_pair(query_peaks[pair]);
-    energy += dot(logits, logits * sign(a * b));
+    energy += dot(logits, mix(logits, -logits, lessThan(a * b, vec2(0))));
   }
   [[unroll]] for (int lanes = 1; lanes < kSubgroup; lanes *= 2)
     energy += subgroupShuffleXor(energy, lanes);
-  return subgroupAny(energy > kMostOffsetEnergy || isnan(energy));
+  return subgroupAny(energy > kMostOffsetEnergy || !is_finite(energy));
 }
 
 // In each channel, to the median of itself and the two keys, which a short run of wild keys cannot
 // spoil.
 float move_reference(ivec2 keys) {
   [[dont_unroll]] for (int pair = thread_index(); pair < kPairs; pair += kThreads) {
-    const vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
-    if (!is_finite(a.x + a.y + b.x + b.y)) continue;
+    vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
+    if (!is_finite(a.x + a.y)) a = b;
+    if (!is_finite(b.x + b.y)) b = a;
+    if (!is_finite(a.x + a.y)) continue;
     const vec2 change = clamp(vec2(0), min(a, b), max(a, b));
-    reference[pair] = to_bf16_pair(from_bf16_pair(reference[pair]) + change * key_unit());
+    const float limit = 16384 * key_unit();  // a unit with a NaN has no part in the scaling
+    reference[pair] =
+        to_bf16_pair(clamp(from_bf16_pair(reference[pair]) + change * key_unit(), -limit, limit));
   }
   barrier();
   float product = 0;
