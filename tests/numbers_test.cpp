@@ -223,7 +223,7 @@ TEST_P(Numbers, AWildLastKeyLeavesEarlierQueriesAccurate) {
                            .window = KVA_WINDOW_CAUSAL,
                            .sinks = true});
   fill(token_range(operands.k.tensor(), 128, 1),
-       [](const Index& at) { return 1e6F * std::sin(static_cast<float>(at.i)); });
+       [](const Index& at) { return 1e8F * std::sin(static_cast<float>(at.i)); });
   expect_sound_queries(context(), operands, 0, 15);
 }
 
