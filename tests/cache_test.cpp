@@ -295,7 +295,8 @@ TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
   subject.cache.reserve(300);
   const int64_t reserved = subject.cache.info().allocated_bytes;
   const int64_t scratch = 100 * 2 * 80 * 4;  // for explaining the refusal
-  EXPECT_NEAR(reserved, 2 * 384 * kBoth + scratch + kTables / 2, kTables / 2);
+  EXPECT_GT(reserved, 2 * 384 * kBoth + scratch);
+  EXPECT_LT(reserved, 2 * 384 * kBoth + scratch + kTables);
   subject.append(Selection::even({0, 1}, 199));
   expect_refusal(
       [&] {

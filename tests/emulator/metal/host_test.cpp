@@ -239,36 +239,42 @@ TEST_F(Metal, AFailedCommandBufferIsReportedOnce) {
 
 // Reading too early may give a NaN, after which the group starts again and gets it right.
 TEST_F(Metal, AMissingBarrierIsNoticed) {
-  const Operands operands({.queries = 8,
-                           .keys = 100,
-                           .key_size = 256,
-                           .value_size = 256,
-                           .k_format = KVA_FORMAT_Q8_0,
-                           .data = Data::outlier_channels,
-                           .window = KVA_WINDOW_SLIDING,
-                           .window_left = 80});
-  const auto instructions = [&] {
-    const int64_t before = counters().matrix_instructions;
-    attend(context, operands.attention);
-    return counters().matrix_instructions - before;
-  };
-  instructions();  // with the known-answer check
-  const int64_t usual = instructions();
-  ASSERT_LT(error_of(operands), 1e-5);
-  // Two to set out, two to move the reference, and the four of the main loop.
-  for (int barrier = 0; barrier < 8; ++barrier) {
-    bool noticed = false;
-    for (const auto order : {emulator::Order::forward, emulator::Order::backward}) {
-      settings().skipped_barrier = barrier;
-      settings().order = order;
-      try {
-        noticed |= instructions() != usual || !(error_of(operands) < 1e-5);
-      } catch (const kva::Error& error) {
-        noticed |= error.status() == KVA_DEVICE_ERROR;
+  const auto expect_each_to_be_missed = [&](Data data, const std::vector<int>& barriers) {
+    settings().skipped_barrier = -1;
+    const Operands operands({.queries = 8,
+                             .keys = 100,
+                             .key_size = 256,
+                             .value_size = 256,
+                             .k_format = KVA_FORMAT_Q8_0,
+                             .data = data,
+                             .window = KVA_WINDOW_SLIDING,
+                             .window_left = 80});
+    const auto instructions = [&] {
+      const int64_t before = counters().matrix_instructions;
+      attend(context, operands.attention);
+      return counters().matrix_instructions - before;
+    };
+    instructions();  // with the known-answer check
+    const int64_t usual = instructions();
+    ASSERT_LT(error_of(operands), 1e-5);
+    for (const int barrier : barriers) {
+      bool noticed = false;
+      for (const auto order : {emulator::Order::forward, emulator::Order::backward}) {
+        settings().skipped_barrier = barrier;
+        settings().order = order;
+        try {
+          noticed |= instructions() != usual || !(error_of(operands) < 1e-5);
+        } catch (const kva::Error& error) {
+          noticed |= error.status() == KVA_DEVICE_ERROR;
+        }
       }
+      EXPECT_TRUE(noticed) << "barrier " << barrier;
     }
-    EXPECT_TRUE(noticed) << "barrier " << barrier;
-  }
+  };
+  // Two to set out, and the four of the main loop.
+  expect_each_to_be_missed(Data::normal, {0, 1, 2, 3, 4, 5});
+  // The two that moving the reference adds.
+  expect_each_to_be_missed(Data::outlier_channels, {3, 4});
 }
 
 // In processes of their own, since a kernel stays disabled.
