@@ -22,6 +22,7 @@ const bool kIsGpu = std::getenv("KVATTN_SHIM_GPU") != nullptr;
 const bool kHidesImport = std::getenv("KVATTN_SHIM_NO_IMPORT") != nullptr;
 const char* const kFlush = std::getenv("KVATTN_SHIM_FLUSH");
 const bool kOffersPreserve = kFlush != nullptr && std::string_view(kFlush) == "unasked";
+const bool kRoundsWidthsAlike = std::getenv("KVATTN_SHIM_ONE_ROUNDING") != nullptr;
 
 PFN_vkGetInstanceProcAddr loader() {
   static void* const entry = dlsym(dlopen(KVATTN_REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr");
@@ -93,6 +94,8 @@ void get_more_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties2* p
     if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES) {
       auto& said = *reinterpret_cast<VkPhysicalDeviceVulkan12Properties*>(next);
       if (model != nullptr) said.driverID = model->driver;
+      if (kRoundsWidthsAlike)
+        said.roundingModeIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
       if (kFlush == nullptr) continue;
       said.shaderDenormPreserveFloat16 = kOffersPreserve ? VK_TRUE : VK_FALSE;
       said.denormBehaviorIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
@@ -146,6 +149,9 @@ class FlushingShader {
 
   [[nodiscard]] const std::vector<uint32_t>& code() const { return code_; }
   [[nodiscard]] bool asks_to_preserve() const { return asks_to_preserve_; }
+  [[nodiscard]] bool rounds_widths_alike() const {
+    return rounded_widths_.contains(16) == rounded_widths_.contains(32);
+  }
 
  private:
   enum Op : uint16_t {
@@ -164,6 +170,7 @@ class FlushingShader {
   };
   static constexpr size_t kHeaderWords = 5;
   static constexpr uint32_t kPreserveMode = 4459, kPreserveCapability = 4464, kUnpackHalf2x16 = 62;
+  static constexpr uint32_t kRoundToEvenMode = 4462;
 
   void take(Op op, std::vector<uint32_t> operands) {
     // Lavapipe preserves them, but may not be asked to.
@@ -175,6 +182,8 @@ class FlushingShader {
       asks_to_preserve_ = operands[2] == 16;
       return;
     }
+    if (op == kExecutionMode && operands[1] == kRoundToEvenMode)
+      rounded_widths_.insert(operands[2]);
     if (op == kExtInst && operands[3] == kUnpackHalf2x16 && !asks_to_preserve_)
       operands[4] = flushed(operands[4]);
     if (op == kFConvert && !asks_to_preserve_) converted_.insert(operands[1]);
@@ -215,7 +224,7 @@ class FlushingShader {
   bool has_capability_ = false, asks_to_preserve_ = false;
   uint32_t word_type_ = 0;
   std::map<uint32_t, uint32_t> constants_;  // their ids, by value
-  std::set<uint32_t> converted_;
+  std::set<uint32_t> converted_, rounded_widths_;
 };
 
 VkResult create_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
@@ -223,6 +232,7 @@ VkResult create_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
   if (kFlush == nullptr) return REAL(vkCreateShaderModule)(device, given, allocator, module);
   const FlushingShader shader({given->pCode, given->codeSize / 4});
   if (shader.asks_to_preserve() && !kOffersPreserve) return VK_ERROR_UNKNOWN;
+  if (kRoundsWidthsAlike && !shader.rounds_widths_alike()) return VK_ERROR_UNKNOWN;
   VkShaderModuleCreateInfo info = *given;
   info.codeSize = shader.code().size() * 4;
   info.pCode = shader.code().data();

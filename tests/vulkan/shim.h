@@ -6,7 +6,8 @@
 //   KVATTN_SHIM_NO_IMPORT=1       no VK_EXT_external_memory_host
 //
 // KVATTN_SHIM_FLUSH makes the device flush subnormal f16 values: `always`, or `unasked` for one
-// that offers DenormPreserve.
+// that offers DenormPreserve. With it, KVATTN_SHIM_ONE_ROUNDING=1 makes the device refuse a shader
+// whose f16 and f32 have different rounding modes.
 #pragma once
 
 #define VK_NO_PROTOTYPES

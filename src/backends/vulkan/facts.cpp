@@ -43,10 +43,11 @@ class Report {
   [[nodiscard]] std::optional<MatrixShape> matrix_shape() const {
     std::optional<MatrixShape> best;
 #ifdef KVATTN_COOPERATIVE_MATRIX
+    const auto floats = properties<vk::PhysicalDeviceVulkan12Properties>();
     if (!has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME) ||
         features<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR>().cooperativeMatrix == 0 ||
         features<vk::PhysicalDeviceVulkan12Features>().shaderFloat16 == 0 ||
-        properties<vk::PhysicalDeviceVulkan12Properties>().shaderRoundingModeRTEFloat16 == 0) {
+        floats.shaderRoundingModeRTEFloat16 == 0 || floats.shaderRoundingModeRTEFloat32 == 0) {
       return best;
     }
     using Type = vk::ComponentTypeKHR;
@@ -182,6 +183,8 @@ DeviceFacts describe(vk::PhysicalDevice device, const Dispatch& dispatch) {
   facts.can_preserve_halves =
       floats.shaderDenormPreserveFloat16 != 0 &&
       floats.denormBehaviorIndependence != vk::ShaderFloatControlsIndependence::eNone;
+  facts.rounds_widths_alike =
+      floats.roundingModeIndependence == vk::ShaderFloatControlsIndependence::eNone;
   facts.has_fast_dot = newest.integerDotProduct4x8BitPackedSignedAccelerated != 0;
   if (report.has(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME)) {
     facts.import_alignment =

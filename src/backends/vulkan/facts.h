@@ -29,6 +29,7 @@ struct DeviceFacts {
   bool has_fast_matrix = false;
   bool has_dot = false, has_fast_dot = false;
   bool can_preserve_halves = false;  // subnormal ones, and only in a shader that asks for it
+  bool rounds_widths_alike = false;  // a shader cannot give f16 a rounding mode that f32 lacks
   int64_t import_alignment = 0;      // 0 if it cannot import host memory
 };
 

@@ -15,20 +15,24 @@ std::string_view bytes_of(const T* data, size_t count) {
   return {reinterpret_cast<const char*>(data), count * sizeof(T)};
 }
 
-// Adds the execution mode DenormPreserve for 16 bits. Only a device that offers it may be given it,
-// and no specialization constant can choose a mode.
-void ask_to_preserve_halves(std::vector<uint32_t>& code) {
+struct FloatMode {
+  uint32_t execution_mode, capability;
+};
+constexpr FloatMode kDenormPreserve{4459, 4464};
+constexpr FloatMode kRoundingModeRte{4462, 4467};
+
+// For a mode that depends on the device, since no specialization constant can choose one.
+void add_mode(std::vector<uint32_t>& code, FloatMode mode, uint32_t bits) {
   constexpr uint32_t kOpEntryPoint = 15;
   constexpr uint32_t kOpExecutionMode = 16;
   constexpr uint32_t kOpCapability = 17;
-  constexpr uint32_t kMode = 4459;
-  constexpr uint32_t kCapability = 4464;
   constexpr int kHeaderWords = 5;
   // An instruction's first word is its length, then its opcode.
   auto entry = code.begin() + kHeaderWords;
   while ((*entry & 0xFFFF) != kOpEntryPoint) entry += *entry >> 16;
-  code.insert(entry + (*entry >> 16), {4 << 16 | kOpExecutionMode, entry[2], kMode, 16});
-  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, kCapability});
+  code.insert(entry + (*entry >> 16),
+              {4 << 16 | kOpExecutionMode, entry[2], mode.execution_mode, bits});
+  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, mode.capability});
 }
 
 // The most keys that a group takes in one dispatch. Older releases of lavapipe silently end a
@@ -65,7 +69,9 @@ gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
 vk::UniquePipeline Kernels::build(Shader shader, const Constants* constants) const {
   const Dispatch& dispatch = device_.dispatch;
   std::vector<uint32_t> code(code_of(shader).begin(), code_of(shader).end());
-  if (constants != nullptr && constants->flushes_halves == 0) ask_to_preserve_halves(code);
+  if (constants != nullptr && constants->flushes_halves == 0) add_mode(code, kDenormPreserve, 16);
+  if (shader == Shader::prefill_matrix && device_.facts.rounds_widths_alike)
+    add_mode(code, kRoundingModeRte, 32);
   const vk::UniqueShaderModule module = device_.handle.createShaderModuleUnique(
       {.codeSize = code.size() * sizeof(uint32_t), .pCode = code.data()}, nullptr, dispatch);
   vk::PipelineShaderStageCreateInfo stage{
