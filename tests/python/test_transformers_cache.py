@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 from sweep import build
-from tiny_models import VOCABULARY, WINDOW
+from tiny_models import VOCABULARY, WINDOW, config_of, randomise
 
 from kvattn.transformers import KVattnCache
 
@@ -141,6 +141,63 @@ def test_a_model_with_a_generate_of_its_own_keeps_its_prompts_apart():
         assert_answers_afresh(model, cache, input_ids=ids, **options)
 
 
+class OwnLoop(transformers.LlamaForCausalLM):
+    """Like Janus when it draws, it calls none of the steps of the usual `generate`."""
+
+    def generate(self, ids, *, cache, between_steps=lambda: None):
+        self(ids[:, :-1], cache=cache)
+        between_steps()
+        return self(ids[:, -1:], cache=cache).logits
+
+
+def test_a_generate_that_hides_its_prompt_gets_only_an_empty_cache_and_has_it_alone():
+    model = OwnLoop._from_config(config_of("llama"), attn_implementation="kvattn_exact").eval()
+    cache = KVattnCache(model.config, "f32")
+    other = threading.Thread(target=cache.reset)
+    model.generate(tokens(9), cache=cache)
+    with pytest.raises(ValueError, match="does not show kvattn its prompt"):
+        model.generate(tokens(20, 1), cache=cache)
+    assert lengths(cache) == [9, 9]
+    cache.reset()
+    actual = model.generate(
+        tokens(20, 1), cache=cache, between_steps=lambda: (other.start(), other.join(0.2))
+    )
+    other.join()
+    assert_close(actual, model(tokens(20, 1)).logits[:, -1:])
+
+
+@pytest.mark.parametrize("filled_by", ["generate", "keywords", "position"])
+def test_an_image_reaches_only_a_prompt_that_asks_to_continue_it(filled_by):
+    config = config_of("llava")
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="kvattn_exact"
+    ).eval()
+    randomise(model)
+    cache = KVattnCache(config, "f32")
+    side = config.vision_config.image_size
+    image, other_image = torch.randn(2, 1, 3, side, side, generator=torch.Generator())
+    places = torch.full((1, (side // config.vision_config.patch_size) ** 2), config.image_token_id)
+    ids = torch.cat([places, tokens(9)], 1)
+
+    def show_image():
+        cache.reset()
+        if filled_by == "generate":
+            model.generate(ids[:, :-4], pixel_values=image, max_new_tokens=1, cache=cache)
+        elif filled_by == "keywords":
+            model(ids[:, :-4], pixel_values=image, cache=cache)
+        else:
+            model(ids[:, :-4], image, cache=cache)
+
+    show_image()
+    with pytest.raises(ValueError, match="more than token ids, such as an image"):
+        model.generate(ids, **GREEDY, cache=cache)
+    answer = model.generate(ids[:, -4:], attention_mask=torch.ones_like(ids), **GREEDY, cache=cache)
+    assert torch.equal(answer, model.generate(ids, pixel_values=image, **GREEDY)[:, -8:])
+    show_image()
+    assert_answers_afresh(model, cache, input_ids=ids, pixel_values=other_image)
+    assert_answers_afresh(model, cache, input_ids=tokens(100, 1))
+
+
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_beams_share_a_cached_start(name):
     model, cache = model_and_cache(name)
@@ -154,7 +211,7 @@ def test_beams_share_a_cached_start(name):
 def test_what_begins_the_prompt_is_not_computed_again():
     model, cache = model_and_cache("llama")
     ids = tokens(30)
-    model(ids[:, :25], cache=cache)
+    model(ids[:, :25], torch.ones(1, 25), labels=ids[:, :25], cache=cache)
     fed = count_fed_tokens(model)
     ids = torch.cat([model.generate(ids, **GREEDY, cache=cache), tokens(6, 1)], 1)
     assert fed[0] == 5
@@ -166,7 +223,7 @@ def test_new_tokens_alone_continue_it_when_the_mask_covers_all():
     model, cache = model_and_cache("llama")
     ids = tokens(30)
     model(inputs_embeds=model.get_input_embeddings()(ids[:, :25]), cache=cache)
-    with pytest.raises(ValueError, match="not filled from token ids"):
+    with pytest.raises(ValueError, match="more than token ids"):
         model.generate(ids, **GREEDY, cache=cache)
     with pytest.raises(ValueError, match="covers 20 tokens, but the cache holds 25"):
         model.generate(ids[:, 25:], attention_mask=torch.ones(1, 20), **GREEDY, cache=cache)

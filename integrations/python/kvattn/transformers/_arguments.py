@@ -17,6 +17,7 @@ _HARMLESS = {
     "already in Q, K, V or the mask": "always_partition cache_offset cache_position "
     "cross_attention_mask cycle_offset full_text_row_masked_out_mask interpolate_pos_encoding "
     "position_embeddings position_ids prev_topk_indices sliding_window t_cond timestep_embeds",
+    "for choosing a token": "guidance_scale",
     "for other kernels": "cu_seqlens deterministic max_length_[kq] max_seqlen seq_idx",
     "the model's inputs": r"(audio|decoder|image|input|pixel|video|vision)_\w+ encoder_outputs "
     "grid_thw inputs_embeds mm_token_type_ids second_per_grid_ts",

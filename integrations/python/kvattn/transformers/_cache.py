@@ -75,6 +75,7 @@ class KVattnCache(cache_utils.Cache):
         self._tokens = TokenRecord()
         self._turn = threading.RLock()
         self._is_generating = False
+        self._has_unchecked_prompt = False  # `generate` has begun on tokens from before it
         self._step_start: int | None = None  # its length when the model's current call began
         self._is_damaged = False
 
@@ -153,7 +154,7 @@ class KVattnCache(cache_utils.Cache):
             _recurrent.clear(layer)
         self._cross.layers.clear()
         self._tokens.truncate(0)
-        self._is_damaged = False
+        self._is_damaged = self._has_unchecked_prompt = False
 
     @_in_turn
     def crop(self, tokens_to_remove: int) -> None:
@@ -211,11 +212,14 @@ class KVattnCache(cache_utils.Cache):
     @contextmanager
     def _generating(self) -> Iterator[None]:
         with self._turn:
-            was_generating, self._is_generating = self._is_generating, True
+            if self._is_generating:
+                yield
+                return
+            self._is_generating, self._has_unchecked_prompt = True, self._length() > 0
             try:
                 yield
             finally:
-                self._is_generating = was_generating
+                self._is_generating = self._has_unchecked_prompt = False
 
     @contextmanager
     def _step(self, tokens: torch.Tensor | None) -> Iterator[None]:
@@ -228,6 +232,11 @@ class KVattnCache(cache_utils.Cache):
                 raise ValueError(
                     "an earlier call failed after changing this cache's recurrent states, which "
                     "cannot be undone; call its reset"
+                )
+            if self._has_unchecked_prompt:
+                raise ValueError(
+                    "this model's generate does not show kvattn its prompt, so it cannot use a "
+                    "cache that holds an earlier one; call the cache's reset first"
                 )
             start = self._length()
             # Ahead of the recurrent layers, which would change before they failed.

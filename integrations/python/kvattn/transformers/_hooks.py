@@ -3,21 +3,22 @@
 They change nothing for a model that uses neither kvattn's attention nor its cache.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch.utils._pytree import tree_leaves
 from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
+from kvattn.transformers._attention import IMPLEMENTATIONS
 from kvattn.transformers._cache import KVattnCache, WithCrossAttention
 from kvattn.transformers._support import choose_attention
-from kvattn.transformers._tokens import fingerprints
+from kvattn.transformers._tokens import fingerprints, has_data
 
 _CACHE_NAMES = ("cache", "past_key_values")
-# Arguments that only describe a prompt's tokens. Any other tensor, such as an image, adds to them.
-_DESCRIPTIONS = ("_mask", "position_ids", "token_type_ids", "_sizes", "_thw")
+_with_wrapped_generate: WeakSet[type] = WeakSet([GenerationMixin])
 
 
 def _find_cache(arguments: dict[str, Any]) -> tuple[str, KVattnCache] | None:
@@ -36,7 +37,9 @@ def _call(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
     name, cache = found
     is_crossed = model.config.is_encoder_decoder or kwargs.get("encoder_hidden_states") is not None
     ids = args[0] if args else kwargs.get("input_ids")
-    with cache._step(None if is_crossed else fingerprints(ids, kwargs)):
+    names = list(inspect.signature(model.forward).parameters) if len(args) > 1 else []
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    with cache._step(None if is_crossed else fingerprints(ids, arguments)):
         if is_crossed:
             kwargs[name] = WithCrossAttention(cache)
         return original(model, *args, **kwargs)
@@ -56,6 +59,15 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
     if model.config.model_type == "whisper" and isinstance(output, dict):
         output = type(output)(**{**output, "cache": None})
     return output
+
+
+def _generate_own_way(
+    original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if (found := _find_cache(kwargs)) is None:
+        return original(model, *args, **kwargs)
+    with found[1]._generating():
+        return original(model, *args, **kwargs)
 
 
 def _decode_assisted(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +93,7 @@ def _prefill(
     _, cache = found
     with cache._generating():
         _keep_only_if_continued(cache, model.config, generation_config, input_ids, model_kwargs)
+        cache._has_unchecked_prompt = False
         return original(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
 
 
@@ -103,9 +116,18 @@ def _keep_only_if_continued(
                 "tokens with a mask for all"
             )
         return
-    others = [one for name, one in arguments.items() if not name.endswith(_DESCRIPTIONS)]
-    has_data = any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(others))
-    cache._start_prompt(None if has_data else fingerprints(ids, arguments))
+    cache._start_prompt(None if has_data(arguments) else fingerprints(ids, arguments))
+
+
+def _set_up_model(original: Callable[..., str], model: Any, /, *args: Any, **kwargs: Any) -> str:
+    """A class with a `generate` of its own may be defined at any time, so it is wrapped here."""
+    name = choose_attention(original, model, *args, **kwargs)
+    if name in IMPLEMENTATIONS:
+        for owner in type(model).__mro__:
+            if "generate" in vars(owner) and owner not in _with_wrapped_generate:
+                _with_wrapped_generate.add(owner)
+                _wrap(owner, "generate", _generate_own_way)
+    return name
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
@@ -119,7 +141,7 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
 
 
 def install() -> None:
-    _wrap(PreTrainedModel, "get_correct_attn_implementation", choose_attention)
+    _wrap(PreTrainedModel, "get_correct_attn_implementation", _set_up_model)
     _wrap(PreTrainedModel, "__call__", _call)
     _wrap(GenerationMixin, "generate", _generate)
     # Some models have a `generate` of their own, which goes straight to this.

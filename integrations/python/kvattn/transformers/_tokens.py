@@ -3,10 +3,26 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _UNKNOWN = -1  # the caller put it there, by other means than its id
 _EMBEDDED = -2  # `generate` put it there, by other means than its id
 _PADDING = -3
+_WITH_DATA = 1 << 62  # set on the tokens of a call that also had an image or the like
+
+# Arguments that are a prompt's tokens, or only describe them. Any other tensor adds to them.
+_TOKEN_NAMES = ("input_ids", "cache_position", "labels", "logits_to_keep")
+_DESCRIPTION_ENDINGS = ("_mask", "position_ids", "token_type_ids", "_sizes", "_thw")
+
+
+def has_data(arguments: dict[str, Any]) -> bool:
+    """Whether they hold more than tokens, such as an image."""
+    others = [
+        given
+        for name, given in arguments.items()
+        if name not in _TOKEN_NAMES and not name.endswith(_DESCRIPTION_ENDINGS)
+    ]
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(others))
 
 
 def fingerprints(ids: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
@@ -25,6 +41,8 @@ def fingerprints(ids: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
     numbers = ids.to("cpu", torch.int64)
     if (types := latest("token_type_ids")) is not None:
         numbers = numbers + ((types + 1) << 32)
+    if has_data(arguments):
+        numbers = numbers | _WITH_DATA
     if (mask := latest("attention_mask")) is not None:
         numbers = numbers.masked_fill(mask == 0, _PADDING)
     return numbers
@@ -66,12 +84,14 @@ class TokenRecord:
             return False
         held = self._first(rows, length).repeat_interleave(len(prompt) // rows, 0)
         is_unknown = held == _UNKNOWN
-        if not (is_unknown | (held == prompt[:, :length])).all():
+        had_data = held >= _WITH_DATA
+        if not (is_unknown | (held - had_data * _WITH_DATA == prompt[:, :length])).all():
             return False
-        if is_unknown.any():
+        if (is_unknown | had_data).any():
             raise ValueError(
-                "the cache was not filled from token ids, so kvattn cannot tell whether the "
-                "prompt continues it. Call its reset; or, to continue, pass only the new tokens, "
-                "with an attention_mask that covers the old ones too"
+                "the cache was filled from more than token ids, such as an image or embeddings, "
+                "so kvattn cannot tell whether the prompt continues it. Call its reset; or, to "
+                "continue, pass only the new tokens, with an attention_mask that covers the old "
+                "ones too"
             )
         return True
