@@ -24,16 +24,20 @@ endfunction()
 
 if(KVATTN_CUDA_ARCHITECTURES)
   find_program(KVATTN_NVCC nvcc PATHS /usr/local/cuda/bin REQUIRED)
-  # Making PTX takes longer than assembling it, so all the targets with mma.sync share theirs.
-  set(targets ${KVATTN_CUDA_ARCHITECTURES})
-  set(with_mma ${targets})
-  list(FILTER targets INCLUDE REGEX "^(sm_75|native)$")
-  list(FILTER with_mma EXCLUDE REGEX "^(sm_75|native)$")
-  list(TRANSFORM targets REPLACE sm_75 -gencode=arch=compute_75,code=sm_75)
-  list(TRANSFORM targets REPLACE native -arch=native)
-  list(TRANSFORM with_mma PREPEND -gencode=arch=compute_80,code=)
-  list(APPEND targets ${with_mma})
-  add_gpu_module(cuda module.cu ${KVATTN_NVCC} ${targets} --fmad=false --expt-relaxed-constexpr
+  if(KVATTN_CUDA_ARCHITECTURES STREQUAL native)
+    # nvcc would build for this machine's GPUs, but without the instructions that only sm_90a has.
+    execute_process(COMMAND ${KVATTN_NVCC} -arch=native --dryrun -c ${PROJECT_SOURCE_DIR}/src/backends/cuda/module.cu
+                    ERROR_VARIABLE commands COMMAND_ERROR_IS_FATAL ANY)
+    string(REGEX MATCHALL "-arch=sm_[0-9]+" found "${commands}")
+    list(TRANSFORM found REPLACE -arch= "" OUTPUT_VARIABLE KVATTN_CUDA_ARCHITECTURES)
+    list(REMOVE_DUPLICATES KVATTN_CUDA_ARCHITECTURES)
+  endif()
+  # Making PTX takes longer than assembling it, so the targets with the same kernels share theirs.
+  list(TRANSFORM KVATTN_CUDA_ARCHITECTURES REPLACE "a$" "")
+  list(TRANSFORM KVATTN_CUDA_ARCHITECTURES PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE targets)
+  list(TRANSFORM targets REPLACE "80,code=sm_([5-7][0-9])$" "\\1,code=sm_\\1")
+  list(TRANSFORM targets REPLACE "80,code=sm_90$" "90a,code=sm_90a")
+  add_gpu_module(cuda module.cu ${KVATTN_NVCC} ${targets} --threads=2 --fmad=false --expt-relaxed-constexpr
                  -Xcompiler=-fPIC,-fvisibility=hidden -Xptxas=-v --keep)
 endif()
 

@@ -52,7 +52,7 @@ def _cuda(directory: Path) -> Iterator[tuple[str, int, int, int, str]]:
     log = (directory / "compiler.log").read_text()
     for number, report in _by_number(log, "Compiling entry function '"):
         target = _number_in(report, r"for 'sm_(\d+)")
-        code = sources[max(version for version in sources if version <= target)][number]
+        code = sources.get(target, sources.get(80, {}))[number]  # see cmake/modules.cmake
         registers = _number_in(report, r"Used (\d+) registers")
         scratch = _number_in(report, r"(\d+) bytes stack frame")
         yield f"sm_{target}", number, registers, scratch, code

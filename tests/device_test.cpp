@@ -39,6 +39,16 @@ std::vector<kva_precision> sampled_precisions(const kva_target_info& target, int
   return {KVA_PRECISION_EXACT};
 }
 
+// The decode kernel of NVIDIA's matrix units takes twice the rows, where their sums fit.
+std::string expected_engine(const kva_target_info& target, const Case& spec,
+                            kva_precision precision) {
+  const bool takes_more = target.backend == KVA_BACKEND_CUDA && precision != KVA_PRECISION_EXACT &&
+                          target.variant != std::string_view("tiled") &&
+                          std::max(spec.key_size, spec.value_size) <= 128;
+  return spec.queries * spec.heads / spec.kv_heads <= (takes_more ? 32 : 16) ? " decode"
+                                                                             : " prefill";
+}
+
 // As the end of a kernel's name has it.
 std::string expected_arithmetic(const kva_target_info& target, const Case& spec, bool decodes,
                                 kva_precision precision) {
@@ -74,8 +84,9 @@ TEST_P(Gpu, IsWithinTheAccuracyTableOnItsOwnKernels) {
            every_case
                ? expect_conformance(spec, contexts)
                : expect_conformance(spec, contexts, sampled_precisions(GetParam(), turn++))) {
-        EXPECT_THAT(verdict.kernel,
-                    HasSubstr(GetParam().variant + std::string(decodes ? " decode" : " prefill")));
+        EXPECT_THAT(
+            verdict.kernel,
+            HasSubstr(GetParam().variant + expected_engine(GetParam(), spec, verdict.precision)));
         EXPECT_THAT(verdict.kernel, ::testing::EndsWith(expected_arithmetic(
                                         GetParam(), spec, decodes, verdict.precision)));
       }

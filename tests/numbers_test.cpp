@@ -142,6 +142,40 @@ TEST_P(Numbers, ValuesOfAnySizeKeepTheirAccuracy) {
   }
 }
 
+TEST_P(Numbers, KeysOfAnySizeKeepTheirAccuracy) {
+  for (const kva_format format : {KVA_FORMAT_F32, KVA_FORMAT_BF16}) {
+    for (const int queries : {1, 19}) {
+      for (const int exponent : {-100, 120}) {
+        SCOPED_TRACE(exponent);
+        const Operands operands({.queries = queries, .keys = 150, .k_format = format});
+        fill(operands.q.tensor(), [&](const Index& at) {
+          return std::ldexp(std::cos(static_cast<float>(at.head + at.i * at.i)), 3 - exponent);
+        });
+        fill(operands.k.tensor(), [&](const Index& at) {
+          return std::ldexp(std::sin(static_cast<float>(at.token * at.i)), exponent);
+        });
+        expect_within_bound(operands.attention);
+      }
+    }
+  }
+}
+
+TEST_P(Numbers, ChannelsOfKBeyondVDoNotCostVItsAccuracy) {
+  for (const auto& [queries, size] : {std::pair{1, 32}, {1, 44}, {19, 32}, {19, 44}}) {
+    const Operands operands({.queries = queries,
+                             .keys = 150,
+                             .key_size = 72,
+                             .value_size = size,
+                             .k_format = KVA_FORMAT_F32,
+                             .v_format = KVA_FORMAT_F32,
+                             .v_inside_k = true});
+    fill(operands.k.tensor(), [size = size](const Index& at) {
+      return std::ldexp(std::sin(static_cast<float>(at.token * at.i)), at.i < size ? -40 : 0);
+    });
+    expect_within_bound(operands.attention);
+  }
+}
+
 TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
   std::mt19937 engine;
   std::normal_distribution<float> normal;
@@ -157,8 +191,10 @@ TEST_P(Numbers, RepeatedValuesInKDoNotErrTogether) {
 
 // The logits are in the thousands, where f32 is too coarse for the bound of `exact`.
 TEST_P(Numbers, ALargeKeyBiasThatPositionsTurnIsWithinTheHardBound) {
-  for (const auto& [format, queries] :
-       {std::pair{KVA_FORMAT_Q8_0, 1}, {KVA_FORMAT_F32, 8}, {KVA_FORMAT_Q5_1, 8}}) {
+  for (const auto& [format, queries] : {std::pair{KVA_FORMAT_Q8_0, 1},
+                                        {KVA_FORMAT_TURBO4, 1},
+                                        {KVA_FORMAT_F32, 9},
+                                        {KVA_FORMAT_Q5_1, 9}}) {
     expect_conformance({.queries = queries,
                         .keys = 2048,
                         .k_format = format,

@@ -62,7 +62,7 @@ function(kernel_prefix result target)
   set(${result} ${prefix} PARENT_SCOPE)
 endfunction()
 
-foreach(target cuda_mma cuda_tiled hip_wmma11 hip_wmma12 hip_mfma metal_simdgroup)
+foreach(target cuda_wgmma cuda_mma cuda_tiled hip_wmma11 hip_wmma12 hip_mfma metal_simdgroup)
   kernel_prefix(prefix ${target})
   add_run(sample.${target} kvattn_gpu_sample TESTS 2 TARGETS ${prefix} LABELS sample
           FILTER Gpu.IsWithinTheAccuracyTable*/${target}:Gpu.AFaultInIndices*/${target}
@@ -103,7 +103,8 @@ endfunction()
 
 # The suites left out of these differ only with the width of a wave, or not at all.
 set(kernel_suites Ggml Gpu Masks Minifloats Numbers Ragged)
-add_target_run(cuda_mma cuda_mma forward 9 69 *)
+add_target_run(cuda_wgmma cuda_wgmma forward 9 69 *)
+add_target_run(cuda_mma cuda_mma shuffled 7 43 "${kernel_suites}")
 add_target_run(metal_shuffled metal_simdgroup shuffled 9 69 *)
 add_target_run(hip_wmma11 hip_wmma11 backward 5 50 "${kernel_suites};Layout")
 add_target_run(hip_wmma12 hip_wmma12 shuffled 7 43 "${kernel_suites}")

@@ -29,6 +29,10 @@ class Emulator : public ::testing::Test {
     return context.info().backend == KVA_BACKEND_METAL;
   }
 
+  static bool is_tiled(const kva::Context& context) {
+    return context.info().variant == std::string_view("tiled");
+  }
+
   // How often a call reads each byte of one of its caches.
   static std::vector<int> reads(const kva::Context& context, const Case& spec,
                                 kva_tensor kva_attention::*cache) {
@@ -97,7 +101,7 @@ TEST_F(Emulator, EveryDeviceRunsEverySizeInTheWidestFormatOnItsMatrixUnits) {
         // Each does at most 16 x 16 x 16 of the products, or 8 x 8 x 8.
         const int64_t done =
             (counters().matrix_instructions - before) * (is_metal(context) ? 512 : 4096);
-        if (context.info().variant == std::string_view("tiled")) {
+        if (is_tiled(context)) {
           EXPECT_EQ(done, 0);
         } else {
           EXPECT_GE(done, 2 * spec.heads * queries * spec.keys * size);
@@ -116,11 +120,10 @@ TEST_F(Emulator, DecodeReadsEachCachedByteOnce) {
           .heads = 2 * group, .kv_heads = 2, .keys = 280, .k_format = format, .v_format = format};
       const int64_t row = kva::row_bytes(format, 128);
       std::vector<int> expected(2 * spec.keys * row, 1);
-      // NVIDIA's copies are of whole words: a row that starts within one brings two more bytes.
-      if (context.info().variant == std::string_view("mma") && row % 4 != 0) {
-        for (int64_t start = row; start < std::ssize(expected); start += 2 * row)
-          expected[start - 1] = expected[start - 2] = 2;
-      }
+      // NVIDIA's copies are of aligned pieces: a row that starts within one brings its start too.
+      const bool copies_pieces = context.info().backend == KVA_BACKEND_CUDA && !is_tiled(context);
+      for (int64_t start = row; copies_pieces && start < std::ssize(expected); start += row)
+        std::fill_n(&expected[start - start % 16], start % 16, 2);
       const auto cache = format % 2 == 0 ? &kva_attention::k : &kva_attention::v;
       const std::vector<int> counted = reads(context, spec, cache);
       for (size_t byte = 0; byte < counted.size(); ++byte) {
@@ -167,15 +170,21 @@ TEST_F(Emulator, PrefillDecodesATileOnceForManyRows) {
 // A move decodes its tile again, and takes two barriers. Scaling the tile anew may take two more.
 TEST_F(Emulator, AnOffsetThatStaysMovesTheReferenceKeyOnlyOnce) {
   for (const kva::Context& context : all_devices()) {
-    if (context.info().variant == std::string_view("tiled")) continue;
+    if (is_tiled(context)) continue;
+    // NVIDIA's decode kernel has no reference key. With wgmma, a move also hands over an empty
+    // stage.
+    const int queries = context.info().backend == KVA_BACKEND_CUDA ? 9 : 1;
+    const int handoffs = context.info().variant == std::string_view("wgmma") ? 1 : 0;
     const auto barriers = [&](Data data) {
-      const Operands operands({.keys = 256, .k_format = KVA_FORMAT_Q8_0, .data = data});
+      const Operands operands(
+          {.queries = queries, .keys = 256, .k_format = KVA_FORMAT_Q8_0, .data = data});
       context.prepare(DeviceCopies(context).of(operands.attention));
       const int64_t before = counters().barriers;
       solve(context, operands.attention);
       return counters().barriers - before;
     };
-    EXPECT_THAT(barriers(Data::outlier_channels) - barriers(Data::normal), ::testing::AnyOf(2, 4))
+    EXPECT_THAT(barriers(Data::outlier_channels) - barriers(Data::normal) - handoffs,
+                ::testing::AnyOf(2, 4))
         << context.info().device_name;
   }
 }
@@ -257,7 +266,7 @@ TEST_F(Emulator, AMissingBarrierIsNoticed) {
 
 TEST_F(Emulator, SwappedLanesAreNoticed) {
   for (const kva::Context& context : all_devices()) {
-    if (context.info().variant == std::string_view("tiled")) continue;
+    if (is_tiled(context)) continue;
     const Case spec{.queries = 9, .keys = 100};
     ASSERT_LE(share_of_bound(context, spec), 1);
     settings().swaps_lanes = true;
@@ -278,7 +287,7 @@ TEST_F(Emulator, AKernelThatFailsItsCheckIsDisabledAndTheNextOneAnswers) {
   };
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(body(), ::testing::ExitedWithCode(0),
-              "the mma kernel for 16 rows of size 128 is disabled.*ran .* K=f16:f32");
+              "the mma kernel for 8 rows of size 128 is disabled.*ran .* K=f16:f32");
 }
 
 TEST_F(Emulator, AnErrorOfTheRuntimeBecomesAStatus) {

@@ -30,13 +30,14 @@ struct Copy {
   std::byte* to;
   const std::byte* from;
   int count, bytes;
+  int commit;  // the number of those before it
 };
 
 struct Thread {
-  enum State { ready, meeting, at_barrier, finished };
+  enum State { ready, meeting, at_barrier, at_team_barrier, finished };
   int index = 0;
   State state = ready;
-  int barriers = 0;
+  int barriers = 0, commits = 0;
   WaveFunction function = nullptr;
   void* operands = nullptr;
   std::vector<Copy> copies;
@@ -47,6 +48,7 @@ struct Group {
   int index;
   std::vector<std::byte> shared;
   std::vector<Thread> threads;
+  int team_threads = 0;
   Thread* running = nullptr;
   const char* broken_rule = nullptr;
   std::vector<size_t> bytes_read;  // since the last barrier
@@ -72,8 +74,8 @@ void check_rules() {
   if (group->broken_rule != nullptr) throw std::logic_error(group->broken_rule);
 }
 
-// Returns the state that all its lanes stop in.
-Thread::State run_wave(std::span<Thread> lanes) {
+// Until its next barrier, or its end.
+void run_wave(std::span<Thread> lanes) {
   const std::vector<int> order = in_order(static_cast<int>(lanes.size()));
   std::array<void*, 64> operands{};
   while (true) {
@@ -88,7 +90,7 @@ Thread::State run_wave(std::span<Thread> lanes) {
               "the lanes of a wave went different ways to an instruction that needs them all");
     }
     check_rules();
-    if (lanes[0].state != Thread::meeting) return lanes[0].state;
+    if (lanes[0].state != Thread::meeting) return;
     lanes[0].function({operands.data(), lanes.size()});
   }
 }
@@ -117,15 +119,33 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
     });
   }
   const int waves = launch.threads / kernel.lanes;
-  for (int finished = 0; finished == 0;) {
+  const auto count = [&](Thread::State state, int first, int threads) {
+    return std::ranges::count(std::span(own.threads).subspan(first, threads), state,
+                              &Thread::state);
+  };
+  const auto release = [&](Thread::State state, int first, int threads) {
+    if (count(state, first, threads) != threads) return false;
+    for (Thread& thread : std::span(own.threads).subspan(first, threads))
+      thread.state = Thread::ready;
+    return true;
+  };
+  while (count(Thread::finished, 0, launch.threads) != launch.threads) {
+    // A team goes on through its own barriers, so that it gets as far ahead as it can.
+    bool has_run = false;
     for (const int wave : in_order(waves)) {
       const auto lanes = std::span(own.threads).subspan(wave * kernel.lanes, kernel.lanes);
-      finished += run_wave(lanes) == Thread::finished ? 1 : 0;
+      if (lanes[0].state != Thread::ready) continue;
+      run_wave(lanes);
+      has_run = true;
+      if (const int team = own.team_threads;
+          team != 0 && release(Thread::at_team_barrier, wave * kernel.lanes / team * team, team))
+        break;
     }
-    require(finished == 0 || finished == waves, "some waves ended while others wait at a barrier");
+    require(has_run, "some waves wait at a barrier that others never reach");
     check_rules();
-    count_reads();
+    if (release(Thread::at_barrier, 0, launch.threads)) count_reads();
   }
+  count_reads();
 }
 
 struct Shuffle {
@@ -159,6 +179,13 @@ void barrier() {
   if (group->running->barriers++ != settings().skipped_barrier) pause(Thread::at_barrier);
 }
 
+void team_barrier(int number, int threads) {
+  require(number == 1 + thread_index() / threads, "a thread waits at another team's barrier");
+  group->team_threads = threads;
+  if (thread_index() % threads == 0) ++counters().barriers;
+  pause(Thread::at_team_barrier);
+}
+
 void note_read(const void* from, size_t bytes) {
   const Counters& all = counters();
   if (all.watched == nullptr) return;
@@ -190,15 +217,19 @@ float shuffle_xor(float value, int lanes) { return with_wave(Shuffle{value, lane
 void start_copy(std::byte* to, const std::byte* from, int count, int bytes) {
   note_read(from, count);
   std::memset(to, 0xFF, bytes);
-  group->running->copies.push_back({to, from, count, bytes});
+  group->running->copies.push_back({to, from, count, bytes, group->running->commits});
 }
 
-void finish_copies() {
-  for (const Copy& copy : group->running->copies) {
-    std::memset(copy.to, 0, copy.bytes);
-    std::memcpy(copy.to, copy.from, copy.count);
+void commit_copies() { ++group->running->commits; }
+
+void finish_copies(int pending) {
+  std::vector<Copy>& copies = group->running->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->commit < group->running->commits - pending; ++copy) {
+    std::memset(copy->to, 0, copy->bytes);
+    if (copy->count != 0) std::memcpy(copy->to, copy->from, copy->count);
   }
-  group->running->copies.clear();
+  copies.erase(copies.begin(), copy);
 }
 
 }  // namespace kvattn::emulator

@@ -39,6 +39,8 @@ int thread_index();
 int group_index();
 std::byte* shared_memory();
 void barrier();
+// Barrier n is for the n-th run of that many threads, counted from 1.
+void team_barrier(int number, int threads);
 void note_read(const void* from, size_t bytes);
 
 // All lanes of the wave must come here with the same function, which then gets their operands.
@@ -66,6 +68,8 @@ float shuffle_xor(float value, int lanes);
 
 // An asynchronous copy lands only when its thread waits for it.
 void start_copy(std::byte* to, const std::byte* from, int count, int bytes);
-void finish_copies();
+void commit_copies();
+// All that were committed, but for the latest `pending` commits.
+void finish_copies(int pending);
 
 }  // namespace kvattn::emulator

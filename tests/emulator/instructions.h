@@ -33,6 +33,7 @@ struct Uniform {
   }
 };
 inline int wave_uniform(int value) { return with_wave(Uniform{value}).value; }
+inline bool in_all_lanes(bool holds) { return wave_uniform(holds ? 1 : 0) != 0; }
 
 inline int opaque(int value) { return value; }
 
@@ -78,8 +79,9 @@ inline Word mul_add_halves(Word a, Word b, Word c) {
 inline Word add_halves(Word a, Word b) {
   return pack_halves(low_half(a) + low_half(b), high_half(a) + high_half(b));
 }
-inline Word max_shorts(Word a, Word b) {
-  return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a >> 16, b >> 16) << 16;
+template <bool IsBf16>
+Word max_magnitudes(Word a, Word b) {
+  return std::max(a & 0x7FFF, b & 0x7FFF) | std::max(a & 0x7FFF0000, b & 0x7FFF0000);
 }
 
 // Selectors are `bits` apart. Those above 7 mean other things, which differ by vendor.

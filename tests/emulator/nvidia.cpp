@@ -6,6 +6,7 @@ namespace kvattn::simt {
 namespace {
 
 Word prmt(Word low, Word high, Word selectors) { return permute_bytes(low, high, selectors, 4); }
+Word prmt_unmasked(Word low, Word high, Word selectors) { return prmt(low, high, selectors); }
 
 // Lane 8m + r names row r of matrix m, of 8 x 8. Each lane gets two values of every matrix.
 template <bool Transposed>
@@ -47,14 +48,79 @@ std::array<float, 4> mma_m16n8k16(const Words<4>& a, const Words<2>& b, std::arr
   return with_wave(MatrixInstruction<M16N8K16>{a, b, c}).c;
 }
 
-template <int Bytes>
-void cp_async(std::byte* to, const std::byte* from, int count) {
-  require_aligned(to, Bytes);
-  require_aligned(from, Bytes);
-  emulator::require(count >= 0 && count <= Bytes, "a copy's source is larger than the copy");
-  emulator::start_copy(to, from, count, Bytes);
+unsigned shared_address(const void* pointer) {
+  return static_cast<const std::byte*>(pointer) - shared_memory();
 }
-void cp_async_wait_all() { emulator::finish_copies(); }
+
+// One warp's 16 rows of wgmma, with a tile in the 128-byte swizzle. It finishes at once.
+template <bool Transposed, bool Adds>
+void wgmma_m64n64k16(const Words<4>& a, uint64_t b, std::array<float, 32>& c) {
+  emulator::require(b >> 46 == 1 << 16, "a tile's descriptor has another swizzle");
+  const auto tile_at = [&](int depth, int column) -> Word {
+    const int line = Transposed ? depth : column;
+    const auto address = static_cast<int>((b & 0x3FFF) * 16 + line / 8 * (b >> 32 & 0x3FFF) * 16) +
+                         line % 8 * 128 + 2 * (Transposed ? column : depth);
+    return read<Half>(shared_memory() + (address ^ (address >> 7 & 7) << 4));
+  };
+  if (!Adds) c = {};
+  for (int first = 0; first < 64; first += 8) {
+    Words<2> columns{};
+    for (int i = 0; i < 4; ++i) {
+      const auto [depth, column] = M16N8K16::b(thread_index() % 32, i);
+      columns[i / 2] |= tile_at(depth, first + column) << i % 2 * 16;
+    }
+    float* sums = &c[first / 2];
+    std::ranges::copy(mma_m16n8k16(a, columns, {sums[0], sums[1], sums[2], sums[3]}), sums);
+  }
+}
+void wgmma_fence() {}
+void wgmma_commit_and_wait() {}
+void pin(auto& /*value*/) {}
+void fence_proxy_async() {}
+void bar_sync(int number, int threads) {
+  number == 0 ? barrier() : emulator::team_barrier(number, threads);
+}
+template <int Count, bool Grows>
+void setmaxnreg() {}
+
+// Of 8 x 8, where a lane holds columns 2t and 2t + 1 of row g.
+struct Transpose {
+  Word pair, result;
+
+  static void across(Lanes<Transpose> lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const auto at = [&](int i) {
+        return lanes[(lane % 4 * 2 + i) * 4 + lane / 8]->pair >> lane / 4 % 2 * 16 & 0xFFFF;
+      };
+      lanes[lane]->result = at(0) | at(1) << 16;
+    }
+  }
+};
+Word movmatrix(Word pair) { return with_wave(Transpose{pair}).result; }
+
+struct Ballot {
+  bool holds;
+  Word result;
+
+  static void across(Lanes<Ballot> lanes) {
+    Word bits = 0;
+    for (int lane = 0; lane < 32; ++lane) bits |= Word{lanes[lane]->holds} << lane;
+    for (Ballot* lane : lanes) lane->result = bits;
+  }
+};
+Word ballot(bool holds) { return with_wave(Ballot{holds}).result; }
+
+void cp_async(std::byte* to, const std::byte* from, int count) {
+  require_aligned(to, 16);
+  require_aligned(from, 16);
+  emulator::require(count >= 0 && count <= 16, "a copy's source is larger than the copy");
+  emulator::start_copy(to, from, count, 16);
+}
+void cp_async_commit() { emulator::commit_copies(); }
+template <int Pending>
+void cp_async_wait() {
+  emulator::finish_copies(Pending);
+}
 void sync_warp() { wave_uniform(0); }
 
 }  // namespace
@@ -64,4 +130,4 @@ void sync_warp() { wave_uniform(0); }
 #include "kernel_table.h"
 
 const kvattn::emulator::Kernels kvattn::emulator::kNvidiaKernels =
-    simt::kernel_table<simt::Family::mma, simt::Family::tiled>();
+    simt::kernel_table<simt::Family::wgmma, simt::Family::mma, simt::Family::tiled>();

@@ -166,9 +166,8 @@ class Emulated final : public simt::Driver {
 
   void check_limits(const Kernel& kernel, const simt::Launch& launch) const {
     const Model& model = models_[current];
-    check(
-        kernel.run != nullptr && (kernel.family == model.family || kernel.family == Family::tiled),
-        "the device has no such kernel");
+    check(kernel.run != nullptr && includes(model.family, kernel.family),
+          "the device has no such kernel");
     check(launch.threads == kernel.threads && launch.threads <= 1024, "wrong number of threads");
     check(launch.groups >= 1 && int64_t{launch.groups} * launch.threads < int64_t{1} << 32,
           "wrong number of groups");
@@ -207,7 +206,7 @@ Counters& counters() {
 
 simt::Driver& driver(std::string_view vendor) {
   static auto& cuda = *new Emulated("cuda-emulated", kNvidiaKernels,
-                                    {{"sm_90", Family::mma, 227 << 10},
+                                    {{"sm_90", Family::wgmma, 227 << 10},
                                      {"sm_89", Family::mma, 99 << 10},
                                      {"sm_75", Family::tiled, 64 << 10}});
   static auto& hip = *new Emulated("hip-emulated", kAmdKernels,

@@ -10,18 +10,19 @@ import pytest
 from scripts import compiled_kernels
 
 BUILD = Path(os.environ.get("KVATTN_BUILD_DIR", "build"))
-MMA = ("mma", ["mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async"])
+MMA = {"mma": ["mma.sync.aligned.m16n8k16", "cp.async"]}
+# Beside `tiled`, each target's families and the instructions that they must use.
 TARGETS = {
-    "sm_75": ("tiled", []),
+    "sm_75": {},
     "sm_80": MMA,
     "sm_89": MMA,
-    "sm_90": MMA,
+    "sm_90": MMA | {"wgmma": ["wgmma.mma_async", "setmaxnreg", "cp.async"]},
     "sm_120": MMA,
-    "gfx1030": ("tiled", []),
-    "gfx1100": ("wmma11", ["v_wmma_f32_16x16x16_f16"]),
-    "gfx1201": ("wmma12", ["v_wmma_f32_16x16x16_f16"]),
-    "gfx90a": ("mfma", ["v_mfma_f32_16x16x16f16"]),
-    "gfx942": ("mfma", ["v_mfma_f32_16x16x16_f16"]),
+    "gfx1030": {},
+    "gfx1100": {"wmma11": ["v_wmma_f32_16x16x16_f16"]},
+    "gfx1201": {"wmma12": ["v_wmma_f32_16x16x16_f16"]},
+    "gfx90a": {"mfma": ["v_mfma_f32_16x16x16f16"]},
+    "gfx942": {"mfma": ["v_mfma_f32_16x16x16_f16"]},
 }
 
 
@@ -32,14 +33,22 @@ def kernels():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target_has_its_kernels_and_they_use_its_matrix_instructions(kernels, target):
-    family, instructions = TARGETS[target]
+    families = TARGETS[target] | {"tiled": []}
     own = [kernel for kernel in kernels if kernel.target == target]
-    wanted = [each for each in compiled_kernels.tilings() if each.family in (family, "tiled")]
+    wanted = [each for each in compiled_kernels.tilings() if each.family in families]
     assert len(wanted) >= 6
     assert [kernel.tiling for kernel in own] == wanted
+    instructions = set().union(*families.values())
     for kernel in own:
-        for instruction in instructions:
-            assert (instruction in kernel.code) == (kernel.tiling.family == family)
+        used = {instruction for instruction in instructions if instruction in kernel.code}
+        assert used == set(families[kernel.tiling.family])
+
+
+def test_specialized_kernels_start_with_the_registers_that_their_teams_share_out(kernels):
+    """With fewer, the consumers would wait for theirs forever."""
+    assert {kernel.registers for kernel in kernels if kernel.tiling.family == "wgmma"} == {128}
+    log = (BUILD / "modules" / "cuda" / "compiler.log").read_text()
+    assert "Potential Performance Loss" not in log  # such as wgmma that is not asynchronous
 
 
 def test_nothing_spills_up_to_head_size_256(kernels):

@@ -62,7 +62,7 @@ def compute_buffer(log):
 
 
 @pytest.mark.parametrize(
-    ("backend", "variant"), [("cuda", "mma"), ("hip", "wmma11"), ("metal", "simdgroup")]
+    ("backend", "variant"), [("cuda", "wgmma"), ("hip", "wmma11"), ("metal", "simdgroup")]
 )
 def test_a_variable_sends_cpu_layers_through_the_kernels(complete, emulated, backend, variant):
     result = complete(plugin.kvattn_run(emulated, KVATTN_BACKEND=f"{backend}-emulated"), *QUANTIZED)
@@ -72,7 +72,7 @@ def test_a_variable_sends_cpu_layers_through_the_kernels(complete, emulated, bac
 
 
 @pytest.mark.parametrize(
-    ("vendor", "kernel"), [("CUDA", "cuda-emulated mma"), ("MTL", "metal-emulated simdgroup")]
+    ("vendor", "kernel"), [("CUDA", "cuda-emulated wgmma"), ("MTL", "metal-emulated simdgroup")]
 )
 def test_the_host_no_longer_reserves_an_f16_copy(on_stand_in, vendor, kernel):
     alone = on_stand_in(*QUANTIZED, vendor=vendor, gpu=False)

@@ -13,8 +13,10 @@ namespace {
 
 // Whether this pass of the compiler is for a device that has the family.
 constexpr bool is_compiled([[maybe_unused]] Family family) {
-#ifdef __CUDA_ARCH__
-  return family == Family::tiled || (family == Family::mma && __CUDA_ARCH__ >= 800);
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  return includes(Family::wgmma, family);
+#elif defined(__CUDA_ARCH__)
+  return includes(__CUDA_ARCH__ >= 800 ? Family::mma : Family::tiled, family);
 #else
   return false;
 #endif
@@ -30,11 +32,13 @@ KVATTN_DEVICE const Arguments& in_place(const Arguments& arguments) {
 KVATTN_DEVICE int thread_index() { return threadIdx.x; }
 KVATTN_DEVICE int group_index() { return blockIdx.x; }
 KVATTN_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(16) std::byte kvattn_shared[];
+  extern __shared__ __align__(1024) std::byte kvattn_shared[];
   return kvattn_shared;
 }
 KVATTN_DEVICE void barrier() { __syncthreads(); }
-KVATTN_DEVICE int wave_uniform(int value) { return value; }
+// The compiler knows that these results are the same in all lanes.
+KVATTN_DEVICE int wave_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+KVATTN_DEVICE bool in_all_lanes(bool holds) { return __all_sync(kWholeWarp, holds); }
 KVATTN_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -100,10 +104,31 @@ KVATTN_DEVICE Word mul_add_halves(Word a, Word b, Word c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
-KVATTN_DEVICE Word max_shorts(Word a, Word b) { return __vmaxu2(a, b); }
+template <bool IsBf16>
+KVATTN_DEVICE Word max_magnitudes(Word a, Word b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (IsBf16) {
+    asm("{.reg .b32 a, b; abs.bf16x2 a, %0; abs.bf16x2 b, %1; max.NaN.bf16x2 %0, a, b;}"
+        : "+r"(a)
+        : "r"(b));
+  } else {
+    asm("{.reg .b32 a, b; abs.f16x2 a, %0; abs.f16x2 b, %1; max.NaN.f16x2 %0, a, b;}"
+        : "+r"(a)
+        : "r"(b));
+  }
+  return a;
+#else
+  return __vmaxu2(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+#endif
+}
 
 KVATTN_DEVICE Word prmt(Word low, Word high, Word selectors) {
   return __byte_perm(low, high, selectors);
+}
+// __byte_perm would spend an instruction on clearing the top bit of each selector.
+KVATTN_DEVICE Word prmt_unmasked(Word low, Word high, Word selectors) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(low), "r"(high));
+  return selectors;
 }
 
 KVATTN_DEVICE unsigned shared_address(const void* pointer) {
@@ -137,20 +162,62 @@ KVATTN_DEVICE std::array<float, 4> mma_m16n8k16(const Words<4>& a, const Words<2
   return c;
 }
 
-// Copies `count` bytes from global to shared memory, and zeros up to Bytes.
-template <int Bytes>
-KVATTN_DEVICE void cp_async(std::byte* to, const std::byte* from, int count) {
-  if constexpr (Bytes == 16) {  // the one size that can pass by the first-level cache
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(count)
-                 : "memory");
+// Starts c = a * b, or c += a * b, for four warps together. `b` is the descriptor of a tile.
+template <bool Transposed, bool Adds>
+KVATTN_DEVICE void wgmma_m64n64k16(const Words<4>& a, uint64_t b, std::array<float, 32>& c) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+      "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]),
+        "+f"(c[7]), "+f"(c[8]), "+f"(c[9]), "+f"(c[10]), "+f"(c[11]), "+f"(c[12]), "+f"(c[13]),
+        "+f"(c[14]), "+f"(c[15]), "+f"(c[16]), "+f"(c[17]), "+f"(c[18]), "+f"(c[19]), "+f"(c[20]),
+        "+f"(c[21]), "+f"(c[22]), "+f"(c[23]), "+f"(c[24]), "+f"(c[25]), "+f"(c[26]), "+f"(c[27]),
+        "+f"(c[28]), "+f"(c[29]), "+f"(c[30]), "+f"(c[31])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Adds}), "n"(int{Transposed}));
+}
+KVATTN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+KVATTN_DEVICE void wgmma_commit_and_wait() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+// Keeps the compiler from moving a use of the register across a fence or a wait.
+KVATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+KVATTN_DEVICE void pin(Word& value) { asm volatile("" : "+r"(value)::"memory"); }
+KVATTN_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+KVATTN_DEVICE void bar_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+template <int Count, bool Grows>
+KVATTN_DEVICE void setmaxnreg() {
+  if constexpr (Grows) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(count), "n"(Bytes)
-                 : "memory");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
   }
 }
-KVATTN_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+KVATTN_DEVICE Word movmatrix(Word pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Copies `count` bytes from global to shared memory, past the first-level cache, and zeros up
+// to 16.
+KVATTN_DEVICE void cp_async(std::byte* to, const std::byte* from, int count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(count)
+               : "memory");
+}
+KVATTN_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+KVATTN_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+KVATTN_DEVICE Word ballot(bool holds) { return __ballot_sync(kWholeWarp, holds); }
 KVATTN_DEVICE void sync_warp() { __syncwarp(); }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 
 #define KVATTN_RUNTIME(name) cuda##name
-#define KVATTN_KERNEL(Entry) __global__ __launch_bounds__(Entry::kThreads, 1)
+#define KVATTN_KERNEL(Entry) __global__ __launch_bounds__(Entry::kThreads, Entry::kLeastGroups)
 #define KVATTN_BY_VALUE __grid_constant__
 
 #include "backends/cuda/instructions.h"
@@ -17,14 +17,14 @@ struct Nvidia {
   static constexpr const char* kName = "cuda";
   using Properties = cudaDeviceProp;
 
-  static constexpr bool has(Family family) {
-    return family == Family::mma || family == Family::tiled;
-  }
+  static constexpr bool has(Family family) { return is_nvidias(family) || family == Family::tiled; }
 
   static void describe(const Properties& device, DeviceFacts& facts) {
     std::snprintf(facts.name.data(), facts.name.size(), "%.200s (sm_%d%d)", device.name,
                   device.major, device.minor);
-    facts.family = device.major >= 8 ? Family::mma : Family::tiled;
+    facts.family = device.major == 9   ? Family::wgmma
+                   : device.major >= 8 ? Family::mma
+                                       : Family::tiled;
     facts.shared_bytes = static_cast<int>(device.sharedMemPerBlockOptin);
     // Code also runs on later devices of its major version.
     facts.lacks_code = true;

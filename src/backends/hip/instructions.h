@@ -54,6 +54,7 @@ KVATTN_DEVICE void barrier() {
 }
 // The value must be the same for all of the hardware's wave.
 KVATTN_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+KVATTN_DEVICE bool in_all_lanes(bool holds) { return wave_uniform(holds ? 1 : 0) != 0; }
 KVATTN_DEVICE int opaque(int value) {
   asm volatile("" : "+v"(value));
   return value;
@@ -107,10 +108,11 @@ KVATTN_DEVICE Word add_halves(Word a, Word b) { return std::bit_cast<Word>(halve
 KVATTN_DEVICE Word mul_add_halves(Word a, Word b, Word c) {
   return std::bit_cast<Word>(__builtin_elementwise_fma(halves(a), halves(b), halves(c)));
 }
-KVATTN_DEVICE Word max_shorts(Word a, Word b) {
+template <bool IsBf16>
+KVATTN_DEVICE Word max_magnitudes(Word a, Word b) {
   using Shorts = Vector<uint16_t, 2>;
-  return std::bit_cast<Word>(
-      __builtin_elementwise_max(std::bit_cast<Shorts>(a), std::bit_cast<Shorts>(b)));
+  return std::bit_cast<Word>(__builtin_elementwise_max(std::bit_cast<Shorts>(a & 0x7FFF7FFF),
+                                                       std::bit_cast<Shorts>(b & 0x7FFF7FFF)));
 }
 
 KVATTN_DEVICE Word v_perm_b32(Word high, Word low, Word selectors) {

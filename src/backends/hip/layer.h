@@ -5,11 +5,10 @@
 // their registers.
 //
 // Where to look first when tuning on gfx1100. Prefill at head size 256 takes 128 rows by 32 keys,
-// in 16 waves with 65,072 bytes of shared memory. Clang 19 gives it 216 registers, which leave a
-// SIMD room for 7 waves; two groups would need 8, so one runs. Per wave and tile, the main loop has
-// 692 instructions for f16 (32 of them WMMA), 732 for q8_0 and 791 for turbo3, counted with the
-// format fixed and no hidden keys. Each WMMA needs two 16-byte reads of shared memory, and the
-// compiler waits for loads at every barrier, so a load overlaps only one product.
+// in 16 waves with nearly 64 KiB of shared memory. Clang 19 gives it up to 216 registers, which
+// leave a SIMD room for 7 waves; two groups would need 8, so one runs. Per wave and tile, the main
+// loop has 700 to 800 instructions, 32 of them WMMA. Each WMMA needs two 16-byte reads of shared
+// memory, and the compiler waits for loads at every barrier, so a load overlaps only one product.
 #pragma once
 
 #include "backends/simt/vocabulary.h"
@@ -31,7 +30,11 @@ KVATTN_DEVICE Word pick_bytes(Word low, Word high) {
   return v_perm_b32(high, low, A | B << 8 | C << 16 | D << 24);
 }
 
-// The same, for the numbers in the bytes of `indices`.
+// The same, for four numbers that to_indices has taken from the eight nibbles of a word.
+KVATTN_DEVICE Words<2> to_indices(Word nibbles) {
+  return {{pick_bytes<0, 4, 1, 5>(nibbles, nibbles >> 4) & 0x0F0F0F0F,
+           pick_bytes<2, 6, 3, 7>(nibbles, nibbles >> 4) & 0x0F0F0F0F}};
+}
 KVATTN_DEVICE Word look_up_bytes(Word low, Word high, Word indices) {
   return v_perm_b32(high, low, indices);
 }

@@ -30,7 +30,7 @@ struct Amd {
   static constexpr const char* kName = "hip";
   using Properties = hipDeviceProp_t;
 
-  static constexpr bool has(Family family) { return family != Family::mma; }
+  static constexpr bool has(Family family) { return !is_nvidias(family); }
 
   static void describe(const Properties& device, DeviceFacts& facts) {
     std::string_view target = device.gcnArchName;

@@ -13,8 +13,14 @@ using gpu::Items, gpu::Operand, gpu::Refusal, gpu::RowRange, gpu::Sequences;
 using gpu::kSlotHeader, gpu::kUnit, gpu::kUtilityThreads, gpu::MergeSplitsArguments;
 // NOLINTEND(misc-unused-using-decls)
 
+// The shared memory that cache rows are copied to; see kernels/staging.h.
+struct StagingShape {
+  int buffers;  // of a tile each
+  int row_bytes;
+};
+
 struct AttentionArguments : gpu::AttentionArguments {
-  int staged_row_bytes;
+  StagingShape staging;
 };
 
 // First the tilings, then the utilities in their order.

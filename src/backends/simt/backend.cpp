@@ -19,7 +19,8 @@ struct Variant {
   Family family;
 };
 
-constexpr std::array<Variant, 6> kVariants{{{KVA_BACKEND_CUDA, Family::mma},
+constexpr std::array<Variant, 7> kVariants{{{KVA_BACKEND_CUDA, Family::wgmma},
+                                            {KVA_BACKEND_CUDA, Family::mma},
                                             {KVA_BACKEND_CUDA, Family::tiled},
                                             {KVA_BACKEND_HIP, Family::wmma11},
                                             {KVA_BACKEND_HIP, Family::wmma12},
@@ -71,9 +72,7 @@ struct KnownDevice {
   std::string unavailable;
   KnownAnswers answers;
 
-  [[nodiscard]] bool has(Family family) const {
-    return family == facts.family || family == Family::tiled;
-  }
+  [[nodiscard]] bool has(Family family) const { return includes(facts.family, family); }
 };
 
 // A vendor's driver and its devices.
@@ -155,8 +154,7 @@ class Simt final : public gpu::GpuBackend {
   [[nodiscard]] Plan plan(const Problem& problem, int /*threads*/) const override {
     gpu::require_supported(problem);
     for (int kernel = 0; const Tiling& tiling : kTilings) {
-      const bool allowed =
-          tiling.family == Family::tiled || (tiling.family == family_ && !problem.exact);
+      const bool allowed = includes(problem.exact ? Family::tiled : family_, tiling.family);
       if (allowed && gpu_.suits(tiling, problem) && answers_.passes(gpu_, kernel, problem))
         return gpu::plan_attention(gpu_, problem, gpu_.describe(kernel, problem));
       ++kernel;

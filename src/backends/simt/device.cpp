@@ -2,24 +2,38 @@
 
 #include <cstdio>
 
+#include "backends/gpu/operands.h"
 #include "core/error.h"
 
 namespace kvattn::simt {
 namespace {
 
 static_assert(std::ranges::max(kTilings, {}, &Tiling::size).size == gpu::kMaxSize);
-static_assert(kBlock == gpu::kMaxDecodeRows);
 
-int staging_stride(int64_t key_bytes, int64_t value_bytes) {
-  return staged_row_bytes(static_cast<int>(std::max(key_bytes, value_bytes)));
+// A row is padded to whole runs, and its copy may start 14 bytes early. An odd number of 16-byte
+// pieces puts neighbouring rows in different banks.
+int staged_row_bytes(const gpu::Operand& cache) {
+  const int64_t bytes = kFormats[cache.format - 1]->row_bytes(round_up(cache.size, kRun));
+  return static_cast<int>(round_up(bytes + 14, 16) | 16);
 }
 
-int shared_bytes(const Tiling& tiling, int stride) {
-  return SharedLayout(tiling).staging + (tiling.stages() ? tiling.keys * stride : 0);
+// Memory stays busy only with enough bytes on their way, so short rows get two tiles of each of K
+// and V.
+StagingShape staging_of(const Tiling& tiling, const gpu::Operand& k, const gpu::Operand& v) {
+  const int row_bytes = std::max(staged_row_bytes(k), staged_row_bytes(v));
+  if (!tiling.is_direct()) return {tiling.stages() ? tiling.teams() : 0, row_bytes};
+  return {row_bytes <= 176 ? kMaxStagingBuffers : 2, row_bytes};
+}
+
+int shared_bytes(const Tiling& tiling, const StagingShape& staging) {
+  const SharedLayout layout(tiling);
+  return std::max(layout.staging + staging.buffers * tiling.keys * staging.row_bytes,
+                  layout.results + layout.result_bytes);
 }
 
 int shared_bytes(const Tiling& tiling, const Problem& problem) {
-  return shared_bytes(tiling, staging_stride(problem.k.row_bytes(), problem.v.row_bytes()));
+  return shared_bytes(tiling,
+                      staging_of(tiling, gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
 }
 
 const char* kernel_name(int kernel) {
@@ -106,8 +120,9 @@ void Gpu::clear(const kva_buffer& buffer, int64_t bytes, void* queue) const {
 }
 
 bool Gpu::suits(const Tiling& tiling, const Problem& problem) const {
+  const int64_t rows = problem.rows_per_group();
   return tiling.size >= std::max(problem.k.size, problem.v.size) &&
-         tiling.is_decode() == (problem.rows_per_group() <= gpu::kMaxDecodeRows) &&
+         (tiling.is_decode() ? rows <= tiling.rows() : rows > gpu::kMaxDecodeRows) &&
          shared_bytes(tiling, problem) <= facts_.shared_bytes;
 }
 
@@ -138,10 +153,11 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
 void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
                  const gpu::Submission& to) const {
   const Tiling& tiling = kTilings[kernel];
-  const AttentionArguments staged{call, staging_stride(call.k.row_bytes, call.v.row_bytes)};
-  const Launch shape{kernel,           groups,
-                     tiling.threads(), shared_bytes(tiling, staged.staged_row_bytes),
-                     &staged,          sizeof staged};
+  AttentionArguments staged{call, staging_of(tiling, call.k, call.v)};
+  // Rows are decoded in whole runs, and V's last one must not take in more of K.
+  if (call.v.size % kRun != 0 && call.v.size != call.k.size) staged.values_in_keys = 0;
+  const Launch shape{kernel,  groups,       tiling.threads(), shared_bytes(tiling, staged.staging),
+                     &staged, sizeof staged};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 

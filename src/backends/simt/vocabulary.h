@@ -4,17 +4,19 @@
 //
 // The instructions define KVATTN_DEVICE, KVATTN_LAMBDA, KVATTN_UNROLL and KVATTN_ROLLED, and:
 //
-//   thread_index, group_index, shared_memory, barrier, wave_uniform, shuffle_xor
+//   thread_index, group_index, shared_memory, barrier, shuffle_xor
+//   wave_uniform, in_all_lanes                   a number, or a truth, that all lanes agree on
 //   opaque                                       the same number, which the compiler cannot see
 //                                                through: what follows from it stays in its loop
 //   atomic_max, atomic_or, atomic_claim          on 32-bit words
 //   load<T>, store                               at an address that is a multiple of sizeof(T)
 //   mul_add, max_number, square_root             on f32
 //   exp2, log2, reciprocal                       the same, within two units of the last place
-//   pack_halves, low_half, high_half, add_halves, mul_add_halves, max_shorts   on a Word as a pair
+//   pack_halves, low_half, high_half, add_halves, mul_add_halves   on a Word as a pair
+//   max_magnitudes<IsBf16>                       the same; a NaN is the greatest
 //
-// The layer adds load_words, pick_bytes, look_up_bytes and, for each family, a Matrix; see
-// kernels/tiled.h for the simplest.
+// The layer adds load_words, pick_bytes, to_indices, look_up_bytes and, for each family,
+// a Matrix; see kernels/tiled.h for the simplest.
 #pragma once
 
 #include <bit>
@@ -39,7 +41,7 @@ using LaneSums = std::array<std::array<float, Columns>, Rows>;
 
 namespace {
 
-template <Family>
+template <Family, Path = Path::tiles>
 struct MatrixOf;
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Flash attention for one item, over one span of keys. Prefill and decode are this same kernel
-// under different tilings, and a format is a branch around the loads that all threads take alike.
+// Flash attention for one item, over one span of keys, through decoded tiles in shared memory. It
+// serves prefill, and decode where decode.h has no tiling. A format is a branch around the loads
+// that all threads take alike.
 //
 // While one tile is multiplied, the next one's bytes are on their way:
 //
@@ -21,7 +22,7 @@ class Attention {
   using Matrix = typename G::Matrix;
   using Scores = typename Softmax<G>::Scores;
   using Factors = typename Softmax<G>::Factors;
-  using Weights = typename G::template Rows<G::kKeyBlocks>;
+  using Weights = typename Softmax<G>::Weights;
   using Sums = typename G::template Sums<G::kDimBlocks>;
 
  public:
@@ -32,8 +33,7 @@ class Attention {
     const Place<G> place;
     const Item item(call.items, group_index() % call.items.count);
     if (item.rows <= 0) return;
-    for (int row = thread_index(); row < G::kRows; row += G::kThreads)
-      G::terms()[row] = describe_row(call, item, row);
+    describe_rows<G>(call, item);
     Tiles<G>::clear();
     barrier();
     Span<G> span(call);
@@ -49,11 +49,11 @@ class Attention {
     }
 
     // A wave without rows only helps to decode. In f32 it may be half of the hardware's wave.
-    const bool has_rows = G::kRows == kBlock || place.first_row < item.rows;
+    const bool has_rows = G::kIsDecode || place.first_row < item.rows;
     Softmax<G> softmax(call, place);
     Sums sums{};
     while (tile < span.tiles()) {
-      decode_keys(call, item, tile, tiles);
+      tiles.decode_keys(item, tile, [] {});
       tiles.request_values(tile);
       Scores scores{};
       if (has_rows) score(place, queries, scores);
@@ -65,7 +65,7 @@ class Attention {
       if (has_rows) {
         softmax.to_logits(scores, tiles.key_unit(), span.first_key(tile), open);
         keep = softmax.to_weights(scores);
-        weights = to_rows(place, scores);
+        weights = softmax.to_rows(scores);
       }
       if constexpr (kValuesOverlap) barrier();
       const float shrink = tiles.decode_values();
@@ -76,7 +76,7 @@ class Attention {
 
       tile = span.seen_tile_from(tile + 1);
       if (tile < span.tiles()) tiles.request_keys(tile);
-      rescale(keep, shrink, sums);
+      Softmax<G>::rescale(keep, shrink, sums);
       if (has_rows) add_values(place, weights, sums);
       if constexpr (!G::kInHalves) barrier();  // K takes V's place
     }
@@ -86,21 +86,6 @@ class Attention {
  private:
   // Whether V takes the place of the exchange, or of K with no barrier since it was read.
   static constexpr bool kValuesOverlap = G::kInHalves == (G::kDimWaves > 1);
-
-  // A second time if the first shows that the reference key must move. Ends with a barrier.
-  static KVATTN_DEVICE void decode_keys(const Arguments& call, const Item& item, int tile,
-                                        Tiles<G>& tiles) {
-    if constexpr (!G::kInHalves) {
-      tiles.decode_keys();
-    } else {
-      for (bool has_moved = false;; has_moved = true) {
-        tiles.decode_keys();
-        if (has_moved || !Reference<G>::is_stale(tile, tiles.key_unit())) return;
-        Reference<G>::move(tile);
-        Queries<G>::set_offsets(call, item, tiles.key_unit());
-      }
-    }
-  }
 
   template <class Block>
   static KVATTN_DEVICE auto spread_rows(Block block) {
@@ -156,30 +141,6 @@ class Attention {
       }
     }
     scores = std::bit_cast<Scores>(flat);
-  }
-
-  static KVATTN_DEVICE Weights to_rows(const Place<G>& place, const Scores& scores) {
-    const int lane = place.lane();
-    Weights weights;
-    KVATTN_UNROLL
-    for (int row = 0; row < G::kRowBlocks; ++row) {
-      KVATTN_UNROLL
-      for (int key = 0; key < G::kKeyBlocks; ++key)
-        weights[row][key] = Matrix::to_rows(scores[row][key], lane);
-    }
-    return weights;
-  }
-
-  // Peaks soon stop rising, and then this is skipped.
-  static KVATTN_DEVICE void rescale(const Factors& keep, float shrink, Sums& sums) {
-    bool changed = false;
-    for_lane_rows<G>([&](int block, int i)
-                         KVATTN_LAMBDA { changed |= keep[block][i] * shrink != 1; });
-    if (!changed) return;
-    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      const float factor = keep[block][i] * shrink;
-      for_columns(sums[block], i, [&](float& sum, int, int) KVATTN_LAMBDA { sum *= factor; });
-    });
   }
 
   static KVATTN_DEVICE void add_values(const Place<G>& place, const Weights& weights, Sums& sums) {

@@ -46,15 +46,20 @@ KVATTN_DEVICE int misalignment(const void* address, int bytes) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) & (bytes - 1));
 }
 
-// What follows from this is worked out where it is used, and not ahead of the loop.
-KVATTN_DEVICE int fresh_thread_index() { return opaque(thread_index()) & 1023; }
-
 // Over Lanes neighbouring lanes, which all get the same bits. On AMD, each shuffle's address would
 // otherwise keep a register throughout the main loop.
 template <int Lanes>
 KVATTN_DEVICE float sum_over_lanes(float value) {
   KVATTN_UNROLL
   for (int lanes = 1; lanes < Lanes; lanes *= 2) value += shuffle_xor(value, opaque(lanes));
+  return value;
+}
+
+template <int Lanes>
+KVATTN_DEVICE float max_over_lanes(float value) {
+  KVATTN_UNROLL
+  for (int lanes = 1; lanes < Lanes; lanes *= 2)
+    value = max_number(value, shuffle_xor(value, lanes));
   return value;
 }
 

@@ -1,67 +1,38 @@
 // Two ways for a tile's bytes to travel while the matrix units work: to registers, or by
 // asynchronous copy to shared memory. Keys that no row sees are never read, and come out as zeros.
-//
-// Threads run along the units of a pair of keys, so reads are contiguous.
 #pragma once
 
-#include "backends/simt/kernels/span.h"
+#include "backends/simt/kernels/staging.h"
 
 namespace kvattn::simt {
 namespace {
 
-// One head of K or V in one sequence. Kernels know no other way to a key.
-struct CacheHead {
-  const Cache& cache;
-  const Sequences& sequences;
-  int batch;
-  const std::byte* data;
-
-  KVATTN_DEVICE CacheHead(const Cache& given, const Sequences& all, const Item& item)
-      : cache(given),
-        sequences(all),
-        batch(item.batch),
-        data(given.row(all.block_table.data != nullptr ? 0 : item.batch,
-                       item.group / given.groups_per_head, 0)) {}
-
-  [[nodiscard]] KVATTN_DEVICE const std::byte* locate(int key) const {
-    if (sequences.block_table.data == nullptr) return data + key * cache.token_stride;
-    const auto tokens = static_cast<unsigned>(sequences.page_tokens);
-    const int64_t entry = int64_t{batch} * sequences.table_width + key / tokens;
-    return data + cache.offset(load_index(sequences.block_table, entry), 0, key % tokens);
-  }
-};
-
-// A unit of two neighbouring keys. Threads share out `Keys` keys from `first` on.
-template <class G, int Threads, int Keys>
-struct SlotOf {
-  static constexpr int kCount = Keys / 2 * G::kUnits;
-  static constexpr int kPerThread = (kCount + Threads - 1) / Threads;
-
-  int key, unit;
-  bool exists;
-
-  KVATTN_DEVICE SlotOf(int first, int thread, int number) {
-    const auto index = static_cast<unsigned>(number * Threads + thread);
-    key = first + static_cast<int>(index / G::kUnits * 2);
-    unit = static_cast<int>(index % G::kUnits);
-    exists = kCount % Threads == 0 || index < kCount;
-  }
-};
-
-using RawPair = std::array<Raw, 2>;
-
+// Threads run along the units of a pair of keys, so reads are contiguous.
 template <class G>
 class RegisterFetcher {
- public:
-  using Slot = SlotOf<G, G::kThreads, G::kKeys>;
+  // A unit of two neighbouring keys.
+  struct Slot {
+    static constexpr int kCount = G::kKeys / 2 * G::kUnits;
 
+    int key, unit;
+    bool exists;
+
+    KVATTN_DEVICE Slot(int thread, int number) {
+      const auto index = static_cast<unsigned>(number * G::kThreads + thread);
+      key = static_cast<int>(index / G::kUnits * 2);
+      unit = static_cast<int>(index % G::kUnits);
+      exists = kCount % G::kThreads == 0 || index < kCount;
+    }
+  };
+
+ public:
   KVATTN_DEVICE void request(const AttentionArguments& /*call*/, const Place<G>& /*place*/,
-                             const CacheHead& head, const Span<G>& span, int tile) {
-    const int thread = fresh_thread_index();
+                             const CacheHead& head, const Span<G>& span, int tile, int /*buffer*/) {
+    const int thread = G::fresh_thread();
     with_bytes_of(head.cache.block, [&]<class Bytes>(Bytes) KVATTN_LAMBDA {
       KVATTN_UNROLL
       for (int i = 0; i < 2 * kSlots; ++i) {
-        const Slot slot(0, thread, i / 2);
+        const Slot slot(thread, i / 2);
         const int key = slot.key + i % 2;
         Raw& raw = raws_[i / 2][i % 2] = {};
         if (slot.exists && slot.unit * kUnit < head.cache.size && Span<G>::is_seen(tile, key))
@@ -70,89 +41,68 @@ class RegisterFetcher {
     });
   }
 
-  // Calls use(slot, pair) for each of the thread's slots.
+  // Calls use(key, unit, raws, is_padding) for the thread's share, with a Raw for each key from
+  // that one on. Padding may hold other values of its key, and must count for nothing.
   template <int Id, class Use>
-  KVATTN_DEVICE void for_each(const Place<G>& /*place*/, const Cache& /*cache*/, Use use) {
+  KVATTN_DEVICE void for_each(const Place<G>& /*place*/, const Cache& cache, int /*buffer*/,
+                              Use use) {
     // Or else the compiler unpacks in every format at once, ahead of a loop that seldom repeats.
     KVATTN_UNROLL
     for (int i = 0; i < 2 * kSlots * Units<Id>::kWords; ++i) {
       Word& word = raws_[i / 2 % kSlots][i % 2][i / 2 / kSlots];
       word = opaque(static_cast<int>(word));
     }
-    const int thread = fresh_thread_index();
+    const int thread = G::fresh_thread();
     KVATTN_UNROLL
     for (int i = 0; i < kSlots; ++i) {
-      if (const Slot slot(0, thread, i); slot.exists) use(slot, raws_[i]);
+      if (const Slot slot(thread, i); slot.exists)
+        use(slot.key, slot.unit, raws_[i], slot.unit * kUnit >= cache.size);
     }
   }
 
-  KVATTN_DEVICE void wait() const {}
+  KVATTN_DEVICE void wait(const AttentionArguments& /*call*/, const Place<G>& /*place*/,
+                          const Cache& /*cache*/, int /*buffer*/) const {}
 
  private:
-  static constexpr int kSlots = Slot::kPerThread;
-  std::array<RawPair, kSlots> raws_;
+  static constexpr int kSlots = (Slot::kCount + G::kThreads - 1) / G::kThreads;
+  std::array<std::array<Raw, 2>, kSlots> raws_;
 };
 
-// Each wave has keys of its own, so it waits for no other.
+// A lane takes a run of one key, whose units share a scale. Neighbouring lanes take different keys,
+// which lie in different banks.
 template <class G>
 class StagingFetcher {
-  static constexpr int kWaveKeys = G::kKeys / G::kWaves;
-  static_assert(kWaveKeys % 2 == 0 && kWaveKeys * G::kWaves == G::kKeys);
+  static constexpr int kWaveKeys = Staging<G>::kWaveKeys, kRunUnits = kRun / kUnit;
 
  public:
-  using Slot = SlotOf<G, G::kLanes, kWaveKeys>;
-
   KVATTN_DEVICE void request(const AttentionArguments& call, const Place<G>& place,
-                             const CacheHead& head, const Span<G>& span, int tile) const {
-    const int lane = place.lane();
-    KVATTN_ROLLED
-    for (int i = lane / kRowLanes; i < kWaveKeys; i += G::kLanes / kRowLanes) {
-      const int key = place.wave * kWaveKeys + i;
-      int at = -1;
-      if (Span<G>::is_seen(tile, key)) {
-        at = key * call.staged_row_bytes;
-        const std::byte* row = head.locate(span.first_key(tile) + key);
-        const int early = misalignment(row, 4);  // copies are of whole words
-        copy_row(G::staging() + at, row - early, early + head.cache.row_bytes, head.cache.alignment,
-                 lane % kRowLanes);
-        at += early;
-      }
-      if (lane % kRowLanes == 0) G::staged_at()[key] = at;
-    }
+                             const CacheHead& head, const Span<G>& span, int tile,
+                             int buffer) const {
+    Staging<G>::request(call, place, head, span, tile, buffer);
   }
 
   template <int Id, class Use>
-  KVATTN_DEVICE void for_each(const Place<G>& place, const Cache& cache, Use use) const {
+  KVATTN_DEVICE void for_each(const Place<G>& place, const Cache& cache, int buffer,
+                              Use use) const {
     const int lane = place.lane();
+    const int key = place.wave * kWaveKeys + lane % kWaveKeys;
+    const std::byte* row = Staging<G>::row(buffer, key);
     KVATTN_ROLLED
-    for (int i = 0; i < Slot::kPerThread; ++i) {
-      const Slot slot(place.wave * kWaveKeys, lane, i);
-      if (!slot.exists) break;
-      RawPair pair{};
+    for (int run = lane / kWaveKeys; run < G::kSize / kRun; run += G::kLanes / kWaveKeys) {
+      const bool is_padding = run * kRun >= cache.size;
+      std::array<std::array<Raw, 1>, kRunUnits> raws;
       KVATTN_UNROLL
-      for (int key = 0; key < 2; ++key) {
-        const int at = G::staged_at()[slot.key + key];
-        if (at >= 0 && slot.unit * kUnit < cache.size)
-          pair[key] = Units<Id>::fetch(cache, G::staging() + at, slot.unit);
-      }
-      use(slot, pair);
+      for (int i = 0; i < kRunUnits; ++i)
+        raws[i][0] = Units<Id>::staged(row, (is_padding ? 0 : run) * kRunUnits + i);
+      KVATTN_UNROLL
+      for (int i = 0; i < kRunUnits; ++i) use(key, run * kRunUnits + i, raws[i], is_padding);
     }
   }
 
-  KVATTN_DEVICE void wait() const { G::Matrix::wait_for_copies(); }
-
- private:
-  static constexpr int kRowLanes = std::max(8, G::kLanes / kWaveKeys);
-
-  template <int Bytes = 16>
-  static KVATTN_DEVICE void copy_row(std::byte* to, const std::byte* from, int bytes, int alignment,
-                                     int lane) {
-    if constexpr (Bytes > 4) {
-      if (alignment < Bytes) return copy_row<Bytes / 2>(to, from, bytes, alignment, lane);
-    }
-    KVATTN_ROLLED
-    for (int at = lane * Bytes; at < bytes; at += kRowLanes * Bytes)
-      G::Matrix::template start_copy<Bytes>(to + at, from + at, least(Bytes, bytes - at));
+  KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, const Cache& cache,
+                          int buffer) const {
+    G::Matrix::template wait_for_copies<G::kSpecialized ? 1 : 0>();
+    Staging<G>::align(call, place, cache, buffer);
   }
 };
 

@@ -37,19 +37,21 @@ template <int Index>
 struct Geometry {
   static constexpr Tiling kTiling = kTilings[Index];
   static constexpr SharedLayout kLayout{kTiling};
-  using Matrix = typename MatrixOf<kTiling.family>::Type;
+  using Matrix = typename MatrixOf<kTiling.family, kTiling.path>::Type;
   using Element = typename Matrix::Element;
 
   static constexpr int kSize = kTiling.size, kKeys = kTiling.keys, kRows = kTiling.rows();
   static constexpr int kLanes = kTiling.lanes(), kWaves = kTiling.waves();
-  static constexpr int kThreads = kTiling.threads();
+  static constexpr int kThreads = kWaves * kLanes;  // of a team
+  static constexpr bool kSpecialized = kTiling.is_specialized();
   static constexpr int kKeyWaves = kTiling.key_waves, kDimWaves = kTiling.dim_waves;
   static constexpr bool kInHalves = kTiling.in_halves(), kStages = kTiling.stages();
   static constexpr bool kTransposesValues = kTiling.transposes_values();
   static constexpr bool kSharedQueries = kTiling.shared_queries;
+  static constexpr bool kIsDecode = kTiling.is_decode(), kIsDirect = kTiling.is_direct();
 
   // Of one wave.
-  static constexpr int kRowBlocks = kTiling.row_blocks;
+  static constexpr int kRowBlocks = kTiling.row_blocks, kBlockRows = kTiling.block_rows();
   static constexpr int kKeyBlocks = kKeys / kKeyWaves / kBlock;
   static constexpr int kDimBlocks = kSize / kDimWaves / kBlock;
   template <int Blocks>
@@ -60,9 +62,9 @@ struct Geometry {
   using PerRow = std::array<std::array<T, Matrix::kRows>, kRowBlocks>;
 
   static constexpr int kUnits = kSize / kUnit;
-  static constexpr int kStride = kTiling.stride(kSize);
+  static constexpr int kStride = kTiling.stride(kSize), kQueryStride = kTiling.query_stride();
   static constexpr int kValueStride = kTiling.stride(kTransposesValues ? kKeys : kSize);
-  static constexpr int kScratchBytes = kLayout.scratch_bytes;
+  static constexpr int kScratchBytes = kLayout.scratch_bytes, kResultBytes = kLayout.result_bytes;
   static constexpr int kResultBlockBytes = SharedLayout::result_block_bytes(kTiling);
 
   static_assert(kLanes == Matrix::kLanes && kKeyBlocks * kKeyWaves * kBlock == kKeys &&
@@ -70,16 +72,43 @@ struct Geometry {
   static_assert(kKeys <= 8 * sizeof(Notes::faulty_keys) &&
                 sizeof(Notes) <= kLayout.staged_at - kLayout.notes);
 
+  // Among the threads of the team.
+  static KVATTN_DEVICE int thread() {
+    return kSpecialized ? thread_index() & (kThreads - 1) : thread_index();
+  }
+  // What follows from this is worked out where it is used, and not ahead of the loop.
+  static KVATTN_DEVICE int fresh_thread() { return opaque(thread()) & 1023; }
+  static KVATTN_DEVICE void sync() {
+    if constexpr (kSpecialized) {
+      Matrix::team_barrier(thread_index() / kThreads, kThreads);
+    } else {
+      barrier();
+    }
+  }
+
   template <class T, int Offset>
   static KVATTN_DEVICE T* at() {
     static_assert(Offset % 16 == 0);
     return shared_at<T>(Offset);
   }
-  static KVATTN_DEVICE Element* keys() { return at<Element, 0>(); }
-  static KVATTN_DEVICE Element* values() { return at<Element, kLayout.values>(); }
+  // Only a specialized kernel has a second stage.
+  static KVATTN_DEVICE Element* keys(int stage = 0) {
+    return at<Element, 0>() + stage * 2 * kKeys * kSize;
+  }
+  static KVATTN_DEVICE Element* values(int stage = 0) {
+    return at<Element, kLayout.values>() + stage * 2 * kKeys * kSize;
+  }
+  // In a tile that is not transposed.
+  static KVATTN_DEVICE int offset_in_tile(int key, int dim) {
+    if constexpr (kSpecialized) {
+      return Matrix::offset_in_tile(key, dim);
+    } else {
+      return key * kStride + dim;
+    }
+  }
   static KVATTN_DEVICE Element* queries() { return at<Element, kLayout.queries>(); }
   static KVATTN_DEVICE float* exchange() { return at<float, kLayout.exchange>(); }
-  static KVATTN_DEVICE float* results() { return at<float, 0>(); }
+  static KVATTN_DEVICE float* results() { return at<float, kLayout.results>(); }
   static KVATTN_DEVICE RowTerms* terms() { return at<RowTerms, kLayout.terms>(); }
   // A bit for each of the group's keys: whether any row sees it, and whether all do, unbiased.
   static KVATTN_DEVICE uint8_t* seen() { return at<uint8_t, kLayout.seen>(); }
@@ -96,26 +125,34 @@ struct Geometry {
   static KVATTN_DEVICE int32_t* staged_at() { return at<int32_t, kLayout.staged_at>(); }
   static KVATTN_DEVICE std::byte* staging() { return at<std::byte, kLayout.staging>(); }
 
-  // A transposed V has the first value of every unit first, so that its stores spread over banks.
+  // Where a dimension lies among the columns of the sums.
   static KVATTN_DEVICE int value_position(int dim) {
-    return kTransposesValues ? dim % kUnit * kUnits + dim / kUnit : dim;
+    const int unit = dim / kUnit;
+    if constexpr (kIsDirect) {
+      // The inverse of DirectValues::value_unit(). A unit is a column in each half of four blocks.
+      const int step = kSize == 64 ? 0 : unit / 16 * 2 + unit / 2 % 2;
+      const int column = kSize == 64 ? unit : unit % 16 / 4 * 2 + unit % 2;
+      return step * 64 + dim % kUnit * 8 + column;
+    }
+    // A transposed V has the first value of every unit first, so that its stores spread over banks.
+    return kTransposesValues ? dim % kUnit * kUnits + unit : dim;
   }
 };
 
 template <class G>
 struct Place {
-  int wave = G::kInHalves ? wave_uniform(thread_index() / G::kLanes) : thread_index() / G::kLanes;
+  int wave = G::kInHalves ? wave_uniform(G::thread() / G::kLanes) & 31 : G::thread() / G::kLanes;
   int dim_wave = wave % G::kDimWaves;
   int key_wave = wave / G::kDimWaves % G::kKeyWaves;
-  int first_row = wave / (G::kDimWaves * G::kKeyWaves) * G::kRowBlocks * kBlock;
+  int first_row = wave / (G::kDimWaves * G::kKeyWaves) * G::kRowBlocks * G::kBlockRows;
   int first_key = key_wave * G::kKeyBlocks * kBlock;
   int first_dim = dim_wave * G::kDimBlocks * kBlock;
 
   // Afresh each time. Otherwise every address that follows from it would keep a register.
-  static KVATTN_DEVICE int lane() { return fresh_thread_index() % G::kLanes; }
+  static KVATTN_DEVICE int lane() { return G::fresh_thread() % G::kLanes; }
 
   [[nodiscard]] KVATTN_DEVICE int row(int block, int i) const {
-    return first_row + block * kBlock + G::Matrix::row(lane(), i);
+    return first_row + block * G::kBlockRows + G::Matrix::row(lane(), i);
   }
 };
 

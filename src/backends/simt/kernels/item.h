@@ -96,5 +96,11 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
   return terms;
 }
 
+template <class G>
+KVATTN_DEVICE void describe_rows(const AttentionArguments& call, const Item& item) {
+  for (int row = G::thread(); row < G::kRows; row += G::kThreads)
+    G::terms()[row] = describe_row(call, item, row);
+}
+
 }  // namespace
 }  // namespace kvattn::simt

@@ -33,8 +33,9 @@ KVATTN_DEVICE void store_log_sum_exp(const Weight& whole, const Destination& to,
               whole.total == 0 ? kHidden : mul_add(log2(whole.total), kLn2, whole.peak));
 }
 
-// A group of threads finishes one row, which may take the place of one of its parts.
-template <class WeightOf, class ValueOf>
+// A group of threads finishes one row, which may take the place of one of its parts. A thread has
+// the loads of `Together` parts in flight at once.
+template <int Together, class WeightOf, class ValueOf>
 KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, const Destination& to,
                              const RowIndex& at) {
   auto* weights = shared_at<Weight>(0);
@@ -42,18 +43,31 @@ KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, co
   const int thread = thread_index();
   if (thread < count) weights[thread] = weight_of(thread);
   barrier();
+  // Each kLanes threads work out the whole, to the same bits.
+  constexpr int kLanes = 32;
   Weight whole{kHidden, 0};
-  for (int part = 0; part < count; ++part) whole.peak = max_number(whole.peak, weights[part].peak);
-  for (int part = 0; part < count; ++part) whole.total += total_at(weights[part], whole.peak);
+  for (int part = thread % kLanes; part < count; part += kLanes)
+    whole.peak = max_number(whole.peak, weights[part].peak);
+  whole.peak = max_over_lanes<kLanes>(whole.peak);
+  for (int part = thread % kLanes; part < count; part += kLanes)
+    whole.total += total_at(weights[part], whole.peak);
+  whole.total = sum_over_lanes<kLanes>(whole.total);
   whole = with_sink(whole, to, at);
   if (thread < count) shares[thread] = share_of(weights[thread], whole);
   barrier();
   for (int dim = thread; dim < to.output.size; dim += kUtilityThreads) {
     float sum = 0;
-    for (int part = 0; part < count; ++part) {
-      // An empty part may hold anything.
-      const float value = value_of(part, dim);
-      sum = weights[part].total == 0 ? sum : mul_add(value, shares[part], sum);
+    KVATTN_ROLLED
+    for (int first = 0; first < count; first += Together) {
+      std::array<float, Together> values;
+      KVATTN_UNROLL
+      for (int i = 0; i < Together; ++i) values[i] = value_of(least(first + i, count - 1), dim);
+      KVATTN_UNROLL
+      for (int i = 0; i < Together; ++i) {
+        // An empty part may hold anything.
+        if (first + i < count && weights[first + i].total != 0)
+          sum = mul_add(values[i], shares[first + i], sum);
+      }
     }
     store_float(to.output.format, to.output.row(at.batch, at.head, at.token), dim, sum);
   }
@@ -73,7 +87,7 @@ struct MergeSplits {
     const auto slot = [&](int split) KVATTN_LAMBDA {
       return slot_row(items, split * items.count + number, row, call.destination.output.size);
     };
-    merge_row(
+    merge_row<16>(
         items.splits,
         [&](int split) KVATTN_LAMBDA {
           return Weight{load<float>(slot(split)), load<float>(slot(split) + 1)};
@@ -89,7 +103,7 @@ struct MergeParts {
 
   static KVATTN_DEVICE void run(const Arguments& call) {
     const RowIndex at = row_at(call.rows, group_index());
-    merge_row(
+    merge_row<1>(
         call.count,
         [&](int part) KVATTN_LAMBDA {
           const float peak = load_scalar(call.log_sum_exps[part], at.batch, at.head, at.token);

@@ -16,10 +16,11 @@ class Queries {
     KVATTN_ROLLED
     for (int first = 0; first < item.rows; first += kRoundRows) {
       KVATTN_ROLLED
-      for (int row = thread_index() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
-        stage_row(call, item, first + row, G::queries() + row * G::kStride);
-      barrier();
-      if constexpr (G::kInHalves) note_peaks(first, least(kRoundRows, item.rows - first));
+      for (int row = G::thread() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
+        stage_row(call, item, first + row, G::queries() + row * G::kQueryStride);
+      G::sync();
+      if constexpr (G::kInHalves && !G::kIsDirect)
+        note_peaks(first, least(kRoundRows, item.rows - first));
       if constexpr (!G::kSharedQueries) {
         if (place.first_row / kRoundRows * kRoundRows == first) {
           KVATTN_UNROLL
@@ -28,7 +29,7 @@ class Queries {
                 from_shared(place, place.lane(), i / G::kDimBlocks, i % G::kDimBlocks);
           }
         }
-        barrier();
+        G::sync();
       }
     }
   }
@@ -39,12 +40,13 @@ class Queries {
                              : held_[row_block][dim_block];
   }
 
+  [[nodiscard]] KVATTN_DEVICE const auto& held() const { return held_; }
+
   // Notes for each row, in f32, what taking the reference off K takes off its logits.
   static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
                                         float key_unit) {
     KVATTN_ROLLED
-    for (int row = fresh_thread_index() / kRowLanes; row < G::kRows;
-         row += G::kThreads / kRowLanes) {
+    for (int row = G::fresh_thread() / kRowLanes; row < G::kRows; row += G::kThreads / kRowLanes) {
       float product = 0;
       for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
         const Floats reference = widened(simt::load<Halves>(G::reference() + unit * kUnit));
@@ -53,15 +55,15 @@ class Queries {
           product = mul_add(values[i], reference[i] * key_unit, product);
       });
       product = sum_over_lanes<kRowLanes>(product);
-      if (thread_index() % kRowLanes == 0) G::terms()[row].reference_logit = -call.scale * product;
+      if (G::thread() % kRowLanes == 0) G::terms()[row].reference_logit = -call.scale * product;
     }
   }
 
  private:
-  static constexpr int kRowLanes = G::kLanes / 8;
+  static constexpr int kRowLanes = G::kIsDirect ? std::min(G::kUnits, 16) : G::kLanes / 8;
   static constexpr int kRoundRows = std::min<int>(
-      G::kRows, std::bit_floor(G::kScratchBytes / G::kStride / sizeof(typename G::Element)));
-  static_assert(kRoundRows >= G::kRowBlocks * kBlock);
+      G::kRows, std::bit_floor(G::kScratchBytes / G::kQueryStride / sizeof(typename G::Element)));
+  static_assert(kRoundRows >= G::kRowBlocks * G::kBlockRows);
 
   static KVATTN_DEVICE typename Matrix::Rows from_shared(const Place<G>& place, int lane,
                                                          int row_block, int dim_block) {
@@ -73,7 +75,7 @@ class Queries {
   // Of the staged rows, which are the item's from `first` on.
   static KVATTN_DEVICE void note_peaks(int first, int rows) {
     KVATTN_ROLLED
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
+    for (int dim = G::fresh_thread(); dim < G::kSize; dim += G::kThreads) {
       auto peak = std::bit_cast<float>(Word{G::query_peaks()[dim]} << 16);
       for (int row = 0; row < rows; ++row) {
         const float value = low_half(G::queries()[row * G::kStride + dim]);
@@ -90,7 +92,7 @@ class Queries {
     const RowIndex at = item.at(call.items, row);
     const std::byte* query = call.q.row(at.batch, at.head, at.token);
     KVATTN_ROLLED
-    for (int unit = fresh_thread_index() % kRowLanes; unit < G::kUnits; unit += kRowLanes)
+    for (int unit = G::fresh_thread() % kRowLanes; unit < G::kUnits; unit += kRowLanes)
       visit(unit, load_floats(call.q.format, query, unit, call.q.size));
   }
 
@@ -107,21 +109,23 @@ class Queries {
         KVATTN_UNROLL
         for (const float value : values) peak = max_number(peak, magnitude(value));
       });
-      KVATTN_UNROLL
-      for (int lanes = 1; lanes < kRowLanes; lanes *= 2)
-        peak = max_number(peak, shuffle_xor(peak, lanes));
+      peak = max_over_lanes<kRowLanes>(peak);
       shift = clamped(exponent_of(magnitude_bits(peak)) - 5, -120, 120);
       if (call.q.format == KVA_FORMAT_F32)
         significand = std::bit_cast<float>((magnitude_bits(peak) & 0x007FFFFF) | 0x3F000000);
     }
     for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
       if constexpr (G::kInHalves) {
-        store(to + unit * kUnit, narrowed(values, power_of_two(-shift) * reciprocal(significand)));
+        const float factor = power_of_two(-shift) * reciprocal(significand);
+        const Halves halves = narrowed(values, factor);
+        store(to + unit * kUnit, halves);
+        if constexpr (G::kIsDirect)
+          store(to + G::kSize + unit * kUnit, residual(values, factor, halves));
       } else {
         store(to + unit * kUnit, std::bit_cast<Words<kUnit>>(values));
       }
     });
-    if (thread_index() % kRowLanes == 0)
+    if (G::thread() % kRowLanes == 0)
       G::terms()[row].factor = call.scale * power_of_two(shift) * significand;
   }
 

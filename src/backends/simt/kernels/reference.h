@@ -16,24 +16,24 @@ template <class G>
 class Reference {
  public:
   static KVATTN_DEVICE void clear() {
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
+    for (int dim = G::fresh_thread(); dim < G::kSize; dim += G::kThreads)
       G::reference()[dim] = G::query_peaks()[dim] = 0;
   }
 
   static KVATTN_DEVICE void scale(float factor) {
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads)
+    for (int dim = G::fresh_thread(); dim < G::kSize; dim += G::kThreads)
       set(dim, low_half(G::reference()[dim]) * factor);
   }
 
   // Every wave works this out, to the same bits, which saves a barrier. A channel in which the two
   // keys differ in sign counts against an offset, so noise cancels.
-  static KVATTN_DEVICE bool is_stale(int tile, float key_unit) {
+  static KVATTN_DEVICE bool is_stale(const Half* keys, int tile, float key_unit) {
     const auto [first, second] = Span<G>::central_keys(tile);
     float energy = 0;
     KVATTN_ROLLED
     for (int dim = Place<G>::lane() * 4; dim < G::kSize; dim += G::kLanes * 4) {
-      const auto a = load<Words<2>>(G::keys() + first * G::kStride + dim);
-      const auto b = load<Words<2>>(G::keys() + second * G::kStride + dim);
+      const auto a = load<Words<2>>(keys + G::offset_in_tile(first, dim));
+      const auto b = load<Words<2>>(keys + G::offset_in_tile(second, dim));
       const auto peaks = load<Words<2>>(G::query_peaks() + dim);
       KVATTN_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -46,16 +46,16 @@ class Reference {
       }
     }
     energy = sum_over_lanes<G::kLanes>(energy);
-    return wave_uniform(energy > kMostEnergy || !is_finite(energy) ? 1 : 0) != 0;
+    return in_all_lanes(energy > kMostEnergy || !is_finite(energy));
   }
 
   // In each channel, to the median of itself and the two keys, which a short run of wild keys
   // cannot spoil. Ends with a barrier.
-  static KVATTN_DEVICE void move(int tile) {
+  static KVATTN_DEVICE void move(const Half* keys, int tile) {
     const auto [first, second] = Span<G>::central_keys(tile);
-    for (int dim = fresh_thread_index(); dim < G::kSize; dim += G::kThreads) {
-      float a = low_half(G::keys()[first * G::kStride + dim]);
-      float b = low_half(G::keys()[second * G::kStride + dim]);
+    for (int dim = G::fresh_thread(); dim < G::kSize; dim += G::kThreads) {
+      float a = low_half(keys[G::offset_in_tile(first, dim)]);
+      float b = low_half(keys[G::offset_in_tile(second, dim)]);
       if (!is_finite(a)) a = b;
       if (!is_finite(b)) b = a;
       if (!is_finite(a)) continue;
@@ -63,7 +63,7 @@ class Reference {
       // A unit with a NaN has no part in the scaling, and so may exceed its limit.
       set(dim, clamped(low_half(G::reference()[dim]) - change, -16384.0F, 16384.0F));
     }
-    barrier();
+    G::sync();
   }
 
  private:

@@ -20,7 +20,7 @@ class Results {
                          KVATTN_LAMBDA { weights[block][i] = softmax.finished(block, i); });
     KVATTN_ROLLED
     for (int first = 0; first < item.rows; first += kRoundRows) {
-      barrier();
+      G::sync();
       const int lane = place.lane();
       for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
         const int row = place.row(block, i);
@@ -33,21 +33,22 @@ class Results {
         const float inverse = weight.total == 0 ? 0 : 1 / weight.total;
         float* to = means(place.key_wave, row - first) + place.first_dim;
         for_columns(sums[block], i, [&](float sum, int dim_block, int column) KVATTN_LAMBDA {
-          to[dim_block * kBlock + G::Matrix::column(lane, column)] = sum * inverse;
+          to[dim_block * kBlock + G::Matrix::column(lane, column)] = sum * inverse * value_unit;
         });
       });
-      barrier();
+      G::sync();
       KVATTN_ROLLED
-      for (int row = thread_index() / kRowLanes; row < least(kRoundRows, item.rows - first);
+      for (int row = G::thread() / kRowLanes; row < least(kRoundRows, item.rows - first);
            row += G::kThreads / kRowLanes)
-        write_row(call, item, first + row, row, value_unit);
+        write_row(call, item, first + row, row);
     }
   }
 
  private:
   static constexpr int kRowLanes = 16;
-  static constexpr int kRoundRows = G::kScratchBytes / G::kResultBlockBytes * kBlock;
-  static constexpr int kStride = G::kResultBlockBytes / G::kKeyWaves / kBlock / sizeof(float);
+  static constexpr int kRoundRows = G::kResultBytes / G::kResultBlockBytes * G::kBlockRows;
+  static constexpr int kStride =
+      G::kResultBlockBytes / G::kKeyWaves / G::kBlockRows / sizeof(float);
 
   static KVATTN_DEVICE float* means(int key_wave, int row_in_round) {
     return G::results() + (key_wave * kRoundRows + row_in_round) * kStride;
@@ -55,7 +56,7 @@ class Results {
 
   // kRowLanes threads do this together.
   static KVATTN_DEVICE void write_row(const AttentionArguments& call, const Item& item, int row,
-                                      int row_in_round, float value_unit) {
+                                      int row_in_round) {
     const bool is_last = call.items.splits == 1 && call.pass == call.passes - 1;
     const Destination& to = call.destination;
     const RowIndex at = item.at(call.items, row);
@@ -74,12 +75,11 @@ class Results {
     float* slot = slot_row(call.items, group_index(), row, call.v.size);
     std::byte* output = to.output.row(at.batch, at.head, at.token);
     KVATTN_ROLLED
-    for (int dim = thread_index() % kRowLanes; dim < call.v.size; dim += kRowLanes) {
+    for (int dim = G::thread() % kRowLanes; dim < call.v.size; dim += kRowLanes) {
       float mean = 0;
       KVATTN_UNROLL
       for (int wave = 0; wave < G::kKeyWaves; ++wave)
         mean = mul_add(means(wave, row_in_round)[G::value_position(dim)], shares[wave], mean);
-      mean *= value_unit;
       if (call.pass > 0) mean = mul_add(load<float>(slot + kSlotHeader + dim), carried_share, mean);
       if (is_last) {
         store_float(to.output.format, output, dim, mean);
@@ -87,7 +87,7 @@ class Results {
         store(slot + kSlotHeader + dim, mean);
       }
     }
-    if (thread_index() % kRowLanes != 0) return;
+    if (G::thread() % kRowLanes != 0) return;
     if (is_last) {
       store_log_sum_exp(whole, to, at);
     } else {

@@ -23,6 +23,7 @@ class Softmax {
 
  public:
   using Scores = typename G::template Sums<G::kKeyBlocks>;
+  using Weights = typename G::template Rows<G::kKeyBlocks>;
   using Factors = typename G::template PerRow<float>;
   // Weights are 2^kHeadroom times too large, which keeps a long tail within f16's normal range.
   static constexpr int kHeadroom = G::kInHalves ? 14 : 0;
@@ -74,6 +75,31 @@ class Softmax {
       weight = {peak, mul_add(weight.total, keep[block][i], total)};
     });
     return keep;
+  }
+
+  [[nodiscard]] KVATTN_DEVICE Weights to_rows(const Scores& scores) const {
+    const int lane = place_.lane();
+    Weights weights;
+    KVATTN_UNROLL
+    for (int row = 0; row < G::kRowBlocks; ++row) {
+      KVATTN_UNROLL
+      for (int key = 0; key < G::kKeyBlocks; ++key)
+        weights[row][key] = Matrix::to_rows(scores[row][key], lane);
+    }
+    return weights;
+  }
+
+  // Peaks soon stop rising, and then this is skipped.
+  static KVATTN_DEVICE void rescale(const Factors& keep, float shrink,
+                                    typename G::template Sums<G::kDimBlocks>& sums) {
+    bool changed = false;
+    for_lane_rows<G>([&](int block, int i)
+                         KVATTN_LAMBDA { changed |= keep[block][i] * shrink != 1; });
+    if (!changed) return;
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      const float factor = keep[block][i] * shrink;
+      for_columns(sums[block], i, [&](float& sum, int, int) KVATTN_LAMBDA { sum *= factor; });
+    });
   }
 
   // Makes NaN of the rows that see the key.

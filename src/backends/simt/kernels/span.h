@@ -28,39 +28,13 @@ class Span {
   // Fills G::seen() and G::open(). Done ahead of the main loop, it has the registers to keep many
   // loads in flight.
   KVATTN_DEVICE void survey(const AttentionArguments& call, const Item& item) const {
-    const bool masked = call.mask.data != nullptr;
-    // The heads of a query mostly share a mask row.
-    const int step = masked && call.mask_heads > 1 ? 1 : call.items.group_size;
-    for (int unit = thread_index(); unit < tiles_ * G::kKeys / kUnit; unit += G::kThreads) {
-      const int first = first_key_ + unit * kUnit;
-      Word seen = 0;
-      Word open = call.alibi_max_bias > 0 && !masked ? 0 : 0xFF;
-      for (int row = 0; row < item.rows - 1 + step; row += kSurveyRows * step) {
-        std::array<const RowTerms*, kSurveyRows> terms;
-        KVATTN_UNROLL
-        for (int i = 0; i < kSurveyRows; ++i)
-          terms[i] = G::terms() + least(row + i * step, item.rows - 1);
-        std::array<Floats, kSurveyRows> entries{};
-        if (masked) entries = load_entries(call, terms, first / kUnit);
-        KVATTN_UNROLL
-        for (int i = 0; i < kSurveyRows; ++i) {
-          const auto below = [&](int key) KVATTN_LAMBDA {
-            return (1U << clamped(key - first, 0, kUnit)) - 1;
-          };
-          Word visible = below(terms[i]->end) & ~below(terms[i]->begin);
-          Word plain = visible;
-          KVATTN_UNROLL
-          for (int key = 0; masked && key < kUnit; ++key) {
-            if (entries[i][key] == kHidden) visible &= ~(1U << key);
-            if (entries[i][key] != 0) plain &= ~(1U << key);
-          }
-          seen |= visible;
-          open &= plain;
-        }
-      }
-      G::seen()[unit] = static_cast<uint8_t>(seen);
-      G::open()[unit] = static_cast<uint8_t>(open);
-    }
+    with_float_format(call.mask.data != nullptr ? call.mask.format : KVA_FORMAT_F16,
+                      [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+                        KVATTN_ROLLED
+                        for (int unit = G::thread(); unit < tiles_ * G::kKeys / kUnit;
+                             unit += G::kThreads)
+                          survey_unit<Id>(call, item, unit);
+                      });
   }
 
   // The first from `tile` on that some row sees, or tiles() if there is none.
@@ -90,28 +64,80 @@ class Span {
   static KVATTN_DEVICE bool is_open(int tile) {
     return in_all_lanes(bits_of(G::open(), tile) == static_cast<Bits>(-1));
   }
+  // Whether all of a tile's keys from part * Count on, up to the next such, are.
+  template <int Count>
+  static KVATTN_DEVICE bool are_seen(int tile, unsigned part) {
+    constexpr Word kAll = (1U << Count) - 1;
+    const Word bits = load<Half>(G::seen() + tile * (G::kKeys / 8) + part * Count / 16 * 2);
+    return in_all_lanes((bits >> part * Count % 16 & kAll) == kAll);
+  }
   static KVATTN_DEVICE bool is_seen(int tile, int key) {
     return (G::seen()[tile * (G::kKeys / 8) + key / 8] >> key % 8 & 1) != 0;
   }
 
  private:
-  static constexpr int kSurveyRows = G::kRows == kBlock ? 1 : 6;
-
-  static KVATTN_DEVICE std::array<Floats, kSurveyRows> load_entries(
-      const AttentionArguments& call, const std::array<const RowTerms*, kSurveyRows>& terms,
-      int unit) {
-    std::array<Floats, kSurveyRows> entries;
-    with_float_format(call.mask.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
-      std::array<Raw, kSurveyRows> raws;
+  // Combines the rows' mask entries as bits, without unpacking them.
+  template <int Id>
+  KVATTN_DEVICE void survey_unit(const AttentionArguments& call, const Item& item, int unit) const {
+    constexpr int kWords = FloatUnits<Id>::kWords, kEntryBits = 32 * kWords / kUnit;
+    // Three rounds cover 32 queries of 16-bit entries.
+    constexpr int kSurveyRows = G::kIsDecode ? 3 : 44 / kWords;
+    constexpr Word kHiddenWord = Id == KVA_FORMAT_F32   ? 0xFF800000
+                                 : Id == KVA_FORMAT_F16 ? 0xFC00FC00
+                                                        : 0xFF80FF80;
+    constexpr Word kMagnitudes = Id == KVA_FORMAT_F32 ? 0x7FFFFFFF : 0x7FFF7FFF;
+    const auto entry = [](int key) KVATTN_LAMBDA {
+      return ~Word{0} >> (32 - kEntryBits) << key * kEntryBits % 32;
+    };
+    const bool masked = call.mask.data != nullptr;
+    const int first = first_key_ + unit * kUnit;
+    const bool in_all_windows =
+        first >= G::terms()[G::kRows - 1].begin && first + kUnit <= G::terms()[0].end;
+    // The heads of a query mostly share a mask row.
+    const int step = masked && call.mask_heads > 1 ? 1 : call.items.group_size;
+    const int end = masked || !in_all_windows ? item.rows - 1 + step : 0;
+    Raw shown{};
+    Raw biased{};
+    KVATTN_ROLLED
+    for (int row = 0; row < end; row += kSurveyRows * step) {
+      const auto terms = [&](int i) KVATTN_LAMBDA {
+        return G::terms() + least(row + i * step, item.rows - 1);
+      };
+      std::array<Raw, kSurveyRows> raws{};
       KVATTN_UNROLL
-      for (int i = 0; i < kSurveyRows; ++i) {
-        raws[i] = FloatUnits<Id>::fetch(call.mask.data + terms[i]->mask_offset, unit,
+      for (int i = 0; masked && i < kSurveyRows; ++i) {
+        raws[i] = FloatUnits<Id>::fetch(call.mask.data + terms(i)->mask_offset, first / kUnit,
                                         call.sequences.keys);
       }
+      if (!in_all_windows) {
+        KVATTN_UNROLL
+        for (int i = 0; i < kSurveyRows; ++i) {
+          const auto below = [&](int key) KVATTN_LAMBDA {
+            return (1U << clamped(key - first, 0, kUnit)) - 1;
+          };
+          const Word outside = below(terms(i)->begin) | ~below(terms(i)->end);
+          KVATTN_UNROLL
+          for (int key = 0; key < kUnit; ++key) {
+            Word& word = raws[i][key * kEntryBits / 32];
+            word ^= (word ^ kHiddenWord) & entry(key) & -(outside >> key & 1);
+          }
+        }
+      }
       KVATTN_UNROLL
-      for (int i = 0; i < kSurveyRows; ++i) entries[i] = FloatUnits<Id>::to_floats(raws[i]);
-    });
-    return entries;
+      for (int i = 0; i < kSurveyRows * kWords; ++i) {
+        shown[i % kWords] |= raws[i / kWords][i % kWords] ^ kHiddenWord;
+        biased[i % kWords] |= raws[i / kWords][i % kWords] & kMagnitudes;
+      }
+    }
+    Word seen = 0;
+    Word open = 0;
+    KVATTN_UNROLL
+    for (int key = 0; key < kUnit; ++key) {
+      if (end == 0 || (shown[key * kEntryBits / 32] & entry(key)) != 0) seen |= 1U << key;
+      if ((biased[key * kEntryBits / 32] & entry(key)) == 0) open |= 1U << key;
+    }
+    G::seen()[unit] = static_cast<uint8_t>(seen);
+    G::open()[unit] = static_cast<uint8_t>(call.alibi_max_bias > 0 && !masked ? 0 : open);
   }
 
   using Bits =
@@ -121,7 +147,6 @@ class Span {
   static KVATTN_DEVICE Bits bits_of(const uint8_t* bits, int tile) {
     return load<Bits>(bits + tile * sizeof(Bits));
   }
-  static KVATTN_DEVICE bool in_all_lanes(bool holds) { return wave_uniform(holds ? 1 : 0) != 0; }
 
   int first_key_, tiles_;
 };

@@ -5,28 +5,18 @@
 #pragma once
 
 #include "backends/simt/kernels/fetchers.h"
+#include "backends/simt/kernels/queries.h"
 #include "backends/simt/kernels/reference.h"
 
 namespace kvattn::simt {
 namespace {
 
-// Scaled magnitudes stay below 2^14, so that a difference of two fits as well.
-inline constexpr int kOverflowExponent = 14;
-inline constexpr int kFreshExponent = 12;
 inline constexpr Word kExponentStep = 0x00800000;
-
-// A format with f16's range is scaled up only to keep small values out of the subnormals. gfx90a
-// flushes those, so there it clears them all, though more tiles then have to be decoded again.
-KVATTN_DEVICE int first_shift(kva_format format, bool flushes) {
-  if (format == KVA_FORMAT_F32 || format == KVA_FORMAT_BF16) return -100;
-  return flushes ? -10 : -6;
-}
 
 enum class Side { keys, values };
 
 template <class G>
 class Tiles {
-  using Slot = typename Fetcher<G>::Slot;
   static constexpr bool kFlushes = G::kTiling.family == Family::mfma;
 
  public:
@@ -42,7 +32,7 @@ class Tiles {
 
   // Needs a barrier before anything else.
   static KVATTN_DEVICE void clear() {
-    if (thread_index() == 0) *G::notes() = {};
+    if (G::thread() == 0) *G::notes() = {};
     Reference<G>::clear();
   }
 
@@ -50,18 +40,36 @@ class Tiles {
   [[nodiscard]] KVATTN_DEVICE float key_unit() const { return power_of_two(key_shift_); }
   [[nodiscard]] KVATTN_DEVICE float value_unit() const { return power_of_two(value_shift_); }
 
-  KVATTN_DEVICE void request_keys(int tile) { fetcher_.request(call_, place_, keys_, span_, tile); }
+  // Where tiles go from now on.
+  KVATTN_DEVICE void set_stage(int stage) { stage_ = stage; }
+
+  KVATTN_DEVICE void request_keys(int tile) {
+    fetcher_.request(call_, place_, keys_, span_, tile, buffer_of(Side::keys));
+  }
   KVATTN_DEVICE void request_values(int tile) {
-    if (call_.values_in_keys == 0) fetcher_.request(call_, place_, values_, span_, tile);
+    if (!shares_rows())
+      fetcher_.request(call_, place_, values_, span_, tile, buffer_of(Side::values));
   }
 
   // Each of these decodes what was last requested, and ends with a barrier.
-  KVATTN_DEVICE void decode_keys() {
-    while (true) {
-      const int grown = decode<Side::keys>(call_.k, key_shift_);
-      if (grown == 0) return;
-      Reference<G>::scale(power_of_two(-grown));
-      barrier();
+  //
+  // If a tile of K shows that the reference key must move, it is decoded again. The rows' terms
+  // change then, just after a call of on_move().
+  template <class OnMove>
+  KVATTN_DEVICE void decode_keys(const Item& item, int tile, OnMove on_move) {
+    for (bool has_moved = false;; has_moved = true) {
+      while (const int grown = decode<Side::keys>(call_.k, key_shift_)) {
+        Reference<G>::scale(power_of_two(-grown));
+        G::sync();
+      }
+      if constexpr (G::kInHalves) {
+        if (has_moved || !Reference<G>::is_stale(G::keys(stage_), tile, key_unit())) return;
+        Reference<G>::move(G::keys(stage_), tile);
+        on_move();
+        Queries<G>::set_offsets(call_, item, key_unit());
+      } else {
+        return;
+      }
     }
   }
   // Returns what sums of earlier tiles shrink by.
@@ -73,19 +81,19 @@ class Tiles {
   }
 
   [[nodiscard]] static KVATTN_DEVICE bool has_faulty_values() {
-    return wave_uniform(G::notes()->has_faulty_values) != 0;
+    return in_all_lanes(G::notes()->has_faulty_values != 0);
   }
 
   // 0 * NaN would reach rows that do not see a key. So this zeroes the values that are not finite,
   // and calls spoil(key) for each key that had one.
   template <class Spoil>
-  static KVATTN_DEVICE void quarantine_values(Spoil spoil) {
+  KVATTN_DEVICE void quarantine_values(Spoil spoil) const {
     Notes& notes = *G::notes();
     KVATTN_ROLLED
-    for (int i = fresh_thread_index(); i < G::kKeys * G::kSize; i += G::kThreads) {
+    for (int i = G::fresh_thread(); i < G::kKeys * G::kSize; i += G::kThreads) {
       const int key = i % G::kKeys;
-      auto& value = G::values()[G::kTransposesValues ? i / G::kKeys * G::kValueStride + key
-                                                     : key * G::kValueStride + i / G::kKeys];
+      auto& value = G::values(stage_)[G::kTransposesValues ? i / G::kKeys * G::kValueStride + key
+                                                           : G::offset_in_tile(key, i / G::kKeys)];
       if constexpr (G::kInHalves) {
         if (is_finite(low_half(value))) continue;
       } else {
@@ -94,36 +102,47 @@ class Tiles {
       value = 0;
       atomic_or(&notes.faulty_keys[key / 32], 1U << key % 32);
     }
-    barrier();
+    G::sync();
     KVATTN_ROLLED
     for (int key = 0; key < G::kKeys; ++key) {
       if ((notes.faulty_keys[key / 32] >> key % 32 & 1) != 0) spoil(key);
     }
-    barrier();
-    if (thread_index() != 0) return;
+    G::sync();
+    if (G::thread() != 0) return;
     notes.has_faulty_values = 0;
     notes.faulty_keys = {};
   }
 
  private:
+  // A specialized kernel has both on their way at once.
+  static KVATTN_DEVICE int buffer_of(Side side) {
+    return G::kSpecialized && side == Side::values ? 1 : 0;
+  }
+  // Whether V is decoded from the bytes that were fetched for K.
+  [[nodiscard]] KVATTN_DEVICE bool shares_rows() const {
+    return !G::kSpecialized && call_.values_in_keys != 0;
+  }
+
   // Returns how far it had to raise the shift. Unless that is 0, the tile is of no use.
   template <Side Which>
   KVATTN_DEVICE int decode(const Cache& cache, int& shift) {
-    fetcher_.wait();
+    if (Which == Side::keys || !shares_rows())
+      fetcher_.wait(call_, place_, cache, buffer_of(Which));
     const float factor = power_of_two(-shift);
     // With one more in the exponent, what is not finite turns negative.
     int32_t finite_peak = 0;
     Word peak = 0;
     with_any_format(cache.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
       fetcher_.template for_each<Id>(
-          place_, cache, [&](const Slot& slot, const RawPair& pair) KVATTN_LAMBDA {
+          place_, cache, buffer_of(Which),
+          [&](int key, int unit, const auto& raws, bool is_padding) KVATTN_LAMBDA {
             KVATTN_UNROLL
-            for (const Raw& raw : pair) {
-              const Word bits = Units<Id>::peak_bits(raw);
+            for (const Raw& raw : raws) {
+              const Word bits = is_padding ? 0 : Units<Id>::peak_bits(raw);
               finite_peak = greatest(finite_peak, static_cast<int32_t>(bits + kExponentStep));
               peak = greatest(peak, bits);
             }
-            put<Which, Units<Id>>(slot, pair, factor);
+            put<Which, Units<Id>>(key, unit, raws, is_padding ? 0 : factor);
           });
     });
     Notes& notes = *G::notes();
@@ -133,37 +152,37 @@ class Tiles {
     };
     if (overflows(finite_peak)) atomic_max(noted, finite_peak);
     if (Which == Side::values && exponent_of(peak) == 128) notes.has_faulty_values = 1;
-    barrier();
-    const int32_t all = wave_uniform(*noted);
-    const int grown = overflows(all) ? exponent_of(all) - 1 - shift - kFreshExponent : 0;
+    G::sync();
+    if (in_all_lanes(!overflows(*noted))) return 0;
+    const int grown = exponent_of(wave_uniform(*noted)) - 1 - shift - kFreshExponent;
     shift += grown;
     return grown;
   }
 
-  template <Side Which, class Decoder>
-  static KVATTN_DEVICE void put(const Slot& slot, const RawPair& pair, float factor) {
-    auto* to =
-        (Which == Side::keys ? G::keys() : G::values()) + slot.key * G::kStride + slot.unit * kUnit;
+  // A unit of `Keys` neighbouring keys.
+  template <Side Which, class Decoder, size_t Keys>
+  KVATTN_DEVICE void put(int key, int unit, const std::array<Raw, Keys>& raws, float factor) const {
+    auto* to = (Which == Side::keys ? G::keys(stage_) : G::values(stage_)) +
+               G::offset_in_tile(key, unit * kUnit);
     if constexpr (!G::kInHalves) {
       KVATTN_UNROLL
-      for (int key = 0; key < 2; ++key)
-        store(to + key * G::kStride,
-              std::bit_cast<Words<kUnit>>(Decoder::to_floats(pair[key], slot.unit)));
+      for (int i = 0; i < int{Keys}; ++i)
+        store(to + i * G::kStride, std::bit_cast<Words<kUnit>>(Decoder::to_floats(raws[i], unit)));
     } else {
       const Halves offsets =
-          Which == Side::keys ? load<Halves>(G::reference() + slot.unit * kUnit) : Halves{};
+          Which == Side::keys ? load<Halves>(G::reference() + unit * kUnit) : Halves{};
       const auto to_halves = [&](const Raw& raw) KVATTN_LAMBDA {
         // What was rounded before the reference came off would keep the error of its full size.
         if constexpr (Which == Side::keys && Decoder::kRoundsTwice) {
           if ((offsets[0] | offsets[1] | offsets[2] | offsets[3]) != 0)
-            return narrowed(Decoder::to_floats(raw, slot.unit), factor, offsets);
+            return narrowed(Decoder::to_floats(raw, unit), factor, offsets);
         }
-        return Decoder::to_halves(raw, slot.unit, factor, offsets);
+        return Decoder::to_halves(raw, unit, factor, offsets);
       };
-      const Halves even = to_halves(pair[0]);
-      const Halves odd = to_halves(pair[1]);
       if constexpr (Which == Side::values && G::kTransposesValues) {
-        to = G::values() + slot.unit * G::kValueStride + slot.key;
+        const Halves even = to_halves(raws[0]);
+        const Halves odd = to_halves(raws[1]);
+        to = G::values() + unit * G::kValueStride + key;
         KVATTN_UNROLL
         for (int i = 0; i < kUnit; ++i) {
           store(to + G::value_position(i) * G::kValueStride,
@@ -171,8 +190,8 @@ class Tiles {
                            : high_shorts(even[i / 2], odd[i / 2]));
         }
       } else {
-        store(to, even);
-        store(to + G::kStride, odd);
+        KVATTN_UNROLL
+        for (int i = 0; i < int{Keys}; ++i) store(to + i * G::kStride, to_halves(raws[i]));
       }
     }
   }
@@ -181,7 +200,7 @@ class Tiles {
   const Place<G>& place_;
   const Span<G>& span_;
   CacheHead keys_, values_;
-  int key_shift_, value_shift_;
+  int key_shift_, value_shift_, stage_ = 0;
   Fetcher<G> fetcher_;
 };
 

@@ -39,6 +39,13 @@ KVATTN_DEVICE Halves narrowed(Floats values, float factor, const Halves& offsets
   return narrowed(values, 1);
 }
 
+// What `rounded` lacks of values * factor.
+KVATTN_DEVICE Halves residual(const Floats& values, float factor, Halves rounded) {
+  KVATTN_UNROLL
+  for (Word& pair : rounded) pair ^= 0x80008000;
+  return narrowed(values, factor, rounded);
+}
+
 KVATTN_DEVICE Halves scaled(Halves halves, Word factors, const Halves& offsets) {
   KVATTN_UNROLL
   for (int i = 0; i < kUnit / 2; ++i) halves[i] = mul_add_halves(halves[i], factors, offsets[i]);
@@ -132,24 +139,42 @@ KVATTN_DEVICE void with_bytes_of(const BlockShape& block, Use use) {
 
 // ---- Unpacking ----
 //
+// - staged fetches a unit from a row that kernels/staging.h has prepared.
 // - peak_bits gives the bits of an f32 that no value exceeds, and that is finite only if all are.
 // - to_floats gives the values.
 // - to_halves gives value * factor + offset, rounded once unless kRoundsTwice.
 
+template <int Count>
+KVATTN_DEVICE Raw load_aligned(const std::byte* row, int unit) {
+  const auto words = load<Words<Count>>(row + 4 * Count * unit);
+  Raw raw{};
+  KVATTN_UNROLL
+  for (int i = 0; i < Count; ++i) raw[i] = words[i];
+  return raw;
+}
+
 template <int Id>
 struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
   static constexpr bool kRoundsTwice = false;
+  static constexpr int kBlockUnits = 1;
+
+  static KVATTN_DEVICE Raw staged(const std::byte* row, int unit) {
+    return load_aligned<FloatUnits::kWords>(row, unit);
+  }
 
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
-    Word peak = 0;
-    KVATTN_UNROLL
-    for (int i = 0; i < FloatUnits::kWords; ++i) {
-      peak = Id == KVA_FORMAT_F32 ? greatest(peak, raw[i] & 0x7FFFFFFF)
-                                  : max_shorts(peak, raw[i] & 0x7FFF7FFF);
+    if constexpr (Id == KVA_FORMAT_F32) {
+      Word peak = 0;
+      KVATTN_UNROLL
+      for (const Word bits : raw) peak = greatest(peak, bits & 0x7FFFFFFF);
+      return peak;
+    } else {
+      constexpr bool kIsBf16 = Id == KVA_FORMAT_BF16;
+      const Word pair = max_magnitudes<kIsBf16>(max_magnitudes<kIsBf16>(raw[0], raw[1]),
+                                                max_magnitudes<kIsBf16>(raw[2], raw[3]));
+      const Word peak = greatest(pair >> 16, pair & 0xFFFF);
+      return kIsBf16 ? peak << 16 : std::bit_cast<Word>(low_half(peak));
     }
-    if constexpr (Id == KVA_FORMAT_F32) return peak;
-    peak = greatest(peak >> 16, peak & 0xFFFF);
-    return Id == KVA_FORMAT_F16 ? std::bit_cast<Word>(low_half(peak)) : peak << 16;
   }
 
   static KVATTN_DEVICE Floats to_floats(const Raw& raw, int /*unit*/ = 0) {
@@ -165,10 +190,14 @@ struct FloatUnits : FloatBytes<Id == KVA_FORMAT_F32 ? 4 : 2> {
     return values;
   }
 
+  static KVATTN_DEVICE Halves halves(const Raw& raw) requires(Id == KVA_FORMAT_F16) {
+    return {{raw[0], raw[1], raw[2], raw[3]}};
+  }
+
   static KVATTN_DEVICE Halves to_halves(const Raw& raw, int /*unit*/, float factor,
                                         const Halves& offsets) {
     if constexpr (Id == KVA_FORMAT_F16) {
-      return scaled({{raw[0], raw[1], raw[2], raw[3]}}, both_halves(factor), offsets);
+      return scaled(halves(raw), both_halves(factor), offsets);
     } else {
       return narrowed(to_floats(raw), factor, offsets);
     }
@@ -184,11 +213,17 @@ class MinifloatUnits : public MinifloatBytes {
 
  public:
   static constexpr bool kRoundsTwice = false;
+  static constexpr int kBlockUnits = 1;
+
+  static KVATTN_DEVICE Raw staged(const std::byte* row, int unit) {
+    return load_aligned<kWords>(row, unit);
+  }
 
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) { return Wide::peak_bits(widen(raw)); }
   static KVATTN_DEVICE Floats to_floats(const Raw& raw, int /*unit*/) {
     return Wide::to_floats(widen(raw));
   }
+  static KVATTN_DEVICE Halves halves(const Raw& raw) { return Wide::halves(widen(raw)); }
   static KVATTN_DEVICE Halves to_halves(const Raw& raw, int unit, float factor,
                                         const Halves& offsets) {
     return Wide::to_halves(widen(raw), unit, factor, offsets);
@@ -197,15 +232,15 @@ class MinifloatUnits : public MinifloatBytes {
  private:
   static KVATTN_DEVICE Raw widen(const Raw& raw) {
     constexpr Minifloat kMinifloat{kFractionBits, kBias};
-    Raw halves{};
+    Raw wide{};
     KVATTN_UNROLL
     for (int i = 0; i < kUnit / 2; ++i) {
       const Word pair = i % 2 == 0 ? pick_bytes<0, 0, 1, 1>(raw[i / 2], 0)
                                    : pick_bytes<2, 2, 3, 3>(raw[i / 2], 0);
-      halves[i] =
+      wide[i] =
           mul_add_halves(kMinifloat.to_halves(pair), both_halves(kMinifloat.half_factor()), 0);
     }
-    return halves;
+    return wide;
   }
 };
 
@@ -230,7 +265,8 @@ class BlockUnits : public BlockBytes {
   static constexpr Format kFormat = *kFormats[Id - 1];
   static constexpr int kLowBits = kFormat.low.bits, kHighBits = kFormat.high.bits;
   static constexpr bool kSplitHalves = kFormat.low.packing == Packing::split_halves;
-  static constexpr bool kHasMinimum = kFormat.has_minimum();
+  static constexpr int kBytes = kFormat.block_bytes();
+  static constexpr int kLowOffset = kFormat.low.offset, kHighOffset = kFormat.high.offset;
   static constexpr int kLevelCount = kFormat.levels.size();
   static constexpr bool kSigned = kFormat.encoding == Encoding::magnitude;
   static constexpr int kZero = kSigned ? 128 : kFormat.zero;
@@ -242,12 +278,44 @@ class BlockUnits : public BlockBytes {
   static constexpr Word kLevelBytes = level_bytes(kFormat, Part, Byte, First);
 
  public:
+  static constexpr bool kHasMinimum = kFormat.has_minimum();
   // A rotated format's levels are not whole, so f16 has them rounded.
-  static constexpr bool kRoundsTwice = kHasMinimum || kFormat.encoding == Encoding::rotated;
+  static constexpr bool kRoundsLevels = kFormat.encoding == Encoding::rotated;
+  static constexpr bool kRoundsTwice = kHasMinimum || kRoundsLevels;
+  static constexpr int kBlockUnits = kFormat.block_values / kUnit;
+
+  // Only the bytes that this unit needs, with offsets that the compiler can fold.
+  static KVATTN_DEVICE Raw staged(const std::byte* row, int unit) {
+    const std::byte* block = row + (unit >> std::countr_zero<unsigned>(kBlockUnits)) * kBytes;
+    const int within = unit & (kBlockUnits - 1);
+    const std::byte* low = block + kLowOffset + (kSplitHalves ? (unit & 1) * 8 : within * kLowBits);
+    Raw raw{};
+    if constexpr (kLowBits == 8 || kSplitHalves) {
+      raw[kLow] = load_words<1>(low)[0];
+      raw[kLow + 1] = load_words<1>(low + 4)[0];
+    } else {
+      // Repeated, since low_nibbles() looks where a fetch of 8 bytes would have them.
+      raw[kLow] = raw[kLow + 1] =
+          kLowBits == 4 ? load_words<1>(low)[0] : load<Half>(low) * 0x10001U;
+    }
+    raw[kHeader] = kHasMinimum ? load_words<1>(block)[0] : load<Half>(block);
+    if constexpr (kHighBits != 0) raw[kHigh] = load<uint8_t>(block + kHighOffset + within);
+    return raw;
+  }
+
+  static KVATTN_DEVICE float scale(const Raw& raw) { return low_half(raw[kHeader]); }
+  // In both halves.
+  static KVATTN_DEVICE Word minimum(const Raw& raw) {
+    return high_shorts(raw[kHeader], raw[kHeader]);
+  }
+  static KVATTN_DEVICE Halves levels(const Raw& raw, int unit) {
+    return kLevelCount == 0 ? whole_levels(codes(raw, unit))
+                            : look_up<LevelBits::f16>(nibbles(raw, unit));
+  }
 
   static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
-    const float minimum = kHasMinimum ? magnitude(high_half(raw[kHeader])) : 0;
-    return std::bit_cast<Word>(mul_add(magnitude(low_half(raw[kHeader])), kGreatestLevel, minimum));
+    const float offset = kHasMinimum ? magnitude(high_half(raw[kHeader])) : 0;
+    return std::bit_cast<Word>(mul_add(magnitude(scale(raw)), kGreatestLevel, offset));
   }
 
   static KVATTN_DEVICE Floats to_floats(const Raw& raw, int unit) {
@@ -255,8 +323,8 @@ class BlockUnits : public BlockBytes {
     if constexpr (kLevelCount == 0) {
       values = widened(whole_levels(codes(raw, unit)));
     } else {
-      const Halves low = look_up<LevelBits::f32_low>(codes(raw, unit));
-      const Halves high = look_up<LevelBits::f32_high>(codes(raw, unit));
+      const Halves low = look_up<LevelBits::f32_low>(nibbles(raw, unit));
+      const Halves high = look_up<LevelBits::f32_high>(nibbles(raw, unit));
       KVATTN_UNROLL
       for (int i = 0; i < kUnit / 2; ++i) {
         values[2 * i] = std::bit_cast<float>(low_shorts(low[i], high[i]));
@@ -265,7 +333,7 @@ class BlockUnits : public BlockBytes {
     }
     KVATTN_UNROLL
     for (int i = 0; i < kUnit; ++i) {
-      values[i] *= low_half(raw[kHeader]);
+      values[i] *= scale(raw);
       if constexpr (kHasMinimum) values[i] += high_half(raw[kHeader]);
     }
     return values;
@@ -274,14 +342,11 @@ class BlockUnits : public BlockBytes {
   static KVATTN_DEVICE Halves to_halves(const Raw& raw, int unit, float factor,
                                         const Halves& offsets) {
     const Word factors = both_halves(factor);
-    const Halves levels = kLevelCount == 0 ? whole_levels(codes(raw, unit))
-                                           : look_up<LevelBits::f16>(codes(raw, unit));
-    Halves halves =
-        scaled(levels, mul_add_halves(low_shorts(raw[kHeader], raw[kHeader]), factors, 0), offsets);
+    const Word scales = mul_add_halves(low_shorts(raw[kHeader], raw[kHeader]), factors, 0);
+    Halves halves = scaled(levels(raw, unit), scales, offsets);
     if constexpr (kHasMinimum) {
-      const Word minimum = high_shorts(raw[kHeader], raw[kHeader]);
       KVATTN_UNROLL
-      for (int i = 0; i < kUnit / 2; ++i) halves[i] = mul_add_halves(minimum, factors, halves[i]);
+      for (Word& pair : halves) pair = mul_add_halves(minimum(raw), factors, pair);
     }
     return halves;
   }
@@ -289,9 +354,6 @@ class BlockUnits : public BlockBytes {
  private:
   // One to a byte, and never negative.
   static KVATTN_DEVICE Words<2> codes(const Raw& raw, int unit) {
-    // With fewer than 8 bytes of its own, a unit was fetched with its neighbours'.
-    const auto own = static_cast<Word>((uint64_t{raw[kLow + 1]} << 32 | raw[kLow]) >>
-                                       (unit * kLowBits * 8 & 63));
     Words<2> bytes;
     KVATTN_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -299,19 +361,40 @@ class BlockUnits : public BlockBytes {
         bytes[i] = raw[kLow + i] ^ (kSigned ? 0x80808080 : 0);
       } else if constexpr (kSplitHalves) {
         bytes[i] = raw[kLow + i] >> (unit & 2) * 2 & 0x0F0F0F0F;
-      } else if constexpr (kLowBits == 4) {
-        bytes[i] = (i == 0 ? pick_bytes<0, 4, 1, 5>(own, own >> 4)
-                           : pick_bytes<2, 6, 3, 7>(own, own >> 4)) &
-                   0x0F0F0F0F;
       } else {
-        const Word twice = (own >> 8 * i & 0xFF) * 0x1001;
-        bytes[i] = (twice | twice << 6) & 0x03030303;
+        const Word all = low_nibbles(raw, unit);
+        bytes[i] = (i == 0 ? pick_bytes<0, 4, 1, 5>(all, all >> 4)
+                           : pick_bytes<2, 6, 3, 7>(all, all >> 4)) &
+                   0x0F0F0F0F;
       }
       // The product puts bit j of the four at bit 8j, with no carries.
       if constexpr (kHighBits != 0)
         bytes[i] |= ((raw[kHigh] >> 4 * i & 0xF) * 0x00204081 & 0x01010101) << kLowBits;
     }
     return bytes;
+  }
+
+  // The eight codes of a format with levels.
+  static KVATTN_DEVICE Word nibbles(const Raw& raw, int unit) {
+    if constexpr (kSplitHalves) {
+      const Words<2> bytes = codes(raw, unit);
+      return pick_bytes<0, 2, 4, 6>(bytes[0] | bytes[0] >> 4, bytes[1] | bytes[1] >> 4);
+    } else if constexpr (kHighBits == 0) {
+      return low_nibbles(raw, unit);
+    } else {
+      // The products spread the 8 bits apart by fours, by twos and then singly, with no carries.
+      const Word pairs = (raw[kHigh] * 0x1001 & 0x000F000F) * 0x41 & 0x03030303;
+      return low_nibbles(raw, unit) | (pairs * (9 << kLowBits) & 0x11111111 << kLowBits);
+    }
+  }
+
+  static KVATTN_DEVICE Word low_nibbles(const Raw& raw, int unit) {
+    // With fewer than 8 bytes of its own, a unit was fetched with its neighbours'.
+    const auto own = static_cast<Word>((uint64_t{raw[kLow + 1]} << 32 | raw[kLow]) >>
+                                       (unit * kLowBits * 8 & 63));
+    if constexpr (kLowBits == 4) return own;
+    const Word quads = pick_bytes<0, 4, 1, 5>(own, own >> 4) & 0x0F0F0F0F;
+    return (quads | quads << 2) & 0x33333333;
   }
 
   static KVATTN_DEVICE Halves joined(const Words<2>& low, const Words<2>& high) {
@@ -322,27 +405,32 @@ class BlockUnits : public BlockBytes {
   // An f16 whose high byte is 0x64 is 1,024 plus its low byte.
   static KVATTN_DEVICE Halves whole_levels(const Words<2>& codes) {
     constexpr Word kMinusZero = (0xE400U + kZero) * 0x10001;
-    Halves levels = joined(codes, {{0x64646464, 0x64646464}});
+    Halves halves = joined(codes, {{0x64646464, 0x64646464}});
     KVATTN_UNROLL
-    for (int i = 0; i < kUnit / 2; ++i) levels[i] = add_halves(levels[i], kMinusZero);
-    return levels;
+    for (Word& pair : halves) pair = add_halves(pair, kMinusZero);
+    return halves;
   }
 
   template <LevelBits Part, int Byte>
-  static KVATTN_DEVICE Word look_up_plane(Word codes) {
-    const Word indices = kLevelCount > 8 ? codes & 0x07070707 : codes;
-    const Word lower =
-        look_up_bytes(kLevelBytes<Part, Byte, 0>, kLevelBytes<Part, Byte, 4>, indices);
-    if (kLevelCount <= 8) return lower;
-    const Word upper =
-        look_up_bytes(kLevelBytes<Part, Byte, 8>, kLevelBytes<Part, Byte, 12>, indices);
-    return look_up_bytes(lower, upper, (codes >> 1 & 0x04040404) | 0x03020100);
+  static KVATTN_DEVICE Words<2> look_up_plane(Word codes) {
+    const Words<2> indices = to_indices(kLevelCount > 8 ? codes & 0x77777777 : codes);
+    const Words<2> choices = to_indices((codes >> 1 & 0x44444444) | 0x32103210);
+    Words<2> bytes;
+    KVATTN_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      bytes[i] = look_up_bytes(kLevelBytes<Part, Byte, 0>, kLevelBytes<Part, Byte, 4>, indices[i]);
+      if constexpr (kLevelCount > 8) {
+        const Word upper =
+            look_up_bytes(kLevelBytes<Part, Byte, 8>, kLevelBytes<Part, Byte, 12>, indices[i]);
+        bytes[i] = look_up_bytes(bytes[i], upper, choices[i]);
+      }
+    }
+    return bytes;
   }
 
   template <LevelBits Part>
-  static KVATTN_DEVICE Halves look_up(const Words<2>& codes) {
-    return joined({{look_up_plane<Part, 0>(codes[0]), look_up_plane<Part, 0>(codes[1])}},
-                  {{look_up_plane<Part, 1>(codes[0]), look_up_plane<Part, 1>(codes[1])}});
+  static KVATTN_DEVICE Halves look_up(Word codes) {
+    return joined(look_up_plane<Part, 0>(codes), look_up_plane<Part, 1>(codes));
   }
 };
 
@@ -352,6 +440,18 @@ template <int Id>
 using Units =
     std::conditional_t<kBlockBytes<Id> == 1, MinifloatUnits<Id>,
                        std::conditional_t<(kBlockBytes<Id> <= 4), FloatUnits<Id>, BlockUnits<Id>>>;
+
+// Tiles of f16 hold values times 2^-shift. Scaled magnitudes stay below 2^14, so that a difference
+// of two fits as well.
+inline constexpr int kOverflowExponent = 14;
+inline constexpr int kFreshExponent = 12;  // of the peak, just after the shift has grown
+
+// A format with f16's range is scaled up only to keep small values out of the subnormals. gfx90a
+// flushes those, so there it clears them all, though more tiles then have to be decoded again.
+KVATTN_DEVICE int first_shift(kva_format format, bool flushes) {
+  if (format == KVA_FORMAT_F32 || format == KVA_FORMAT_BF16) return -100;
+  return flushes ? -10 : -6;
+}
 
 // For f32, f16 or bf16, as is known only at run time. Zeros beyond the row's end.
 KVATTN_DEVICE Floats load_floats(kva_format format, const std::byte* row, int unit, int size) {

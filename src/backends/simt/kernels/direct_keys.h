@@ -1,0 +1,180 @@
+// Q.K for the decode kernel, from a wave's 16 staged keys straight to the matrix unit.
+//
+// Nothing is rounded that would matter, so there is no reference key. Q is the sum of two rows of
+// f16. K goes in as its levels, and each run's product is scaled afterwards, in f32.
+//
+// With g = lane / 4 and t = lane % 4, a lane decodes unit t of each run of keys g and g + 8. That
+// puts a run's dimensions in another order, and Q is read in the same one.
+#pragma once
+
+#include "backends/simt/kernels/softmax.h"
+#include "backends/simt/kernels/staging.h"
+
+namespace kvattn::simt {
+namespace {
+
+template <class G>
+class DirectKeys {
+  using Matrix = typename G::Matrix;
+  using Scores = typename Softmax<G>::Scores;
+  template <class T>
+  using PerKey = std::array<T, 2>;
+
+ public:
+  KVATTN_DEVICE DirectKeys(const Place<G>& place, int buffer) {
+    const int lane = place.lane();
+    quad_ = lane % 4;
+    rows_ = {Staging<G>::row(buffer, place.first_key + lane / 4),
+             Staging<G>::row(buffer, place.first_key + lane / 4 + 8)};
+    query_ = G::queries() + lane / 4 * G::kQueryStride + quad_ * kUnit;
+  }
+
+  // What a score of 1 stands for, as a power of two. K in f32's range would otherwise overflow
+  // ahead of a small factor. `query_factor` is the greatest magnitude among the rows' factors.
+  static KVATTN_DEVICE int score_shift(const Cache& cache, float query_factor) {
+    const bool is_wide = cache.format == KVA_FORMAT_F32 || cache.format == KVA_FORMAT_BF16;
+    return is_wide && query_factor < 0x1p50F ? 16 : 0;
+  }
+
+  [[nodiscard]] KVATTN_DEVICE Scores score(const Cache& cache, float query_factor) const {
+    Scores scores{};
+    const int runs = (cache.size + kRun - 1) / kRun;
+    with_any_format(cache.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+      if constexpr (Units<Id>::kBlockUnits > 1) {
+        if constexpr (Units<Id>::kRoundsLevels) {
+          if (rounding_matters<Id>(runs, query_factor)) return add_floats<Id>(runs, 0, scores);
+        }
+        add_levels<Id>(runs, scores);
+      } else if constexpr (Id == KVA_FORMAT_F32 || Id == KVA_FORMAT_BF16) {
+        add_floats<Id>(runs, score_shift(cache, query_factor), scores);
+      } else {
+        add_halves<Id>(runs, scores);
+      }
+    });
+    return scores;
+  }
+
+ private:
+  // Of a key's length times the peak of scale * Q. At this, rounded levels cost a logit about 3e-3
+  // and the output 1e-5.
+  static constexpr float kMostRoundedLogit = 64;
+
+  template <int Id>
+  [[nodiscard]] KVATTN_DEVICE PerKey<Raw> fetch(int run) const {
+    return {Units<Id>::staged(rows_[0], 4 * run | quad_),
+            Units<Id>::staged(rows_[1], 4 * run | quad_)};
+  }
+
+  // Adds Q times one run of the keys.
+  KVATTN_DEVICE void multiply(int run, const PerKey<Halves>& keys, Scores& sums,
+                              int query_parts = 2) const {
+    KVATTN_UNROLL
+    for (int block = 0; block < G::kRowBlocks; ++block) {
+      KVATTN_UNROLL
+      for (int part = 0; part < query_parts; ++part) {
+        const auto query = load<Halves>(query_ + block * G::kBlockRows * G::kQueryStride +
+                                        part * G::kSize + run * kRun);
+        KVATTN_UNROLL
+        for (int i = 0; i < 4; i += 2) {
+          Matrix::multiply({{query[i], query[i + 1]}},
+                           {{keys[0][i], keys[1][i], keys[0][i + 1], keys[1][i + 1]}},
+                           sums[block][0]);
+        }
+      }
+    }
+  }
+
+  static KVATTN_DEVICE void add_scaled(const Scores& products, const PerKey<float>& scales,
+                                       Scores& scores) {
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      for_columns(scores[block], i, [&](float& score, int, int key) KVATTN_LAMBDA {
+        score = mul_add(products[block][0][i][key], scales[key], score);
+      });
+    });
+  }
+
+  // For a format whose values are all f16.
+  template <int Id>
+  KVATTN_DEVICE void add_halves(int runs, Scores& scores) const {
+    KVATTN_ROLLED
+    for (int run = 0; run < runs; ++run) {
+      const PerKey<Raw> raws = fetch<Id>(run);
+      multiply(run, {Units<Id>::halves(raws[0]), Units<Id>::halves(raws[1])}, scores);
+    }
+  }
+
+  template <int Id>
+  KVATTN_DEVICE void add_levels(int runs, Scores& scores) const {
+    using Decoder = Units<Id>;
+    const auto add_run = [&](int run) KVATTN_LAMBDA {
+      const PerKey<Raw> raws = fetch<Id>(run);
+      const int unit = 4 * run | quad_;
+      Scores products{};
+      multiply(run, {Decoder::levels(raws[0], unit), Decoder::levels(raws[1], unit)}, products);
+      add_scaled(products, {Decoder::scale(raws[0]), Decoder::scale(raws[1])}, scores);
+      if constexpr (Decoder::kHasMinimum) {
+        const Word first = Decoder::minimum(raws[0]);
+        const Word second = Decoder::minimum(raws[1]);
+        multiply(run,
+                 {Halves{{first, first, first, first}}, Halves{{second, second, second, second}}},
+                 scores);
+      }
+    };
+    // Unrolled, the runs overlap, which takes registers.
+    constexpr int kTogether = G::kRowBlocks <= 2 ? 2 : 1;
+    int run = 0;
+    KVATTN_ROLLED
+    for (; run + kTogether <= runs; run += kTogether) {
+      KVATTN_UNROLL
+      for (int i = 0; i < kTogether; ++i) add_run(run + i);
+    }
+    if constexpr (kTogether > 1 && Decoder::kBlockUnits * kUnit == kRun) {
+      if (run < runs) add_run(run);
+    }
+  }
+
+  // Each run of a key is scaled by a power of two of its own, and becomes the sum of two in f16.
+  template <int Id>
+  KVATTN_DEVICE void add_floats(int runs, int result_shift, Scores& scores) const {
+    KVATTN_ROLLED
+    for (int run = 0; run < runs; ++run) {
+      const PerKey<Raw> raws = fetch<Id>(run);
+      PerKey<Halves> rounded;
+      PerKey<Halves> rest;
+      PerKey<float> scales;
+      KVATTN_UNROLL
+      for (int key = 0; key < 2; ++key) {
+        const float peak = max_over_lanes<4>(std::bit_cast<float>(Units<Id>::peak_bits(raws[key])));
+        const int shift = greatest(exponent_of(magnitude_bits(peak)) - kOverflowExponent, -126);
+        const Floats values = Units<Id>::to_floats(raws[key], 4 * run | quad_);
+        rounded[key] = narrowed(values, power_of_two(-shift));
+        rest[key] = residual(values, power_of_two(-shift), rounded[key]);
+        scales[key] = power_of_two(shift - result_shift);
+      }
+      Scores products{};
+      if constexpr (Id != KVA_FORMAT_BF16) multiply(run, rest, products, 1);
+      multiply(run, rounded, products);
+      add_scaled(products, scales, scores);
+    }
+  }
+
+  // A rotated block's scale is its length, and a staged row of Q has a peak of at most 2^6.
+  template <int Id>
+  [[nodiscard]] KVATTN_DEVICE bool rounding_matters(int runs, float query_factor) const {
+    float length = 0;
+    KVATTN_ROLLED
+    for (int run = 0; run < runs; run += Units<Id>::kBlockUnits / 4) {
+      KVATTN_UNROLL
+      for (const Raw& raw : fetch<Id>(run))
+        length = max_number(length, magnitude(Units<Id>::scale(raw)));
+    }
+    return Matrix::vote(length * query_factor * 64 > kMostRoundedLogit) != 0;
+  }
+
+  int quad_;
+  PerKey<const std::byte*> rows_;
+  const Half* query_;
+};
+
+}  // namespace
+}  // namespace kvattn::simt

@@ -1,0 +1,108 @@
+// P.V for the decode kernel, from a wave's 16 staged keys straight to the matrix unit.
+//
+// V is rounded to f16, times 2^-shift. Each wave has a shift of its own, which grows whenever a
+// tile would overflow. With g = lane / 4 and t = lane % 4, a lane decodes one unit in eight of keys
+// 2t, 2t + 1, 2t + 8 and 2t + 9; G::value_position() says where that puts a dimension.
+#pragma once
+
+#include "backends/simt/kernels/softmax.h"
+#include "backends/simt/kernels/staging.h"
+
+namespace kvattn::simt {
+namespace {
+
+template <class G>
+class DirectValues {
+  using Matrix = typename G::Matrix;
+
+ public:
+  using Sums = typename G::template Sums<G::kDimBlocks>;
+
+  KVATTN_DEVICE DirectValues(const Cache& cache, const Place<G>& place)
+      : cache_(cache), place_(place), shift_(first_shift(cache.format, false)) {}
+
+  // What a sum of 1 stands for.
+  [[nodiscard]] KVATTN_DEVICE float unit() const { return power_of_two(shift_); }
+
+  // Makes the shift fit the tile, and returns what earlier sums shrink by. 0 * NaN would reach rows
+  // that do not see a key, so a key that is not finite is zeroed, and given to spoil(key).
+  template <class Spoil>
+  KVATTN_DEVICE float fit(int buffer, Spoil spoil) {
+    const int lane = place_.lane();
+    std::byte* row = Staging<G>::row(buffer, place_.first_key + lane % kBlock);
+    Word peak = 0;
+    with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+      constexpr int kStep = Units<Id>::kBlockUnits;
+      KVATTN_ROLLED
+      for (int unit = lane / kBlock * kStep; unit * kUnit < cache_.size; unit += 2 * kStep)
+        peak = greatest(peak, Units<Id>::peak_bits(Units<Id>::staged(row, unit)));
+    });
+    if (Matrix::vote(exponent_of(peak) >= least(shift_ + kOverflowExponent, 128)) == 0) return 1;
+
+    Word faulty = Matrix::vote(exponent_of(peak) >= 128);
+    faulty |= faulty >> kBlock;
+    Matrix::sync_wave();
+    if ((faulty >> lane % kBlock & 1) != 0) {
+      peak = 0;
+      KVATTN_ROLLED
+      for (int at = lane / kBlock * 2; at < cache_.row_bytes; at += 4) store(row + at, Half{0});
+    }
+    Matrix::sync_wave();
+    KVATTN_ROLLED
+    for (int key = 0; key < kBlock; ++key) {
+      if ((faulty >> key & 1) != 0) spoil(place_.first_key + key);
+    }
+    const int exponent =
+        exponent_of(magnitude_bits(max_over_lanes<G::kLanes>(std::bit_cast<float>(peak))));
+    const int grown =
+        exponent - shift_ >= kOverflowExponent ? exponent - shift_ - kFreshExponent : 0;
+    shift_ += grown;
+    return power_of_two(-grown);
+  }
+
+  KVATTN_DEVICE void add(int buffer, const typename Softmax<G>::Weights& weights,
+                         Sums& sums) const {
+    const int lane = place_.lane();
+    std::array<const std::byte*, 4> rows;
+    KVATTN_UNROLL
+    for (int i = 0; i < 4; ++i)
+      rows[i] = Staging<G>::row(buffer, place_.first_key + lane % 4 * 2 + i % 2 + i / 2 * 8);
+    const float factor = power_of_two(-shift_);
+    with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+      KVATTN_UNROLL
+      for (int step = 0; step < G::kSize / 64; ++step) {
+        const int unit = value_unit(step, lane / 4);
+        std::array<Halves, 4> keys;
+        KVATTN_UNROLL
+        for (int i = 0; i < 4; ++i)
+          keys[i] = Units<Id>::to_halves(Units<Id>::staged(rows[i], unit), unit, factor, {});
+        KVATTN_UNROLL
+        for (int pair = 0; pair < kUnit / 2; ++pair) {
+          const typename Matrix::Columns columns{{low_shorts(keys[0][pair], keys[1][pair]),
+                                                  high_shorts(keys[0][pair], keys[1][pair]),
+                                                  low_shorts(keys[2][pair], keys[3][pair]),
+                                                  high_shorts(keys[2][pair], keys[3][pair])}};
+          KVATTN_UNROLL
+          for (int block = 0; block < G::kRowBlocks; ++block)
+            Matrix::multiply(weights[block][0], columns, sums[block][4 * step + pair]);
+        }
+      }
+    });
+  }
+
+ private:
+  // Two steps take units of one run, which share a scale and, in some formats, their bytes. Beyond
+  // the row, the last run repeats, into sums that nothing reads.
+  [[nodiscard]] KVATTN_DEVICE int value_unit(int step, int column) const {
+    const int last = (cache_.size - 1) / kRun;
+    if constexpr (G::kSize == 64) return 4 * least(column / 4, last) | column % 4;
+    return 4 * least(step / 2 * 4 + column / 2, last) | step % 2 * 2 | column % 2;
+  }
+
+  const Cache& cache_;
+  const Place<G>& place_;
+  int shift_;
+};
+
+}  // namespace
+}  // namespace kvattn::simt
