@@ -146,6 +146,7 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
     if (release(Thread::at_barrier, 0, launch.threads)) count_reads();
   }
   count_reads();
+  group = nullptr;
 }
 
 struct Shuffle {

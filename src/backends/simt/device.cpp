@@ -17,23 +17,26 @@ int staged_row_bytes(const gpu::Operand& cache) {
   return static_cast<int>(round_up(bytes + 14, 16) | 16);
 }
 
-// Memory stays busy only with enough bytes on their way, so short rows get two tiles of each of K
-// and V.
-StagingShape staging_of(const Tiling& tiling, const gpu::Operand& k, const gpu::Operand& v) {
-  const int row_bytes = std::max(staged_row_bytes(k), staged_row_bytes(v));
-  if (!tiling.is_direct()) return {tiling.stages() ? tiling.teams() : 0, row_bytes};
-  return {row_bytes <= 176 ? kMaxStagingBuffers : 2, row_bytes};
-}
-
 int shared_bytes(const Tiling& tiling, const StagingShape& staging) {
   const SharedLayout layout(tiling);
   return std::max(layout.staging + staging.buffers * tiling.keys * staging.row_bytes,
                   layout.results + layout.result_bytes);
 }
 
-int shared_bytes(const Tiling& tiling, const Problem& problem) {
-  return shared_bytes(tiling,
-                      staging_of(tiling, gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
+// Memory stays busy only with enough bytes on their way. So decode gets two tiles of each of K and
+// V, unless a multiprocessor would then run fewer groups.
+StagingShape staging_of(const Tiling& tiling, const DeviceFacts& device, const gpu::Operand& k,
+                        const gpu::Operand& v) {
+  const int row_bytes = std::max(staged_row_bytes(k), staged_row_bytes(v));
+  if (!tiling.is_direct()) return {tiling.stages() ? tiling.teams() : 0, row_bytes};
+  const StagingShape deep{kMaxStagingBuffers, row_bytes};
+  const bool fits = tiling.least_groups() * shared_bytes(tiling, deep) <= device.shared_bytes;
+  return fits ? deep : StagingShape{2, row_bytes};
+}
+
+int shared_bytes(const Tiling& tiling, const DeviceFacts& device, const Problem& problem) {
+  return shared_bytes(
+      tiling, staging_of(tiling, device, gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
 }
 
 const char* kernel_name(int kernel) {
@@ -123,13 +126,13 @@ bool Gpu::suits(const Tiling& tiling, const Problem& problem) const {
   const int64_t rows = problem.rows_per_group();
   return tiling.size >= std::max(problem.k.size, problem.v.size) &&
          (tiling.is_decode() ? rows <= tiling.rows() : rows > gpu::kMaxDecodeRows) &&
-         shared_bytes(tiling, problem) <= facts_.shared_bytes;
+         shared_bytes(tiling, facts_, problem) <= facts_.shared_bytes;
 }
 
 gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
   const Tiling& tiling = kTilings[kernel];
   Occupancy known = occupancies_[kernel];
-  if (const int bytes = shared_bytes(tiling, problem); known.shared_bytes != bytes) {
+  if (const int bytes = shared_bytes(tiling, facts_, problem); known.shared_bytes != bytes) {
     known.shared_bytes = bytes;
     const Launch shape{kernel, 1, tiling.threads(), bytes};
     on_device("load a kernel", [&] { return driver_.occupancy(shape, &known.groups); });
@@ -153,7 +156,7 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
 void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
                  const gpu::Submission& to) const {
   const Tiling& tiling = kTilings[kernel];
-  AttentionArguments staged{call, staging_of(tiling, call.k, call.v)};
+  AttentionArguments staged{call, staging_of(tiling, facts_, call.k, call.v)};
   // Rows are decoded in whole runs, and V's last one must not take in more of K.
   if (call.v.size % kRun != 0 && call.v.size != call.k.size) staged.values_in_keys = 0;
   const Launch shape{kernel,  groups,       tiling.threads(), shared_bytes(tiling, staged.staging),

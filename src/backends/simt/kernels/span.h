@@ -79,7 +79,8 @@ class Span {
   // Combines the rows' mask entries as bits, without unpacking them.
   template <int Id>
   KVATTN_DEVICE void survey_unit(const AttentionArguments& call, const Item& item, int unit) const {
-    constexpr int kWords = FloatUnits<Id>::kWords, kEntryBits = 32 * kWords / kUnit;
+    constexpr int kWords = FloatUnits<Id>::kWords;
+    constexpr int kEntryBits = 32 * kWords / kUnit;
     // Three rounds cover 32 queries of 16-bit entries.
     constexpr int kSurveyRows = G::kIsDecode ? 3 : 44 / kWords;
     constexpr Word kHiddenWord = Id == KVA_FORMAT_F32   ? 0xFF800000
