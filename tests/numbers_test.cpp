@@ -149,10 +149,10 @@ TEST_P(Numbers, KeysOfAnySizeKeepTheirAccuracy) {
         SCOPED_TRACE(exponent);
         const Operands operands({.queries = queries, .keys = 150, .k_format = format});
         fill(operands.q.tensor(), [&](const Index& at) {
-          return std::ldexp(std::cos(static_cast<float>(at.head + at.i * at.i)), 3 - exponent);
+          return std::ldexp(2 + std::cos(static_cast<float>(at.head + at.i * at.i)), 1 - exponent);
         });
         fill(operands.k.tensor(), [&](const Index& at) {
-          return std::ldexp(std::sin(static_cast<float>(at.token * at.i)), exponent);
+          return std::ldexp(1 + std::sin(static_cast<float>(at.token * at.i)), exponent);
         });
         expect_within_bound(operands.attention);
       }
