@@ -189,6 +189,20 @@ TEST_F(Emulator, AnOffsetThatStaysMovesTheReferenceKeyOnlyOnce) {
   }
 }
 
+// With logits in the hundreds, rounding Q or K's levels to f16 would move them by a tenth or so.
+// That hardly shows in the output, but would in a merge with other keys.
+TEST_F(Emulator, CudasDecodeKeepsLargeLogitsWithoutAReferenceKey) {
+  const kva::Context context({sizeof(kva_context_options), KVA_BACKEND_CUDA});
+  for (const kva_format format : kva::formats()) {
+    const Operands operands(
+        {.keys = 100, .k_format = format, .data = Data::rotary_bias, .key_bias = 400});
+    EXPECT_THAT(solve(context, operands.attention).log_sum_exp,
+                ::testing::Pointwise(::testing::DoubleNear(2e-3),
+                                     solve(reference(), operands.attention).log_sum_exp))
+        << kva::describe(format).name;
+  }
+}
+
 TEST_F(Emulator, AWarmCallNeitherAllocatesNorWaits) {
   for (const kva::Context& context : all_devices()) {
     Operands operands(
