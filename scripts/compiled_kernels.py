@@ -15,6 +15,7 @@ class Tiling:
     family: str
     size: int
     decodes: bool
+    is_direct: bool  # if K and V go straight to registers
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ class Kernel:
 
 
 def tilings() -> list[Tiling]:
-    rows = re.findall(r"Tiling\{Family::(\w+), +(\d+), +\d+, +(\d+),", _TILINGS.read_text())
-    return [Tiling(family, int(size), row_waves == "1") for family, size, row_waves in rows]
+    rows = re.findall(r"Tiling\{Family::(\w+), +(\d+), +\d+, +(\d+),(.*)", _TILINGS.read_text())
+    return [
+        Tiling(family, int(size), row_waves == "1", "Path::direct" in rest)
+        for family, size, row_waves, rest in rows
+    ]
 
 
 def _number_in(text: str, pattern: str) -> int:

@@ -42,6 +42,8 @@ def test_a_target_has_its_kernels_and_they_use_its_matrix_instructions(kernels, 
     for kernel in own:
         used = {instruction for instruction in instructions if instruction in kernel.code}
         assert used == set(families[kernel.tiling.family])
+        loads_tiles = kernel.tiling.family in ("mma", "wgmma") and not kernel.tiling.is_direct
+        assert ("ldmatrix" in kernel.code) == loads_tiles
 
 
 def test_specialized_kernels_start_with_the_registers_that_their_teams_share_out(kernels):
