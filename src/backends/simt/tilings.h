@@ -79,8 +79,8 @@ struct Tiling {
 };
 
 // The planner takes the first that suits the call and fits the device. A decode tiling suits a call
-// whose group of heads has no more rows than it. A prefill tiling has as
-// many rows as the registers allow, since each tile is decoded once for all of them.
+// whose group of heads has no more rows than it. A prefill tiling has as many rows as the registers
+// allow, since each tile is decoded once for all of them.
 // clang-format off
 inline constexpr std::array kTilings{
     //     family          size keys  waves: rows keys dims   row blocks

@@ -1,5 +1,5 @@
 // Two ways for a tile's bytes to travel while the matrix units work: to registers, or by
-// asynchronous copy to shared memory. Keys that no row sees are never read, and come out as zeros.
+// asynchronous copy to shared memory. Keys that no row sees are skipped, and come out as zeros.
 #pragma once
 
 #include "backends/simt/kernels/staging.h"

@@ -3,7 +3,7 @@
 //
 // Copies are in aligned pieces of 16 bytes, so one may start before its row, where it cannot fault.
 // None reads past its row. A staged row has zeros up to a whole run, and if it is of floats, it is
-// aligned. A key that no row sees is never read, and is all zeros.
+// aligned. A key that no row sees is not copied, and is all zeros.
 #pragma once
 
 #include "backends/simt/kernels/cache_head.h"
