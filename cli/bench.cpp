@@ -122,13 +122,13 @@ class Bench {
       contestants.emplace_back(context_, spec, options_.exact);
     }
     const bool streaming = contestants.front().workload.is_streaming();
-    double ceiling = 0;
+    Ceilings ceilings;
     for (int round = 1; round <= options_.repeats; ++round) {
       for (Contestant& contestant : contestants) {
         progress.show(
             fmt::format("round {} of {}: {}", round, options_.repeats,
                         harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)));
-        ceiling = std::max(ceiling, measure_ceiling(streaming));
+        raise_ceilings(ceilings, streaming);
         contestant.seconds = std::min(contestant.seconds, seconds_per_call(contestant));
       }
     }
@@ -143,10 +143,13 @@ class Bench {
                 {"keys", shape.keys},
                 {"causal", shape.mask == harness::Mask::causal || shape.window != KVA_WINDOW_ALL},
                 {"v_inside_k", shape.v_inside_k}};
-    if (ceiling > 0)
-      report[streaming ? "read_ceiling_gb_per_s" : "f32_ceiling_gflops"] = ceiling / 1e9;
+    for (const auto& [name, ceiling] : {std::pair{"read_ceiling_gb_per_s", ceilings.read},
+                                        {"f32_ceiling_gflops", ceilings.f32},
+                                        {"int16_ceiling_gflops", ceilings.int16}}) {
+      if (ceiling > 0) report[name] = ceiling / 1e9;
+    }
     for (Contestant& contestant : contestants)
-      report["results"].push_back(result_of(contestant, ceiling));
+      report["results"].push_back(result_of(contestant, ceilings));
     return report;
   }
 
@@ -166,13 +169,22 @@ class Bench {
     double seconds = INFINITY;
   };
 
-  // 0 if there is none: a GPU's matrix units have no ceiling here.
-  double measure_ceiling(bool streaming) {
-    if (on_gpu_) return streaming ? harness::copy_ceiling(context_) : 0;
+  // Bytes or operations per second; 0 where there is none, as for a GPU's matrix units.
+  struct Ceilings {
+    double read = 0, f32 = 0, int16 = 0;
+  };
+
+  void raise_ceilings(Ceilings& best, bool streaming) {
+    if (on_gpu_) {
+      if (streaming) best.read = std::max(best.read, harness::copy_ceiling(context_));
+      return;
+    }
     const kva_context_info cpu = context_.info();
-    if (!streaming) return harness::f32_ceiling(cpu.variant, cpu.threads);
+    best.f32 = std::max(best.f32, harness::f32_ceiling(cpu.variant, cpu.threads));
+    best.int16 = std::max(best.int16, harness::int16_ceiling(cpu.variant, cpu.threads));
+    if (!streaming) return;
     if (!read_ceiling_) read_ceiling_.emplace();
-    return read_ceiling_->measure(cpu.variant, cpu.threads);
+    best.read = std::max(best.read, read_ceiling_->measure(cpu.variant, cpu.threads));
   }
 
   // A GPU's queue is kept full for some milliseconds, so that waiting for it adds little.
@@ -192,12 +204,16 @@ class Bench {
     return seconds / static_cast<double>(contestant.calls.size());
   }
 
-  [[nodiscard]] Json result_of(Contestant& contestant, double ceiling) const {
+  [[nodiscard]] Json result_of(Contestant& contestant, const Ceilings& ceilings) const {
     const harness::Workload& workload = contestant.workload;
     const kva_plan plan = context_.plan(contestant.calls.front());
     contestant.copies.fetch(workload.calls().front().output);
     const double operations = workload.operations() / contestant.seconds;
     const double bytes = static_cast<double>(workload.cache_bytes()) / contestant.seconds;
+    const auto share = [](double rate, double ceiling) { return ceiling > 0 ? rate / ceiling : 0; };
+    const auto known = [](double value) { return value > 0 ? Json(value) : Json(); };
+    const double of_reading = share(bytes, ceilings.read);
+    const double of_arithmetic = share(operations, ceilings.int16 > 0 ? ceilings.int16 : ceilings.f32);
     return {{"format", harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)},
             {"rows", row_orders()[static_cast<int>(contestant.spec.rows)]},
             {"kernel", plan.kernel},
@@ -205,7 +221,8 @@ class Bench {
             {"gflops", operations / 1e9},
             {"gb_per_s", bytes / 1e9},
             {"share_of_ceiling",
-             ceiling > 0 ? Json((workload.is_streaming() ? bytes : operations) / ceiling) : Json()},
+             known(workload.is_streaming() ? of_reading : share(operations, ceilings.f32))},
+            {"share_of_roofline", known(std::max(of_reading, of_arithmetic))},
             {"cache_bytes", workload.cache_bytes()},
             {"caches", workload.calls().size()},
             {"workspace_bytes", plan.workspace_bytes},
@@ -228,18 +245,22 @@ void print_table(const Json& shape) {
              number(shape, "head_size"), number(shape, "value_size"), number(shape, "batches"));
   if (const char* read = "read_ceiling_gb_per_s"; shape.contains(read))
     fmt::print("; read ceiling {:.1f} GB/s", number(shape, read));
-  if (const char* f32 = "f32_ceiling_gflops"; shape.contains(f32))
-    fmt::print("; f32 ceiling {:.1f} GFLOP/s", number(shape, f32));
+  for (const std::string type : {"int16", "f32"}) {
+    const std::string name = type + "_ceiling_gflops";
+    if (!shape.contains(name)) continue;
+    fmt::print("; {} ceiling {:.1f} GFLOP/s", type, number(shape, name.c_str()));
+    break;
+  }
   fmt::print("\n");
   fmt::print("{:<15} {:>9} {:>8} {:>7} {:>11} {:>10} {:>14} {:>8}\n", "format", "ms", "GFLOP/s",
-             "GB/s", "of ceiling", "cache MiB", "workspace MiB", "error");
+             "GB/s", "of roofline", "cache MiB", "workspace MiB", "error");
   for (const Json& row : shape.at("results")) {
     fmt::print("{:<15} {:>9.3f} {:>8.1f} {:>7.2f} {:>11} {:>10.1f} {:>14.2f} {:>8.1e}{}\n",
                row.at("format").get<std::string>(), number(row, "milliseconds"),
                number(row, "gflops"), number(row, "gb_per_s"),
-               row.at("share_of_ceiling").is_null()
+               row.at("share_of_roofline").is_null()
                    ? ""
-                   : fmt::format("{:.0f}%", 100 * number(row, "share_of_ceiling")),
+                   : fmt::format("{:.0f}%", 100 * number(row, "share_of_roofline")),
                number(row, "cache_bytes") / kMebibyte, number(row, "workspace_bytes") / kMebibyte,
                number(row, "error"),
                row.at("rows") == "dense" ? "" : "  " + row.at("rows").get<std::string>() + " rows");

@@ -36,8 +36,8 @@ Case causal(int64_t heads, int64_t kv_heads, int64_t size, int64_t queries, int6
           .mask = Mask::causal};
 }
 
-Case latent(int64_t queries, int64_t keys) {
-  Case spec = causal(16, 1, 576, queries, keys);
+Case latent(int64_t heads, int64_t queries, int64_t keys) {
+  Case spec = causal(heads, 1, 576, queries, keys);
   spec.value_size = 512;
   spec.v_inside_k = true;
   return spec;
@@ -56,8 +56,9 @@ const std::map<std::string, Case>& presets() {
       {"phi3-decode", causal(32, 32, 96, 1, 8192)},
       {"qwen-prefill", causal(24, 4, 256, 512, 4096)},
       {"qwen-decode", causal(24, 4, 256, 1, 32768)},
-      {"mla-prefill", latent(512, 4096)},
-      {"mla-decode", latent(1, 32768)},
+      {"mla-prefill", latent(16, 512, 4096)},
+      {"mla-decode", latent(16, 1, 32768)},
+      {"mla128-decode", latent(128, 1, 32768)},
       {"encoder",
        {.heads = 12,
         .kv_heads = 12,

@@ -35,16 +35,15 @@ add_library(kvattn_common OBJECT
   api/launch.cpp
   api/operations.cpp
   api/status.cpp
+  backends/cpu/attention.cpp
   backends/cpu/backend.cpp
-  backends/cpu/decode.cpp
   backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
-  backends/cpu/lookahead.cpp
   backends/cpu/masking.cpp
   backends/cpu/merger.cpp
-  backends/cpu/prefill.cpp
+  backends/cpu/plan.cpp
+  backends/cpu/prefetcher.cpp
   backends/cpu/quota.cpp
-  backends/cpu/streamer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
   backends/gpu/attention.cpp

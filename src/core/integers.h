@@ -18,6 +18,11 @@ struct Range {
   [[nodiscard]] constexpr Range within(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
+  // The least range that holds both.
+  [[nodiscard]] constexpr Range joined(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
   [[nodiscard]] constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
   constexpr bool operator==(const Range&) const = default;
 };

@@ -74,17 +74,17 @@ void merge_plainly(const Parts& parts, const Destination& destination,
   CancellationPoller poller(cancellation);
   for_each_row(output, [&](const RowIndex& at) {
     poller.advance(partials.count * output.size);
-    Weight weight;
+    SoftmaxState state;
     std::fill_n(sums.begin(), output.size, 0.0F);
     for (int64_t index = 0; index < partials.count; ++index) {
-      // A finished row is a partial one whose peak is its log-sum-exp and whose total is 1.
-      const auto peak = read<float>(row_of(partials.log_sum_exps[index], at));
-      if (peak == kHidden) continue;
+      // A finished row is a partial one whose row_max is its log-sum-exp and whose row_sum is 1.
+      const auto row_max = read<float>(row_of(partials.log_sum_exps[index], at));
+      if (row_max == kHidden) continue;
       const kva_tensor& part = partials.outputs[index];
       decode_row(format_of("", part.format), row_of(part, at), output.size, values.data());
-      merge_row(weight, sums.data(), {peak, 1}, values.data(), output.size);
+      merge_row(state, sums.data(), {row_max, 1}, values.data(), output.size);
     }
-    destination.finish(at, weight, sums.data());
+    destination.finish(at, state, sums.data());
   });
 }
 

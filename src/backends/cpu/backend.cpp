@@ -1,4 +1,4 @@
-// Chooses an instruction set for a context, and an engine for each call.
+// Chooses an instruction set for a context, and passes its calls to the engine.
 #include "backends/cpu/backend.h"
 
 #include <atomic>
@@ -48,19 +48,10 @@ const InstructionSet& choose_instruction_set(const char* variant) {
   return set;
 }
 
-// Up to 8 queries always stream, so that a draft token gets the same bits alone or in a batch.
-// With 16 rows or fewer, decoding a tile would cost more than it saves.
-int64_t most_streamed(int64_t group_size) { return std::max<int64_t>(8, 16 / group_size); }
-
-const Engine& engine_for(const Problem& problem) {
-  return problem.queries <= most_streamed(problem.group_size) ? kDecode : kPrefill;
-}
-
 // Whether one item may take more than about a tenth of a second on the slowest kernels.
 bool has_long_items(const Problem& problem, const Plan& plan) {
   constexpr int64_t kMostMultiplications = int64_t{1} << 27;
-  const int64_t keys =
-      plan.keys_per_item == 0 ? problem.keys : std::min(problem.keys, plan.keys_per_item);
+  const int64_t keys = std::min(problem.keys, plan.keys_per_item);
   const int64_t per_key =
       plan.groups_per_item * plan.rows_per_item * (problem.k.size + problem.v.size);
   return keys > kMostMultiplications / std::max<int64_t>(per_key, 1);
@@ -78,24 +69,24 @@ class Cpu final : public Backend {
     return requested > 0 ? requested : default_threads();
   }
   [[nodiscard]] int64_t most_decode_queries(int64_t group_size) const override {
-    return most_streamed(group_size);
+    return cpu::most_decode_queries(group_size);
   }
 
   [[nodiscard]] Plan plan(const Problem& problem, int threads) const override {
-    const Engine& engine = engine_for(problem);
-    Plan plan = engine.plan(problem, *set_.kernels, threads);
-    plan.engine = engine.name;
+    const Tiling tiling(problem, *set_.kernels);
+    Plan plan = tiling.plan(threads);
+    plan.workspace_bytes = workspace_bytes(tiling, plan);
     return plan;
   }
 
   void prepare(const Plan& plan) const override {
     const Plan busy{.threads = plan.threads, .items = plan.threads};
-    Team(parallel_for_, busy, {}).run([](int /*worker*/) {});
+    Team(parallel_for_, busy, {}).run([](Team::Member /*member*/) {});
   }
 
   Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const override {
     Team team(parallel_for_, plan, how.cancellation, has_long_items(problem, plan));
-    return engine_for(problem).run(problem, *set_.kernels, plan, how.workspace, team);
+    return cpu::run(Tiling(problem, *set_.kernels), plan, how.workspace, team);
   }
 
   void encode(const View& values, const View& cache, const RowLaunch& how) const override {

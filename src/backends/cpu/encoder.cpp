@@ -54,7 +54,7 @@ class Encoder {
   [[nodiscard]] bool is_surely_encodable() {
     bool sure = true;
     for_each_run([&](const RowIndex& /*at*/, Range columns) {
-      const auto padded = static_cast<int>(round_up(columns.size(), kGroup));
+      const int padded = padded_size(columns.size());
       const float peak = kernels_.greatest_magnitude(staged_.data(), padded);
       sure =
           sure && (format_.is_float() ? stays_finite(format_, &peak, 1) : peak <= kSurelyEncodable);
@@ -131,7 +131,7 @@ bool store(const Storing& storing, const Kernels& kernels, const Cancellation& c
     poller.advance(size);
     kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
     storing.transform.apply(at.head, {0, size}, values.size, row.data());
-    const float peak = kernels.greatest_magnitude(row.data(), round_up(size, kGroup));
+    const float peak = kernels.greatest_magnitude(row.data(), padded_size(size));
     finite = finite && (format.is_float()
                             ? stays_finite(format, &peak, 1)
                             : peak <= kSurelyEncodable || stays_finite(format, row.data(), size));

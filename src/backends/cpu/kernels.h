@@ -1,13 +1,13 @@
-// The contract between the engines, which know no instruction set, and the kernels, which are
+// The contract between the engine, which knows no instruction set, and the kernels, which are
 // written once over simd/ and compiled for each. Kernels hold no state and allocate nothing.
 //
-// Rows in scratch memory are padded with zeros to whole groups of kGroup values. A format's decoder
-// leaves values in whatever order is cheapest; engines put Q in that order once, and put the output
-// back once.
+// An unpacker turns some keys' rows of K or V into a Tile, and goes by the format's layout. A
+// multiplier takes rows of Q or of softmax weights times a Tile, and goes by the width of its
+// words. What a row gets never depends on the rows beside it, or on keys whose weight is zero.
 #pragma once
 
 #include "backends/cpu/instruction_sets.h"
-#include "backends/cpu/lookahead.h"
+#include "backends/cpu/prefetcher.h"
 #include "core/integers.h"
 #include "core/partial.h"
 #include "core/problem.h"
@@ -15,173 +15,166 @@
 
 namespace kvattn::cpu {
 
-inline constexpr int kGroup = 32;
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kTileKeys = 128;     // the most; also the stride of every array over keys
+inline constexpr int kMaxPanelRows = 32;  // rows whose scores are held at a time
 
-// Of every order.size() values, position p holds element order[p]. Empty for the natural order.
+// Rows in scratch memory are padded with zeros to a multiple of this many values.
+inline constexpr int kRowPadding = 32;
+constexpr int padded_size(int64_t size) { return static_cast<int>(round_up(size, kRowPadding)); }
+
+// An unpacker leaves a row's values in whatever order is cheapest. The engine puts Q in that order
+// once, and puts the output back once. Of every order.size() values, position p holds element
+// order[p]. Empty for the natural order.
 using Order = std::span<const uint8_t>;
-
-template <int Size, class ElementAt>
-constexpr std::array<uint8_t, Size> make_order(ElementAt element_at) {
-  std::array<uint8_t, Size> order{};
-  for (int position = 0; position < Size; ++position) order[position] = element_at(position);
-  return order;
-}
-
-// ---- Masks ----
-
-// What one query sees.
-struct MaskRow {
-  const std::byte* entries = nullptr;  // null without a mask tensor
-  Range window;
-  int64_t position = 0;
-  int64_t batch = 0;
-
-  bool operator==(const MaskRow&) const = default;
-};
 
 enum class Coverage : uint8_t { hidden, open, mixed };  // open: all visible, and nothing to add
 
-// ---- Prefill: many rows against a decoded tile ----
-//
-// A panel is two vectors of rows. Its queries, scores and sums all have the layout
-// [index][panel row], so a lane is a row and no sum crosses lanes. A word is one f32, or two
-// int16 or four bytes that are neighbours along the summed axis.
-
-inline constexpr int kTileKeys = 128;
-inline constexpr int kKeyStep = 8;  // panels work on multiples of this many keys
-inline constexpr int kMaxPanelRows = 2 * kMaxLanes;
-// V tiles have the layout [vector of dimensions][word of keys][lane]. The spare words keep the
-// vectors of one key out of each other's cache sets.
-constexpr int value_tile_words(int keys_per_word) { return kTileKeys / keys_per_word + 2; }
-// Q and K rows get this Euclidean length, so by Cauchy-Schwarz their dot product fits int32.
-inline constexpr float kRowLength = 32700;
-
-using PanelFloats = std::array<float, kMaxPanelRows>;
-
-using TileFloats = std::array<float, kTileKeys>;
-
-struct ValueTile {  // NOLINT(clang-analyzer-optin.performance.Padding): one per thread
-  float* words;
-  float* column_sums;                    // for bytes only
-  alignas(kCacheLine) TileFloats peaks;  // each row's greatest magnitude
-  TileFloats logs;                       // a little above the natural log of each peak
-  // A row that is not finite is stored as zeros, since 0 * NaN would reach queries that do not see
-  // it.
-  std::array<uint64_t, kTileKeys / 64> faulty;
-  bool coarse;  // whether a row is too uneven for bytes
-};
-
-// Over the keys of a tile, for each row.
-struct alignas(kCacheLine) PanelExtremes {
-  PanelFloats peaks;    // the greatest score
-  PanelFloats loudest;  // the greatest sum of a score and its V row's log
-};
-
-struct PanelScores {
-  const void* queries;  // [word][row]
-  const void* keys;     // [key][key_stride words]
-  int key_stride, words, count;
-  const float* key_factors;  // for int16 only
-  const float* row_factors;
-  const float* value_logs;
-  float* scores;  // [key][row]
-  PanelExtremes* extremes;
-  Errands* errands;
-};
-
-struct PanelLogits {
-  float* scores;
-  int count;
-  const float* offsets;  // per row; may be null
-  float softcap;
-  const float* bias;  // [key][row], with kHidden for a hidden key; may be null
-  const float* slopes;
-};
-
-// One step of the online softmax: folds keys [first, first + count) of a tile into a panel.
-struct PanelValues {
-  float* scores;  // of key `first` on; overwritten
-  int first, count;
-  const PanelExtremes* extremes;  // null if the scores have changed since
-  const ValueTile* values;
-  int size;
-  float* peaks;
-  float* totals;
-  float* sums;  // [dimension][row]
-  Errands* errands;
-};
-
-// P.V in one arithmetic.
-struct ValueKernels {
-  // Stores `lanes` rows, [row][padded], from `key` on. Changes them.
-  void (*pack)(float* rows, int size, int key, ValueTile&) = nullptr;
-  // After the last of `count` rows; may be null.
-  void (*close)(int count, int size, ValueTile&) = nullptr;
-  void (*accumulate)(const PanelValues&) = nullptr;
-};
-
-// ---- Decode: a few rows against the cache itself ----
-//
-// Kernels get a list of just the visible keys, so they never touch a hidden cell. What a row
-// gets does not depend on the rows beside it.
-
-inline constexpr int kStreamKeys = 128;  // the most in a tile
-
+// One head of some keys, in the cache or staged as f32.
 struct CacheRows {
-  // The last one is repeated up to a multiple of kGroup entries.
   const std::byte* const* tokens;
   int64_t head_offset;
-  int count, size;
-  Lookahead* ahead;  // moves on by the bytes that are read; may be null
+  int count;  // a multiple of Kernels::key_step; the last key is repeated to fill it
+  int size;
 };
 
-struct StreamScores {
-  CacheRows keys;
+// K or V of one head as levels: value = level * scale + minimum, with a scale and a minimum for
+// each block of a row. A word is one f32, or two int16 or four bytes that are neighbours along the
+// summed axis. A strip is two vectors wide, and a lane of it is one sum of the product:
+//
+//   K   [strip of keys][word of dimensions][2 * lanes keys]
+//   V   [strip of dimensions][word of keys][2 * lanes dimensions]
+//
+// So no sum crosses lanes, and a page that is stored in this order needs no transposition.
+struct Tile {
+  float* words = nullptr;
+  int strip_words = 0;  // in each lane
+  int blocks = 1;
+  // [block][key]
+  float* scales = nullptr;
+  float* magnitudes = nullptr;  // V: of the scales. K: just [key], the 4-norm of its scales
+  float* minima = nullptr;      // null if the format has none
+  float* shifts = nullptr;      // with V's minima in bytes: a part of them, to add to the levels
+};
+
+// What kernels need of a block format beyond its layout, so that formats share their code.
+struct BlockLevels {
+  int block_values = 0, block_bytes = 0, low_offset = 0, high_offset = 0, minimum_offset = 0;
+  int zero = 0;
+  std::array<float, 16> exact{};
+  // As integers, which are centred on 0.
+  int limit = 0;   // the greatest magnitude
+  float step = 1;  // the value of 1
+  std::array<int8_t, 16> low_bytes{}, high_bytes{};
+};
+
+struct FormatKernels;
+
+struct UnpackJob {
+  const FormatKernels& format;
+  const BlockLevels& levels;
+  CacheRows rows;
+  const Tile& tile;
+  float* scratch;  // for `lanes` padded rows
+  Prefetcher& prefetcher;
+};
+
+// How a row of Q is stored for a multiplier: `words`, then QueryTerms for each block. In bytes, a
+// second plane follows the first, and holds what that lost in rounding.
+struct QueryTerms {
+  float step, offset;  // block's score = (integer sum * step + offset) * the key's scale
+  float sum;           // of the unrounded values, for the key's minimum
+};
+struct QueryLayout {
+  int words, blocks, planes;
+
+  [[nodiscard]] constexpr int plane_stride() const {
+    return static_cast<int>(round_up(words + 3 * blocks, kMaxLanes));
+  }
+  [[nodiscard]] constexpr int row_stride() const { return planes * plane_stride(); }
+};
+
+// Times a key's magnitude, the error of a logit after each plane.
+using QueryErrors = std::array<float, 2>;
+
+// Kernels that read rows in place take `cache`, and the others `tile`.
+struct Operand {
+  const Tile* tile;
+  CacheRows cache;
+};
+
+struct ScoreJob {
+  Operand keys;
+  Range range;  // of keys, in multiples of key_step
   int rows;
-  const float* queries;  // [row][padded]: f32, or what quantize_query wrote there
-  float* scores;         // [row][kStreamKeys]
-  float* scratch;        // room for the keys as f32
+  const float* queries;  // one plane of the first row
+  QueryLayout layout;
+  bool adds;      // to the scores, as the second plane does
+  float* scores;  // [row][key]
+  Prefetcher& prefetcher;
 };
 
-// A row's share of the logit formula.
-struct RowTerms {
-  float factor, offset, slope;
+// One row's logits = cap(scores + offset) + slope * bias.
+struct LogitJob {
+  float* scores;
+  Range range;
+  float offset, softcap, slope;
+  const float* bias;  // kHidden for a hidden key; may be null
 };
 
-struct StreamSoftmax {
-  float* scores;  // become weights, with zeros up to a multiple of kGroup
-  int rows, count;
-  const RowTerms* terms;
-  float softcap;
-  const float* bias;  // per key; may be null
-  Weight* weights;
-  float* keep;  // out: what each row's earlier sums shrink by
-};
-
-struct StreamValues {
-  CacheRows values;
+struct SoftmaxJob {
+  float* scores;  // logits, which become weights
+  Range range;
   int rows;
-  const float* weights;  // [row][kStreamKeys]
-  const float* keep;
+  SoftmaxState* states;
+  float* rescales;  // out: what each row's earlier sums shrink by
+  Prefetcher& prefetcher;
+};
+
+// sums = sums * rescale + weights times V
+struct ValueJob {
+  Operand values;
+  const BlockLevels& levels;
+  Range range;
+  int rows;
+  const float* weights;  // [row][key]
+  const float* rescales;
   float* sums;  // [row][padded]
+  Prefetcher& prefetcher;
 };
 
-// ---- Tables ----
+// One way from the cache to a product.
+struct Pipeline {
+  const char* arithmetic = nullptr;  // null if the instruction set lacks it
+  int word_values = 1;
+  void (*unpack)(const UnpackJob&) = nullptr;  // null for rows that are multiplied in place
+  BlockLevels levels{};                        // block_values is 0 if a row is one block
+  Order order{};                               // if it has blocks; else that of to_floats
+};
+
+struct KeyPipeline : Pipeline {
+  QueryErrors (*quantize_query)(const KeyPipeline&, const float* row, int padded, float scale,
+                                QueryLayout, float* out) = nullptr;
+  void (*score)(const ScoreJob&) = nullptr;
+  float query_length = 0;  // the most, in steps, at which a block's sum fits int32
+  float noise = 0;         // a logit's error over Q's step and K's scale; 0 in f32
+};
+
+struct ValuePipeline : Pipeline {
+  void (*softmax)(const SoftmaxJob&) = nullptr;
+  void (*accumulate)(const ValueJob&) = nullptr;
+};
 
 struct FormatKernels {
-  void (*to_floats)(const std::byte* row, int size, float* padded);
-  Order order{};  // of to_floats and accumulate
+  // The reference decoder's values, padded, in `order`.
+  void to_floats(const std::byte* row, int size, float* out) const { decode(*this, row, size, out); }
+  void (*decode)(const FormatKernels&, const std::byte* row, int size, float* out);
+  Order order{};
 
-  // Null if the format must go through to_floats. A float format needs a size that is a multiple
-  // of `lanes`. A block format runs in integers, and `score` then returns a generous estimate of
-  // the greatest Euclidean length of a key.
-  float (*score)(const StreamScores&) = nullptr;
-  void (*accumulate)(const StreamValues&) = nullptr;
-  // For block formats: takes Q in score_order, and returns the value of one step.
-  float (*quantize_query)(const float* row, int size, float* out) = nullptr;
-  Order score_order{};
-  const char* arithmetic = "f32";  // of score and accumulate
+  // Floats are multiplied in place, if their size is a multiple of `lanes`. Blocks are unpacked to
+  // their own levels.
+  KeyPipeline keys{};
+  ValuePipeline values{};
 
   // The reference encoder's bytes. Floats: `count` values to out[0]. Blocks: reads `lanes` blocks,
   // and writes the first `count` to out[i].
@@ -189,36 +182,25 @@ struct FormatKernels {
 };
 
 struct Kernels {
-  int lanes;
+  int lanes, key_step, panel_rows;
   std::array<FormatKernels, kFormats.size()> formats;
+  // For any format, by way of to_floats. In int16 a row gets one scale, which suits many rows best.
+  KeyPipeline keys_f32, keys_int16;
+  ValuePipeline values_int16;
 
-  // Looks at `bytes` of each row's entries. `hidden` is the pattern of -infinity, over 32 bits.
-  Coverage (*survey_mask)(std::span<const MaskRow> rows, Range bytes, uint32_t hidden);
+  // Of the values whose bias is not kHidden, or of all without a bias. NaN wins.
+  float (*greatest_visible)(const float* values, const float* bias, Range);
+  void (*finish_logits)(const LogitJob&);
+  // Adds the keys of one partial result to another; see merge_row.
+  void (*merge_rows)(SoftmaxState* states, float* sums, const SoftmaxState* others,
+                     const float* other_sums, int rows, int padded);
+  float (*greatest_magnitude)(const float* row, int padded);
+
+  // `hidden` is the pattern of -infinity, over 32 bits.
+  Coverage (*survey_mask)(const std::byte* entries, int64_t bytes, uint32_t hidden);
   // Bit i tells whether bias[i] is other than kHidden, for 64 entries.
   uint64_t (*visible_bits)(const float* bias);
 
-  // Between panel_rows() rows of `words`, a multiple of `lanes`, and [word][row].
-  void (*rows_to_panel)(const void* const* rows, int words, void* panel);
-  void (*panel_to_rows)(const void* panel, int words, void* rows);
-  void (*finish_logits)(const PanelLogits&);
-  void (*score_f32)(const PanelScores&);
-  ValueKernels values_f32;
-
-  void (*stream_softmax)(const StreamSoftmax&);
-  // Adds the keys of one partial result to another; see merge_row.
-  void (*merge_rows)(Weight* weights, float* sums, const Weight* others, const float* other_sums,
-                     int rows, int padded);
-  float (*greatest_magnitude)(const float* row, int padded);
-
-  // The rest is null where it would be no faster than the above.
-  // Scales `lanes` rows to kRowLength as int16, `stride` words apart, which may be in place. Gives
-  // the worth of each row's steps: never 0 or NaN, but maybe infinite.
-  void (*quantize_rows)(const float* rows, int padded, float* out, int stride,
-                        float* steps) = nullptr;
-  void (*score_int16)(const PanelScores&) = nullptr;
-  ValueKernels values_int16{}, values_int8{};
-
-  [[nodiscard]] constexpr int panel_rows() const { return 2 * lanes; }
   [[nodiscard]] constexpr const FormatKernels& of(const Format& format) const {
     return formats[index_of(format)];
   }

@@ -2,12 +2,45 @@
 // tile of keys.
 #pragma once
 
-#include <optional>
-
 #include "backends/cpu/kernels.h"
-#include "core/problem.h"
 
 namespace kvattn::cpu {
+
+// Some keys of a tile.
+struct KeySet {
+  std::array<uint64_t, 2> bits{};
+  static_assert(kTileKeys == 128);
+
+  void insert(int key) { bits[key / 64] |= uint64_t{1} << key % 64; }
+  [[nodiscard]] int count() const { return std::popcount(bits[0]) + std::popcount(bits[1]); }
+  // From the first to the last.
+  [[nodiscard]] Range range() const {
+    return {bits[0] != 0 ? std::countr_zero(bits[0]) : 64 + std::countr_zero(bits[1]),
+            bits[1] != 0 ? 128 - std::countl_zero(bits[1]) : 64 - std::countl_zero(bits[0])};
+  }
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (int word = 0; word < 2; ++word) {
+      for (uint64_t left = bits[word]; left != 0; left &= left - 1)
+        visit(64 * word + std::countr_zero(left));
+    }
+  }
+};
+
+// What one query sees.
+struct MaskRow {
+  const std::byte* entries = nullptr;  // null without a mask tensor
+  Range window;
+  int64_t position = 0;
+  int64_t batch = 0;
+
+  bool operator==(const MaskRow&) const = default;
+};
+
+// No key outside `visible` is seen, and all within `open` are seen with nothing to add.
+struct MaskExtent {
+  Range visible, open;
+};
 
 class Masking {
  public:
@@ -18,49 +51,25 @@ class Masking {
             sequence.first_query + at.token, at.batch};
   }
 
+  // Reads the row's entries in address order, so that few tiles need them again.
+  [[nodiscard]] MaskExtent scan(const MaskRow& row, Range keys) const;
+
   // May say `mixed` of a tile that is really open or hidden.
-  [[nodiscard]] Coverage coverage(std::span<const MaskRow> rows, Range tile) const;
+  [[nodiscard]] Coverage coverage(const MaskRow& row, const MaskExtent& extent, Range tile) const {
+    if (tile.within(extent.open) == tile) return Coverage::open;
+    return tile.within(extent.visible).empty() ? Coverage::hidden : survey(row, tile);
+  }
 
-  // Fills `bias` with what slope(h) multiplies, or kHidden: also from the tile's end on.
-  void fill_bias(const MaskRow& row, Range tile, std::span<float> bias) const;
-
-  void prefetch(std::span<const MaskRow> rows, Range tile, Errands& errands) const;
+  // Writes kTileKeys values: what slope(h) multiplies, or kHidden, also from the tile's end on.
+  KeySet fill_bias(const MaskRow& row, Range tile, float* bias) const;
 
  private:
-  [[nodiscard]] Range bytes(Range tile) const {
-    return {tile.begin * entry_bytes_, tile.end * entry_bytes_};
-  }
+  [[nodiscard]] Coverage survey(const MaskRow& row, Range tile) const;
 
   const Problem& problem_;
   const Kernels& kernels_;
   int entry_bytes_ = 0;
   uint32_t hidden_pattern_ = 0;
-};
-
-// What some panels see of the first tiles. Most masks serve all heads, and a worker takes the same
-// rows for one group of heads after another, so this spares reading the mask each time.
-class CoverageMemo {
- public:
-  explicit CoverageMemo(int64_t panels) : panels_(panels) {}
-
-  void forget() { std::fill_n(known_.begin(), std::exchange(used_, 0), std::nullopt); }
-
-  [[nodiscard]] std::optional<Coverage> recall(int64_t tile, int64_t panel) const {
-    const int64_t index = tile * panels_ + panel;
-    return index < used_ ? known_[index] : std::nullopt;
-  }
-
-  void note(int64_t tile, int64_t panel, Coverage coverage) {
-    const int64_t index = tile * panels_ + panel;
-    if (index >= std::ssize(known_)) return;
-    known_[index] = coverage;
-    used_ = std::max(used_, index + 1);
-  }
-
- private:
-  int64_t panels_;
-  int64_t used_ = 0;
-  std::array<std::optional<Coverage>, 4096> known_{};
 };
 
 }  // namespace kvattn::cpu

@@ -5,22 +5,27 @@
 namespace kvattn::cpu {
 namespace {
 
+constexpr int64_t kStateFloats = sizeof(SoftmaxState) / sizeof(float);
+constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+
 // How far up two leaves' paths meet.
 int meeting_height(int64_t a, int64_t b) { return std::bit_width(static_cast<uint64_t>(a ^ b)); }
 
 }  // namespace
 
-PartialStore::PartialStore(const Kernels& kernels, int64_t count, int64_t rows, int padded,
-                           Arena& arena)
-    : kernels_(kernels),
-      padded_(padded),
-      weight_stride_(round_up(rows, kCacheLine / sizeof(Weight))),
-      sum_stride_(rows * padded),
-      weights_(arena.take<Weight>(count * weight_stride_)),
-      sums_(arena.take<float>(count * sum_stride_)) {}
+// Each result has its sums, and then its states up to the end of a cache line.
+PartialStore::PartialStore(const Tiling& tiling, int64_t count, int64_t rows, Arena& arena)
+    : kernels_(tiling.kernels),
+      padded_(padded_size(tiling.problem.v.size)),
+      floats_(arena.take<float>(rows * (padded_ + kStateFloats) + count * kLineFloats)) {}
+
+PartialRows PartialStore::at(int64_t index, int64_t rows_of_each) const {
+  float* sums = floats_ + index * round_up(rows_of_each * (padded_ + kStateFloats), kLineFloats);
+  return {reinterpret_cast<SoftmaxState*>(sums + rows_of_each * padded_), sums};
+}
 
 void PartialStore::merge(const PartialRows& into, const PartialRows& later, int64_t rows) const {
-  kernels_.merge_rows(into.weights, into.sums, later.weights, later.sums, static_cast<int>(rows),
+  kernels_.merge_rows(into.states, into.sums, later.states, later.sums, static_cast<int>(rows),
                       padded_);
 }
 
@@ -48,13 +53,18 @@ bool LeafStack::finish() {
   return size_ > 0;
 }
 
+ItemTree::ItemTree(const Tiling& tiling, const Plan& plan, Arena& arena)
+    : store_(tiling, Tiling::kSlotsPerThread * plan.threads, tiling.slot_rows * plan.threads, arena),
+      slot_rows_(plan.groups_per_item * plan.rows_per_item),
+      nodes_(arena.take<Node>(Tiling::kSlotsPerThread * plan.threads)) {}
+
 void ItemTree::reset(int64_t slots) const { std::uninitialized_value_construct_n(nodes_, slots); }
 
 // Merging into nothing changes no bit.
 void ItemTree::merge(int64_t into, int64_t later, int64_t rows) const {
   if (!nodes_[later].saw_keys) return;
-  if (!std::exchange(nodes_[into].saw_keys, true)) store_[into].clear(rows, store_.padded());
-  store_.merge(store_[into], store_[later], rows);
+  if (!std::exchange(nodes_[into].saw_keys, true)) (*this)[into].clear(rows, store_.padded());
+  store_.merge((*this)[into], (*this)[later], rows);
 }
 
 bool ItemTree::deliver(int64_t first_slot, Range subtrees, int64_t subtree, int64_t rows,
@@ -70,7 +80,7 @@ bool ItemTree::deliver(int64_t first_slot, Range subtrees, int64_t subtree, int6
     if (!nodes_[slot_of(right)].half_done.exchange(true, std::memory_order_acq_rel)) return false;
     merge(slot_of(left), slot_of(right), rows);
   }
-  if (!nodes_[first_slot].saw_keys) store_[first_slot].clear(rows, store_.padded());
+  if (!nodes_[first_slot].saw_keys) (*this)[first_slot].clear(rows, store_.padded());
   return true;
 }
 

@@ -1,25 +1,30 @@
-// How decode joins partial results. The keys are cut into leaves at fixed positions, and leaves
-// merge as in a binary tree over their numbers. A work item is any subtree, so the size of items
-// can follow the thread count without changing a bit.
+// How partial results are joined. The keys are cut into leaves at fixed positions, and leaves merge
+// as in a binary tree over those positions. A work item is any subtree.
 #pragma once
 
 #include <atomic>
 
-#include "backends/cpu/streamer.h"
+#include "backends/cpu/plan.h"
 
 namespace kvattn::cpu {
 
-// Keeps the workspace flat: beyond 2^kTreeDepth leaves, they grow instead.
-inline constexpr int kTreeDepth = 14;
+// A RowBlock's result over some keys.
+struct PartialRows {
+  SoftmaxState* states;
+  float* sums;  // [row][padded]
 
-// Room for equally large partial results.
+  void clear(int64_t rows, int padded) const {
+    std::fill_n(states, rows, SoftmaxState{});
+    std::fill_n(sums, rows * padded, 0.0F);
+  }
+};
+
+// Room for up to `count` equally large partial results, with `rows` rows among them.
 class PartialStore {
  public:
-  PartialStore(const Kernels& kernels, int64_t count, int64_t rows, int padded, Arena& arena);
+  PartialStore(const Tiling& tiling, int64_t count, int64_t rows, Arena& arena);
 
-  [[nodiscard]] PartialRows operator[](int64_t index) const {
-    return {weights_ + index * weight_stride_, sums_ + index * sum_stride_};
-  }
+  [[nodiscard]] PartialRows at(int64_t index, int64_t rows_of_each) const;
   // `later` holds later keys than `into`.
   void merge(const PartialRows& into, const PartialRows& later, int64_t rows) const;
   [[nodiscard]] int padded() const { return padded_; }
@@ -27,43 +32,42 @@ class PartialStore {
  private:
   const Kernels& kernels_;
   int padded_;
-  int64_t weight_stride_, sum_stride_;
-  Weight* weights_;
-  float* sums_;
+  float* floats_;
 };
 
 // Merges the leaves of one item, which come in order. Those that no row sees may be left out.
 class LeafStack {
  public:
-  LeafStack(const Kernels& kernels, int64_t most_rows, int padded, Arena& arena)
-      : store_(kernels, kTreeDepth, most_rows, padded, arena) {}
+  LeafStack(const Tiling& tiling, Arena& arena)
+      : store_(tiling, Tiling::kMaxStackDepth, tiling.stack_rows, arena) {}
 
   void begin(const PartialRows& result, int64_t rows);
-  // Where the leaf's result goes. It counts only if push() follows.
+  // Where the result goes for the leaf that starts at a key. It counts only if push() follows.
   PartialRows place_for(int64_t leaf);
   void push(int64_t leaf) { leaves_[size_++] = leaf; }
   // Returns whether there was any leaf. If not, the result has not been written.
   bool finish();
 
  private:
-  [[nodiscard]] PartialRows at(int index) const { return index == 0 ? result_ : store_[index - 1]; }
+  [[nodiscard]] PartialRows at(int index) const {
+    return index == 0 ? result_ : store_.at(index - 1, rows_);
+  }
   void merge_top();
 
   PartialStore store_;
   PartialRows result_{};
   int64_t rows_ = 0;
   int size_ = 0;
-  std::array<int64_t, kTreeDepth + 1> leaves_{};  // the first of each entry
+  std::array<int64_t, Tiling::kMaxStackDepth + 1> leaves_{};  // the first of each entry
 };
 
 // Merges items, in any order and without waiting: of two siblings, the later to finish goes on.
 class ItemTree {
  public:
-  ItemTree(const Kernels& kernels, int64_t slots, int64_t most_rows, int padded, Arena& arena)
-      : store_(kernels, slots, most_rows, padded, arena), nodes_(arena.take<Node>(slots)) {}
+  ItemTree(const Tiling& tiling, const Plan& plan, Arena& arena);
 
   void reset(int64_t slots) const;
-  [[nodiscard]] PartialRows operator[](int64_t slot) const { return store_[slot]; }
+  [[nodiscard]] PartialRows operator[](int64_t slot) const { return store_.at(slot, slot_rows_); }
 
   // A block's items are the subtrees numbered `subtrees`, and have the slots from `first_slot` on.
   // Returns true to the one caller that completes the block, whose result is then in that slot.
@@ -79,6 +83,7 @@ class ItemTree {
   void merge(int64_t into, int64_t later, int64_t rows) const;
 
   PartialStore store_;
+  int64_t slot_rows_;
   Node* nodes_;
 };
 

@@ -1,108 +1,154 @@
 #include "backends/cpu/tile.h"
 
 namespace kvattn::cpu {
+namespace {
 
-Tile::Tile(const Problem& problem, const Kernels& kernels, Arena& arena)
-    : problem_(problem),
-      kernels_(kernels),
-      key_size_(padded_size(problem.k.size)),
-      value_size_(padded_size(problem.v.size)),
-      float_keys_(arena.take<float>(int64_t{kTileKeys} * float_stride())),
-      short_keys_(arena.take<float>(int64_t{kTileKeys} * short_stride())),
-      rows_(arena.take<float>(int64_t{kernels.lanes} * std::max(key_size_, value_size_))),
-      values_{.words = arena.take<float>(int64_t{value_tile_words(1)} * value_size_)},
-      byte_values_{.words = arena.take<float>(int64_t{value_tile_words(4)} * value_size_),
-                   .column_sums = arena.take<float>(value_size_)} {}
+// A spare line keeps rows of a power-of-two size out of each other's cache sets.
+int staged_stride(int64_t size) { return padded_size(size) + kCacheLine / sizeof(float); }
 
-void Tile::move_to(int64_t batch, int64_t query_head, Range keys) {
-  batch_ = batch;
-  query_head_ = query_head;
-  keys_ = keys;
-  has_float_keys_ = has_short_keys_ = has_values_ = has_byte_values_ = false;
+int64_t tile_words(const Pipeline& pipeline, const View& cache, int64_t keys) {
+  return pipeline.unpack == nullptr ? 0 : keys * padded_size(cache.size) / pipeline.word_values;
 }
 
-void Tile::prefetch(Range keys, Errands& errands) const {
-  std::array<const std::byte*, kTileKeys> tokens;
-  for (const View* cache : {&problem_.k, &problem_.v}) {
-    problem_.locate(*cache, batch_, keys, tokens.data());
-    const int64_t head = problem_.head_offset(*cache, query_head_);
-    const int64_t bytes = cache->row_bytes();
-    for (int key = 0; key < keys.size(); ++key) errands.add(tokens[key] + head, bytes);
-  }
+}  // namespace
+
+HeadTiles::HeadTiles(const Tiling& tiling, Prefetcher& prefetcher, Arena& arena)
+    : tiling_(tiling), problem_(tiling.problem), kernels_(tiling.kernels), prefetcher_(prefetcher) {
+  const KeyPipeline& keys = *tiling.keys;
+  const ValuePipeline& values = *tiling.values;
+  keys_ = make_tile(keys, problem_.k, arena);
+  float_keys_ = make_tile(kernels_.keys_f32, problem_.k, arena);
+  values_ = make_tile(values, problem_.v, arena);
+  values_.strip_words = static_cast<int>(tiling.tile_keys) / values.word_values;
+
+  // V's words follow K's, so that V has room from K's start on.
+  keys_.words = arena.take<float>(tile_words(keys, problem_.k, tiling.tile_keys));
+  value_words_ = arena.take<float>(tile_words(values, problem_.v, tiling.tile_keys));
+  float_keys_.words = arena.take<float>(
+      keys.noise == 0 ? 0 : tile_words(kernels_.keys_f32, problem_.k, tiling.tile_keys));
+  const int64_t widest = std::max(problem_.k.size, problem_.v.size);
+  scratch_ = arena.take<float>(int64_t{kernels_.lanes} * padded_size(widest));
+  const bool may_stage = keys.unpack == nullptr || values.unpack == nullptr;
+  staged_ = arena.take<float>(may_stage ? tiling.tile_keys * staged_stride(widest) : 0);
 }
 
-template <class Take>
-void Tile::decode(const View& cache, Take take) const {
-  constexpr int kRowsAhead = 8;  // rows lie too far apart for the processor to guess the next
-  std::array<const std::byte*, kTileKeys> tokens;
-  problem_.locate(cache, batch_, keys_, tokens.data());
-  const int64_t head = problem_.head_offset(cache, query_head_);
-  const int64_t row_bytes = cache.row_bytes();
-  const int padded = padded_size(cache.size);
-  const auto count = static_cast<int>(keys_.size());
-  const auto prefetch = [&](int key) {
-    if (key < count) prefetch_row(tokens[key] + head, row_bytes);
+// Without its words.
+Tile HeadTiles::make_tile(const Pipeline& pipeline, const View& cache, Arena& arena) const {
+  const int block = pipeline.levels.block_values;
+  const int blocks = block == 0 ? 1 : static_cast<int>(cache.size / block);
+  const auto per_block = [&] { return arena.take<float>(int64_t{blocks} * kTileKeys); };
+  return {.strip_words = padded_size(cache.size) / pipeline.word_values,
+          .blocks = blocks,
+          .scales = per_block(),
+          .magnitudes = per_block(),
+          .minima = pipeline.levels.minimum_offset != 0 ? per_block() : nullptr,
+          .shifts = pipeline.levels.minimum_offset != 0 && &pipeline == tiling_.values && pipeline.word_values == 4 ? per_block() : nullptr};
+}
+
+void HeadTiles::start(const std::byte** keys, const std::byte** values, int count, int64_t group,
+                      int64_t rows) {
+  const auto rows_of = [&](const View& cache, const std::byte** tokens) {
+    const auto padded = static_cast<int>(round_up(count, kernels_.key_step));
+    std::fill(tokens + count, tokens + padded, tokens[count - 1]);
+    return CacheRows{tokens, problem_.head_offset(cache, group * problem_.group_size), padded,
+                     static_cast<int>(cache.size)};
   };
-  const auto to_floats = kernels_.of(*cache.format).to_floats;
-  for (int key = 0; key < kRowsAhead; ++key) prefetch(key);
-  for (int first = 0; first < round_up(count, kKeyStep); first += kernels_.lanes) {
-    float* row = rows_;
-    for (int key = first; key < first + kernels_.lanes; ++key, row += padded) {
-      prefetch(key + kRowsAhead);
-      if (key < count) {
-        to_floats(tokens[key] + head, static_cast<int>(cache.size), row);
-      } else {
-        std::fill_n(row, padded, 0.0F);
+  key_rows_ = rows_of(problem_.k, keys);
+  value_rows_ = rows_of(problem_.v, values);
+  // One panel is done with K before it needs V, so V can take K's place in the nearest cache.
+  values_.words = rows <= kernels_.panel_rows ? keys_.words : value_words_;
+  has_keys_ = has_float_keys_ = has_values_ = false;
+  staged_cache_ = nullptr;
+}
+
+void HeadTiles::unpack(const Pipeline& pipeline, const View& cache, const CacheRows& rows,
+                       const Tile& tile) {
+  pipeline.unpack({kernels_.of(*cache.format), pipeline.levels, rows, tile, scratch_, prefetcher_});
+}
+
+bool HeadTiles::is_in_place(const Pipeline& pipeline, const View& cache) const {
+  const FormatKernels& format = kernels_.of(*cache.format);
+  return (&pipeline == &format.keys || &pipeline == &format.values) &&
+         cache.size % kernels_.lanes == 0 && tiling_.is_decode;
+}
+
+CacheRows HeadTiles::stage(const View& cache, const CacheRows& rows) {
+  const bool is_staged = std::exchange(staged_cache_, &cache) == &cache;
+  for (int key = 0; !is_staged && key < rows.count; ++key) {
+    float* row = staged_ + key * staged_stride(cache.size);
+    prefetcher_.advance(rows.size / kernels_.lanes);
+    kernels_.of(*cache.format).to_floats(rows.tokens[key] + rows.head_offset, rows.size, row);
+    staged_tokens_[key] = reinterpret_cast<const std::byte*>(row);
+  }
+  return {staged_tokens_.data(), 0, rows.count,
+          static_cast<int>(round_up(rows.size, kernels_.lanes))};
+}
+
+KeyOperand HeadTiles::keys() {
+  const KeyPipeline& pipeline = *tiling_.keys;
+  if (pipeline.unpack == nullptr) {
+    if (is_in_place(pipeline, problem_.k)) return {pipeline, {nullptr, key_rows_}};
+    has_values_ = has_values_ && staged_cache_ != &problem_.v;
+    return {kernels_.of(formats::f32).keys, {nullptr, stage(problem_.k, key_rows_)}};
+  }
+  if (!std::exchange(has_keys_, true)) {
+    has_values_ = has_values_ && values_.words != keys_.words;
+    unpack(pipeline, problem_.k, key_rows_, keys_);
+    if (pipeline.noise != 0)
+      greatest_key_ = kernels_.greatest_visible(keys_.magnitudes, nullptr, {0, key_rows_.count});
+  }
+  return {pipeline, {&keys_, key_rows_}};
+}
+
+Operand HeadTiles::float_keys() {
+  if (!std::exchange(has_float_keys_, true))
+    unpack(kernels_.keys_f32, problem_.k, key_rows_, float_keys_);
+  return {&float_keys_, key_rows_};
+}
+
+ValueOperand HeadTiles::values(bool finite) {
+  const ValuePipeline& pipeline = *tiling_.values;
+  const bool has_tile = pipeline.unpack != nullptr;
+  if (!has_tile && !finite && is_in_place(pipeline, problem_.v))
+    return {pipeline, {nullptr, value_rows_}};
+  if (!std::exchange(has_values_, true)) {
+    has_finite_values_ = false;
+    zeroed_ = {};
+    if (has_tile) {
+      has_keys_ = has_keys_ && values_.words != keys_.words;
+      unpack(pipeline, problem_.v, value_rows_, values_);
+    }
+  }
+  const Operand operand{&values_, has_tile ? value_rows_ : stage(problem_.v, value_rows_)};
+  if (finite && !std::exchange(has_finite_values_, true)) zero_faulty_values();
+  return {has_tile ? pipeline : kernels_.of(formats::f32).values, operand, zeroed_};
+}
+
+void HeadTiles::zero_faulty_values() {
+  const auto are_finite = [&](const float* values, int count) {
+    return std::isfinite(kernels_.greatest_magnitude(values, count));
+  };
+  if (tiling_.values->unpack == nullptr) {
+    const int padded = padded_size(problem_.v.size);
+    for (int key = 0; key < value_rows_.count; ++key) {
+      float* row = staged_ + key * staged_stride(problem_.v.size);
+      if (are_finite(row, padded)) continue;
+      zeroed_.insert(key);
+      std::fill_n(row, padded, 0.0F);
+    }
+    return;
+  }
+  for (float* all : {values_.scales, values_.magnitudes, values_.minima, values_.shifts}) {
+    for (int block = 0; all != nullptr && block < values_.blocks; ++block) {
+      float* factors = all + block * kTileKeys;
+      if (are_finite(factors, value_rows_.count)) continue;
+      for (int key = 0; key < value_rows_.count; ++key) {
+        if (std::isfinite(factors[key])) continue;
+        zeroed_.insert(key);
+        factors[key] = 0;
       }
     }
-    take(first);
   }
-}
-
-const float* Tile::float_keys() {
-  if (std::exchange(has_float_keys_, true)) return float_keys_;
-  decode(problem_.k, [&](int first) {
-    for (int row = 0; row < kernels_.lanes; ++row)
-      std::copy_n(rows_ + row * key_size_, key_size_, float_keys_ + (first + row) * float_stride());
-  });
-  return float_keys_;
-}
-
-const float* Tile::short_keys() {
-  if (std::exchange(has_short_keys_, true)) return short_keys_;
-  decode(problem_.k, [&](int first) {
-    kernels_.quantize_rows(rows_, key_size_, short_keys_ + first * short_stride(), short_stride(),
-                           &key_steps_[first]);
-  });
-  greatest_step_ = std::ranges::max(std::span(key_steps_).first(keys_.size()));
-  return short_keys_;
-}
-
-float Tile::greatest_step(const KeySet& keys) const {
-  if (keys.all()) return greatest_step_;
-  float greatest = 0;
-  for (int key = 0; key < keys_.size(); ++key) {
-    if (keys[key]) greatest = std::max(greatest, key_steps_[key]);
-  }
-  return greatest;
-}
-
-void Tile::pack(const ValueKernels& packer, ValueTile& values) const {
-  const auto size = static_cast<int>(problem_.v.size);
-  values.faulty = {};
-  values.coarse = false;
-  decode(problem_.v, [&](int first) { packer.pack(rows_, size, first, values); });
-  if (packer.close != nullptr) packer.close(static_cast<int>(keys_.size()), size, values);
-}
-
-const ValueTile& Tile::values(const ValueKernels& packer) {
-  if (!std::exchange(has_values_, true)) pack(packer, values_);
-  return values_;
-}
-
-const ValueTile& Tile::byte_values() {
-  if (!std::exchange(has_byte_values_, true)) pack(kernels_.values_int8, byte_values_);
-  return byte_values_;
 }
 
 }  // namespace kvattn::cpu

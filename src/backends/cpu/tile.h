@@ -1,61 +1,62 @@
-// One head's K and V for kTileKeys keys, decoded into the forms that panels multiply. Each form
-// is made when a panel first asks for it, so a hidden tile costs nothing.
+// One head's K and V for a tile of keys, in the forms that multipliers take. Each form is made when
+// a panel first asks for it, and then serves the others.
 #pragma once
 
-#include <bitset>
-
-#include "backends/cpu/arena.h"
-#include "backends/cpu/engine.h"
+#include "backends/cpu/masking.h"
+#include "backends/cpu/plan.h"
 
 namespace kvattn::cpu {
 
-using KeySet = std::bitset<kTileKeys>;
+struct KeyOperand {
+  const KeyPipeline& pipeline;
+  Operand operand;
+};
 
-class Tile {
+struct ValueOperand {
+  const ValuePipeline& pipeline;
+  Operand operand;
+  KeySet zeroed;
+};
+
+class HeadTiles {
  public:
-  Tile(const Problem& problem, const Kernels& kernels, Arena& arena);
+  HeadTiles(const Tiling& tiling, Prefetcher& prefetcher, Arena& arena);
 
-  void move_to(int64_t batch, int64_t query_head, Range keys);
+  // Pads the lists of tokens, which must last until the next call. `rows` will use the tiles.
+  void start(const std::byte** keys, const std::byte** values, int count, int64_t group,
+             int64_t rows);
 
-  // Rows of float_stride() and short_stride() words.
-  const float* float_keys();
-  const float* short_keys();
-  [[nodiscard]] int float_stride() const { return key_size_ + kSpareWords; }
-  [[nodiscard]] int short_stride() const { return key_size_ / 2 + kSpareWords; }
+  KeyOperand keys();
+  // After keys(), if they are integers.
+  [[nodiscard]] const float* key_magnitudes() const { return keys_.magnitudes; }
+  [[nodiscard]] float greatest_key() const { return greatest_key_; }
+  Operand float_keys();  // for Kernels::keys_f32
 
-  // After short_keys(): what one step of each key is worth, and the greatest among some keys.
-  [[nodiscard]] const float* key_steps() const { return key_steps_.data(); }
-  [[nodiscard]] float greatest_step(const KeySet& keys) const;
-
-  const ValueTile& values(const ValueKernels& packer);
-  const ValueTile& byte_values();
-
-  // Of the same head.
-  void prefetch(Range keys, Errands& errands) const;
+  // With `finite`, rows that are not finite become zeros.
+  ValueOperand values(bool finite);
 
  private:
-  // Keeps rows of a power-of-two size from falling into the same cache sets.
-  static constexpr int kSpareWords = kCacheLine / sizeof(float);
+  Tile make_tile(const Pipeline& pipeline, const View& cache, Arena& arena) const;
+  void unpack(const Pipeline& pipeline, const View& cache, const CacheRows& rows, const Tile& tile);
+  [[nodiscard]] bool is_in_place(const Pipeline& pipeline, const View& cache) const;
+  CacheRows stage(const View& cache, const CacheRows& rows);
+  void zero_faulty_values();
 
-  // Decodes `lanes` rows at a time to rows_, and calls take(first key). Zeros follow the last key.
-  template <class Take>
-  void decode(const View& cache, Take take) const;
-  void pack(const ValueKernels& packer, ValueTile& values) const;
-
+  const Tiling& tiling_;
   const Problem& problem_;
   const Kernels& kernels_;
-  int key_size_, value_size_;
-  float* float_keys_;
-  float* short_keys_;
-  float* rows_;
-  ValueTile values_, byte_values_;
+  Prefetcher& prefetcher_;
+  Tile keys_, float_keys_, values_;
+  float* value_words_;
+  float* scratch_;
+  float* staged_;  // rows of f32, of K or of V
 
-  int64_t batch_ = 0, query_head_ = 0;
-  Range keys_;
-  bool has_float_keys_ = false, has_short_keys_ = false, has_values_ = false,
-       has_byte_values_ = false;
-  TileFloats key_steps_{};
-  float greatest_step_ = 0;
+  CacheRows key_rows_{}, value_rows_{};
+  bool has_keys_ = false, has_float_keys_ = false, has_values_ = false, has_finite_values_ = false;
+  const View* staged_cache_ = nullptr;
+  KeySet zeroed_;
+  float greatest_key_ = 0;
+  std::array<const std::byte*, kTileKeys> staged_tokens_;
 };
 
 }  // namespace kvattn::cpu

@@ -5,8 +5,8 @@ constexpr bool kVnni = false;
 
 #include "backends/cpu/simd/avx512.h"
 // The kernels are written in the vocabulary above.
-#include "backends/cpu/kernels/table_int16.h"
+#include "backends/cpu/kernels/table_integer.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvx512BwKernels = int16_kernels();
+constinit const Kernels kAvx512BwKernels = integer_kernels();
 }  // namespace kvattn::cpu

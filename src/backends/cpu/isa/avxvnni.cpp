@@ -5,8 +5,8 @@ constexpr bool kVnni = true;
 
 #include "backends/cpu/simd/avx2.h"
 // The kernels are written in the vocabulary above.
-#include "backends/cpu/kernels/table_int16.h"
+#include "backends/cpu/kernels/table_integer.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kAvxVnniKernels = int16_kernels();
+constinit const Kernels kAvxVnniKernels = integer_kernels();
 }  // namespace kvattn::cpu

@@ -4,8 +4,8 @@ constexpr int kLanes = 4;
 
 #include "backends/cpu/simd/neon.h"
 // The kernels are written in the vocabulary above.
-#include "backends/cpu/kernels/table_block.h"
+#include "backends/cpu/kernels/table_integer.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kDotProdKernels = block_kernels();
+constinit const Kernels kDotProdKernels = integer_kernels();
 }  // namespace kvattn::cpu

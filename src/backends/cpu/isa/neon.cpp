@@ -5,8 +5,8 @@ constexpr int kLanes = 4;
 #define KVATTN_PLAIN_NEON  // even where the compiler assumes dotprod, as Apple's does
 #include "backends/cpu/simd/neon.h"
 // The kernels are written in the vocabulary above.
-#include "backends/cpu/kernels/table_block.h"
+#include "backends/cpu/kernels/table_integer.h"
 
 namespace kvattn::cpu {
-constinit const Kernels kNeonKernels = block_kernels();
+constinit const Kernels kNeonKernels = integer_kernels();
 }  // namespace kvattn::cpu

@@ -33,8 +33,7 @@ void narrow_floats(const float* values, int count, std::byte* const* out) {
   } else {
     const auto narrowed = [&](int i) KVATTN_LAMBDA {
       if constexpr (F.is_minifloat()) {
-        using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
-        return __builtin_convertvector(F.minifloat().encode(read<U32>(values + i)), Bytes);
+        return __builtin_convertvector(F.minifloat().encode(read<U32>(values + i)), LaneBytes);
       } else {
         return __builtin_convertvector(narrow<F.encoding>(load(values + i)), LaneShorts);
       }

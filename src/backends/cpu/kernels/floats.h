@@ -30,7 +30,7 @@ KVATTN_INLINE F32 load_floats(const std::byte* row, ptrdiff_t index) {
 }
 
 template <const Format& F>
-void widen_floats(const std::byte* row, int size, float* padded) {
+void widen_floats(const FormatKernels& /*format*/, const std::byte* row, int size, float* padded) {
   int done = 0;
 #pragma GCC unroll 4
   for (; done + kLanes <= size; done += kLanes)
@@ -41,23 +41,18 @@ void widen_floats(const std::byte* row, int size, float* padded) {
     store(padded + done, load_floats<F>(tail.data(), 0) * kLoadFactor<F>);
     done += kLanes;
   }
-  for (; done % kGroup != 0; done += kLanes) store(padded + done, F32{});
+  for (; done % kRowPadding != 0; done += kLanes) store(padded + done, F32{});
 }
 
-inline Coverage survey_mask(std::span<const MaskRow> rows, Range bytes, uint32_t hidden) {
+inline Coverage survey_mask(const std::byte* entries, int64_t bytes, uint32_t hidden) {
   constexpr int64_t kStep = sizeof(I32);
-  if (bytes.size() < kStep) return Coverage::mixed;
+  if (bytes < kStep) return Coverage::mixed;
   const I32 pattern = splat(static_cast<int32_t>(hidden));
-  I32 any_set{};
-  I32 all_set = pattern;
-  for (const MaskRow& row : rows) {
-    const auto look = [&](int64_t at) {
-      const auto entries = read<I32>(row.entries + at);
-      any_set |= entries;
-      all_set &= entries;
-    };
-    for (int64_t at = bytes.begin; at < bytes.end - kStep; at += kStep) look(at);
-    look(bytes.end - kStep);
+  I32 any_set = read<I32>(entries + bytes - kStep);
+  I32 all_set = any_set;
+  for (int64_t at = 0; at < bytes - kStep; at += kStep) {
+    any_set |= read<I32>(entries + at);
+    all_set &= read<I32>(entries + at);
   }
   if (differing_lanes(any_set, I32{}) == 0) return Coverage::open;
   const bool all_hidden =

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "backends/cpu/kernels/encode.h"
-#include "backends/cpu/kernels/panel.h"
-#include "backends/cpu/kernels/stream.h"
+#include "backends/cpu/kernels/in_place.h"
+#include "backends/cpu/kernels/multiply.h"
+#include "backends/cpu/kernels/unpack_f32.h"
+#include "backends/cpu/kernels/softmax.h"
 #include "formats/codec.h"
 
 namespace kvattn::cpu {
@@ -12,28 +14,27 @@ namespace {
 constexpr Kernels f32_kernels() {
   return {
       .lanes = kLanes,
+      .key_step = std::max(4 * kLanes, 4 * kStepWords),
+      .panel_rows = 4 * kMaxRows,
       .formats = per_format([]<const Format & F>() -> FormatKernels {
         if constexpr (F.is_float()) {
-          return {.to_floats = widen_floats<F>,
-                  .score = score_floats<F>,
-                  .accumulate = accumulate_floats<F>,
+          return {.decode = widen_floats<F>,
+                  .keys = {{"f32"}, copy_query, score_in_place<F>},
+                  .values = {{"f32"}, softmax<kFineExp>, accumulate_in_place<F>},
                   .encode = narrow_floats<F>};
         } else {
-          return {.to_floats = [](const std::byte* row, int size,
-                                  float* out) { decode_row(F, row, size, out); },
+          return {.decode = [](const FormatKernels& /*format*/, const std::byte* row, int size,
+                               float* out) { decode_row(F, row, size, out); },
                   .encode = encode_blocks<F>};
         }
       }),
-      .survey_mask = survey_mask,
-      .visible_bits = visible_bits,
-      .rows_to_panel = rows_to_panel,
-      .panel_to_rows = panel_to_rows,
-      .finish_logits = finish_panel_logits,
-      .score_f32 = score_panel<FloatWords>,
-      .values_f32 = {.pack = pack_values_f32, .accumulate = accumulate_panel_f32},
-      .stream_softmax = stream_softmax,
+      .keys_f32 = {{"f32", 1, unpack_keys_f32}, copy_query, score_tile<FloatDots>},
+      .greatest_visible = greatest_visible,
+      .finish_logits = finish_logits,
       .merge_rows = merge_rows,
       .greatest_magnitude = greatest_magnitude,
+      .survey_mask = survey_mask,
+      .visible_bits = visible_bits,
   };
 }
 

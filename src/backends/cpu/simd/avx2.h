@@ -34,26 +34,24 @@ KVATTN_INLINE F32 splat_f16(const void* from) {
   return as<F32>(_mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(from))));
 }
 
-// The f16 in the low half of each lane.
-KVATTN_INLINE F32 low_f16(U32 words) {
-  const __m256i halves = raw(words & 0xFFFF);
-  return as<F32>(_mm256_cvtph_ps(
-      _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1))));
+// kLanes signed bytes.
+KVATTN_INLINE I32 widen_bytes(const void* from) {
+  return as<I32>(_mm256_cvtepi8_epi32(_mm_set_epi64x(0, read<int64_t>(from))));
 }
 
-// 2^x, as fit(x - floor(x)) * 2^floor(x). For x < 128; 0 for -infinity.
-template <auto Fit>
-KVATTN_INLINE F32 exp2_by(F32 x) {
-  x = max(splat(-127.0F), x);
-  const auto whole = as<F32>(_mm256_floor_ps(as<__m256>(x)));
-  return Fit(x - whole) * power_of_two(whole);
-}
+// To nearest. Anything for what does not fit.
+KVATTN_INLINE I32 round_to_ints(F32 value) { return as<I32>(_mm256_cvtps_epi32(as<__m256>(value))); }
 
-// Rounds to nearest, and gives a's lanes, then b's.
-KVATTN_INLINE I16 round_to_shorts(F32 a, F32 b) {
-  const __m256i packed =
-      _mm256_packs_epi32(_mm256_cvtps_epi32(as<__m256>(a)), _mm256_cvtps_epi32(as<__m256>(b)));
-  return as<I16>(_mm256_permute4x64_epi64(packed, 0xD8));
+// These saturate, and keep the order.
+KVATTN_INLINE I16 pack_shorts(I32 a, I32 b) {
+  return as<I16>(_mm256_permute4x64_epi64(_mm256_packs_epi32(raw(a), raw(b)), 0xD8));
+}
+template <bool Unsigned>
+KVATTN_INLINE I8 pack_bytes(const std::array<I32, 4>& ints) {
+  const __m256i a = _mm256_packs_epi32(raw(ints[0]), raw(ints[1]));
+  const __m256i b = _mm256_packs_epi32(raw(ints[2]), raw(ints[3]));
+  return as<I8>(_mm256_permutevar8x32_epi32(
+      Unsigned ? _mm256_packus_epi16(a, b) : _mm256_packs_epi16(a, b), raw(I32{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
 // Lane i is the low half of low[i] and the high half of high[i].
@@ -74,28 +72,24 @@ KVATTN_INLINE I32 dot_add(I16 a, I16 b, I32 sum) {
   return sum;
 }
 
-// Whether the next may be called. Without VNNI it would be no faster than two of the last.
-inline constexpr bool kHasByteDots = kVnni;
-inline constexpr int kByteBias = 0;
-
-// The same over four bytes: a's are unsigned, and b's are signed values plus kByteBias.
-KVATTN_INLINE I32 dot_add(U32 a, I8 b, I32 sum) {
+// The same over four bytes, of which a's are unsigned. Only with VNNI.
+KVATTN_INLINE I32 dot_add(U8 a, I8 b, I32 sum) {
   if constexpr (!kVnni) __builtin_trap();
   KVATTN_DOT("%{vex%} vpdpbusd", "x", _mm256_dpbusd_epi32, sum, a, b);
   return sum;
 }
 
+// a[2i] * b[2i] + a[2i + 1] * b[2i + 1], saturated.
+KVATTN_INLINE I16 dot_pairs(U8 a, I8 b) { return as<I16>(_mm256_maddubs_epi16(raw(a), raw(b))); }
+KVATTN_INLINE I32 add_pairs(I16 a) { return as<I32>(_mm256_madd_epi16(raw(a), raw(I16{} + 1))); }
+
 // ---- Moving bytes ----
 
-// Repeats `Bytes` of memory.
-template <int Bytes>
-KVATTN_INLINE I8 repeat_bytes(const void* from) {
-  if constexpr (Bytes == 4) return as<I8>(splat(read<int32_t>(from)));
-  if constexpr (Bytes == 8) return as<I8>(_mm256_set1_epi64x(read<int64_t>(from)));
-  if constexpr (Bytes == 16) return as<I8>(_mm256_broadcastsi128_si256(read<__m128i>(from)));
+KVATTN_INLINE I8 repeat_16_bytes(const void* from) {
+  return as<I8>(_mm256_broadcastsi128_si256(read<__m128i>(from)));
 }
 
-// Byte i is table[indices[i]], from the 16 bytes of the table that i lies in; 0 for an index of -1.
+// Byte i is table[indices[i]], from the 16 bytes of the table that i lies in.
 KVATTN_INLINE I8 shuffle_bytes(I8 table, I8 indices) {
   return as<I8>(_mm256_shuffle_epi8(raw(table), raw(indices)));
 }
@@ -106,32 +100,33 @@ KVATTN_INLINE F32 load_quads(const std::byte* const* rows, int64_t offset) {
                                          read<__m128i>(rows[4] + offset), 1));
 }
 
-// Whether the next may be called. It loads an even number of bytes, up to a vector.
-inline constexpr bool kHasPartialLoads = false;
-KVATTN_INLINE F32 load_part(const std::byte* /*from*/, int /*bytes*/) { __builtin_trap(); }
-
-// Of 16 bytes at each place, lane i takes byte Part * kLanes + i, with a unit for each place. A
-// unit's upper bits are the byte's sign if Signed, and else anything.
-template <int Part, bool Signed>
-KVATTN_INLINE I32 spread_bytes(const Places<1>& from) {
-  return as<I32>(_mm256_cvtepi8_epi32(_mm_set_epi64x(0, read<int64_t>(from[0] + Part * kLanes))));
-}
-template <int Part, bool Signed>
-KVATTN_INLINE I16 spread_bytes(const Places<2>& from) {
-  const auto a = read<__m128i>(from[0]);
-  const auto b = read<__m128i>(from[1]);
-  return as<I16>(
-      _mm256_cvtepi8_epi16(Part == 0 ? _mm_unpacklo_epi8(a, b) : _mm_unpackhi_epi8(a, b)));
+// Each 16 bytes, as four rows of four.
+KVATTN_INLINE I8 transpose_bytes(F32 words) {
+  const I32 picks = (lane_indices() & 3) * 0x01010101 + 0x0C080400;
+  return shuffle_bytes(as<I8>(words), as<I8>(picks));
 }
 
-// Adds `value` to the units in which `source` has the one bit that `bit` has.
-template <class Vector>
-KVATTN_INLINE Vector add_where(Vector units, UnitOf<Vector> value, Vector source, Vector bit) {
-  return units + (((source & bit) == bit) & value);
+// Of 16 bytes in each of four rows, lane i of the results has byte interleaved_byte(i) of all four.
+KVATTN_INLINE std::array<I8, 2> interleave_rows(const std::array<const std::byte*, 4>& rows,
+                                                int64_t offset) {
+  const auto halves = [&](int first) KVATTN_LAMBDA {
+    return as<F32>(_mm256_shuffle_pd(as<__m256d>(repeat_16_bytes(rows[first] + offset)),
+                                     as<__m256d>(repeat_16_bytes(rows[first + 1] + offset)), 0b1100));
+  };
+  return {transpose_bytes(exchange<1, 0>(halves(0), halves(2))),
+          transpose_bytes(exchange<1, 1>(halves(0), halves(2)))};
+}
+constexpr int interleaved_byte(int lane) { return lane % 4 + lane / 8 * 4 + lane / 4 % 2 * 8; }
+
+// Adds `value` to the bytes in which `source` has the one bit that `bit` has.
+KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
+  return bytes | (((source & bit) == bit) & value);
 }
 
-// Whether tables as large as a vector are looked up in one instruction, shorts included.
-inline constexpr bool kHasWideLookUp = false;
+// Negated where `signs` is negative, and perhaps 0 where that is.
+KVATTN_INLINE I8 with_sign(I8 bytes, I8 signs) {
+  return as<I8>(_mm256_sign_epi8(raw(bytes), raw(signs)));
+}
 
 // table[indices[i] % Entries], for a table that repeats up to 16 entries.
 template <int Entries>
@@ -145,4 +140,4 @@ KVATTN_INLINE F32 look_up(const float* table, I32 indices) {
 }  // namespace
 }  // namespace kvattn::cpu
 
-#include "backends/cpu/simd/short_dots.h"
+#include "backends/cpu/simd/x86_dots.h"

@@ -30,20 +30,25 @@ KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
 KVATTN_INLINE F32 splat_f16(const void* from) {
   return as<F32>(_mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))));
 }
-KVATTN_INLINE F32 low_f16(U32 words) {
-  return as<F32>(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(raw(words))));
+KVATTN_INLINE I32 widen_bytes(const void* from) {
+  return as<I32>(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+}
+KVATTN_INLINE I32 round_to_ints(F32 value) { return as<I32>(_mm512_cvtps_epi32(as<__m512>(value))); }
+
+// As four rows of four lanes.
+KVATTN_INLINE F32 transpose_lanes(__m512i lanes) {
+  return as<F32>(_mm512_permutexvar_epi32(raw((lane_indices() & 3) * 4 + (lane_indices() >> 2)), lanes));
 }
 
-template <auto Fit>
-KVATTN_INLINE F32 exp2_by(F32 x) {
-  const auto fraction = as<F32>(_mm512_reduce_ps(as<__m512>(x), _MM_FROUND_FLOOR));
-  return as<F32>(_mm512_scalef_ps(as<__m512>(Fit(fraction)), as<__m512>(x)));
+KVATTN_INLINE I16 pack_shorts(I32 a, I32 b) {
+  return as<I16>(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0),
+                                          _mm512_packs_epi32(raw(a), raw(b))));
 }
-
-KVATTN_INLINE I16 round_to_shorts(F32 a, F32 b) {
-  const __m512i packed =
-      _mm512_packs_epi32(_mm512_cvtps_epi32(as<__m512>(a)), _mm512_cvtps_epi32(as<__m512>(b)));
-  return as<I16>(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), packed));
+template <bool Unsigned>
+KVATTN_INLINE I8 pack_bytes(const std::array<I32, 4>& ints) {
+  const __m512i a = _mm512_packs_epi32(raw(ints[0]), raw(ints[1]));
+  const __m512i b = _mm512_packs_epi32(raw(ints[2]), raw(ints[3]));
+  return as<I8>(transpose_lanes(Unsigned ? _mm512_packus_epi16(a, b) : _mm512_packs_epi16(a, b)));
 }
 
 KVATTN_INLINE U32 join_halves(U32 low, U32 high) {
@@ -63,99 +68,55 @@ KVATTN_INLINE I32 dot_add(I16 a, I16 b, I32 sum) {
   return sum;
 }
 
-inline constexpr bool kHasByteDots = kVnni;
-inline constexpr int kByteBias = 0;
-
-KVATTN_INLINE I32 dot_add(U32 a, I8 b, I32 sum) {
+KVATTN_INLINE I32 dot_add(U8 a, I8 b, I32 sum) {
   if constexpr (!kVnni) __builtin_trap();
   KVATTN_DOT("vpdpbusd", "v", _mm512_dpbusd_epi32, sum, a, b);
   return sum;
 }
 
+KVATTN_INLINE I16 dot_pairs(U8 a, I8 b) { return as<I16>(_mm512_maddubs_epi16(raw(a), raw(b))); }
+KVATTN_INLINE I32 add_pairs(I16 a) { return as<I32>(_mm512_madd_epi16(raw(a), raw(I16{} + 1))); }
+
 // ---- Moving bytes ----
 
-template <int Bytes>
-KVATTN_INLINE I8 repeat_bytes(const void* from) {
-  if constexpr (Bytes == 4) return as<I8>(splat(read<int32_t>(from)));
-  if constexpr (Bytes == 8) return as<I8>(_mm512_set1_epi64(read<int64_t>(from)));
-  if constexpr (Bytes == 16) return as<I8>(_mm512_broadcast_i32x4(read<__m128i>(from)));
+KVATTN_INLINE I8 repeat_16_bytes(const void* from) {
+  return as<I8>(_mm512_broadcast_i32x4(read<__m128i>(from)));
 }
 
 KVATTN_INLINE I8 shuffle_bytes(I8 table, I8 indices) {
   return as<I8>(_mm512_shuffle_epi8(raw(table), raw(indices)));
 }
 
+template <int Apart = 4>
 KVATTN_INLINE F32 load_quads(const std::byte* const* rows, int64_t offset) {
   __m512i quads = _mm512_castsi128_si512(read<__m128i>(rows[0] + offset));
-  quads = _mm512_inserti32x4(quads, read<__m128i>(rows[4] + offset), 1);
-  quads = _mm512_inserti32x4(quads, read<__m128i>(rows[8] + offset), 2);
-  return as<F32>(_mm512_inserti32x4(quads, read<__m128i>(rows[12] + offset), 3));
+  quads = _mm512_inserti32x4(quads, read<__m128i>(rows[Apart] + offset), 1);
+  quads = _mm512_inserti32x4(quads, read<__m128i>(rows[2 * Apart] + offset), 2);
+  return as<F32>(_mm512_inserti32x4(quads, read<__m128i>(rows[3 * Apart] + offset), 3));
 }
 
-inline constexpr bool kHasPartialLoads = true;
-
-KVATTN_INLINE F32 load_part(const std::byte* from, int bytes) {
-  return as<F32>(_mm512_maskz_loadu_epi16(~0U >> (32 - bytes / 2), from));
+KVATTN_INLINE std::array<I8, 1> interleave_rows(const std::array<const std::byte*, 4>& rows,
+                                                int64_t offset) {
+  const I32 picks = (lane_indices() & 3) * 0x01010101 + 0x0C080400;
+  return {shuffle_bytes(as<I8>(transpose_lanes(raw(load_quads<1>(rows.data(), offset)))), as<I8>(picks))};
 }
+constexpr int interleaved_byte(int lane) { return lane; }
 
-// Vector i has the f16 that lies i * Stride bytes past `offset` in each of 16 rows. It reads
-// `count` of them, which must lie within a vector's length.
-template <int Stride>
-KVATTN_INLINE Quad gather_f16(Count<Stride> /*stride*/, const std::byte* const* rows,
-                              int64_t offset, int count) {
-  // Each 128 bits of a pair of rows' picks is one block's two values, four times over.
-  const I32 unit = (lane_indices() >> 2) * (Stride / 2) & 31;
-  const __m512i picks = raw(unit | (unit + 32) << 16);
-  const auto pair = [&](int first) KVATTN_LAMBDA {
-    const int bytes = (count - 1) * Stride + 2;
-    return as<F32>(_mm512_permutex2var_epi16(raw(load_part(rows[first] + offset, bytes)), picks,
-                                             raw(load_part(rows[first + 1] + offset, bytes))));
-  };
-  const auto eight = [&](int first) KVATTN_LAMBDA {
-    return exchange<2, 0>(exchange<1, 0>(pair(first), pair(first + 2)),
-                          exchange<1, 0>(pair(first + 4), pair(first + 6)));
-  };
-  const F32 early = eight(0);
-  const F32 late = eight(8);
-  const auto even = as<std::array<std::array<uint16_t, 16>, 2>>(exchange<4, 0>(early, late));
-  const auto odd = as<std::array<std::array<uint16_t, 16>, 2>>(exchange<4, 1>(early, late));
-  return {load_f16(even.data()), load_f16(odd.data()), load_f16(&even[1]), load_f16(&odd[1])};
+KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
+  return as<I8>(_mm512_mask_add_epi8(raw(bytes), _mm512_test_epi8_mask(raw(source), raw(bit)),
+                                     raw(bytes), _mm512_set1_epi8(value)));
 }
 
-template <int Part, bool Signed>
-KVATTN_INLINE I32 spread_bytes(const Places<1>& from) {
-  return as<I32>(_mm512_cvtepi8_epi32(read<__m128i>(from[0])));
+KVATTN_INLINE I8 with_sign(I8 bytes, I8 signs) {
+  return as<I8>(_mm512_mask_sub_epi8(raw(bytes), _mm512_movepi8_mask(raw(signs)), raw(I8{}), raw(bytes)));
 }
-template <int Part, bool Signed>
-KVATTN_INLINE I16 spread_bytes(const Places<2>& from) {
-  const __m512i indices = raw(lane_indices() * 0x01010101);  // fills a lane with its own byte
-  const __m512i first = _mm512_shuffle_epi8(raw(repeat_bytes<16>(from[0])), indices);
-  const auto both = as<I16>(_mm512_mask_shuffle_epi8(first, 0xCCCC'CCCC'CCCC'CCCC,
-                                                     raw(repeat_bytes<16>(from[1])), indices));
-  return Signed ? both >> 8 : both;
-}
-
-KVATTN_INLINE I16 add_where(I16 units, int16_t value, I16 source, I16 bit) {
-  return as<I16>(_mm512_mask_add_epi16(raw(units), _mm512_test_epi16_mask(raw(source), raw(bit)),
-                                       raw(units), _mm512_set1_epi16(value)));
-}
-KVATTN_INLINE I32 add_where(I32 units, int32_t value, I32 source, I32 bit) {
-  return as<I32>(_mm512_mask_add_epi32(raw(units), _mm512_test_epi32_mask(raw(source), raw(bit)),
-                                       raw(units), raw(splat(value))));
-}
-
-inline constexpr bool kHasWideLookUp = true;
 
 template <int Entries>
 KVATTN_INLINE F32 look_up(const float* table, I32 indices) {
   return as<F32>(_mm512_permutexvar_ps(raw(indices), read<__m512>(table)));
 }
-template <int Entries>
-KVATTN_INLINE I16 look_up(const int16_t* table, I16 indices) {
-  return as<I16>(_mm512_permutexvar_epi16(raw(indices), read<__m512i>(table)));
-}
 
 }  // namespace
 }  // namespace kvattn::cpu
 
-#include "backends/cpu/simd/short_dots.h"
+#include "backends/cpu/simd/x86_dots.h"

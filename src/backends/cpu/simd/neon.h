@@ -6,6 +6,8 @@
 
 #include "backends/cpu/simd/vectors.h"
 
+#define KVATTN_PIN(value)
+
 namespace kvattn::cpu {
 namespace {
 
@@ -27,29 +29,24 @@ KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
 KVATTN_INLINE F32 splat_f16(const void* from) {
   return vcvt_f32_f16(as<float16x4_t>(vdup_n_u16(read<uint16_t>(from))));
 }
-KVATTN_INLINE F32 low_f16(U32 words) { return vcvt_f32_f16(as<float16x4_t>(vmovn_u32(words))); }
-
-template <auto Fit>
-KVATTN_INLINE F32 exp2_by(F32 x) {
-  x = max(splat(-127.0F), x);
-  const F32 whole = vrndmq_f32(x);
-  return Fit(x - whole) * power_of_two(whole);
+KVATTN_INLINE I32 widen_bytes(const void* from) {
+  return vmovl_s16(as<int16x4_t>(load_signed_bytes(from)));
 }
+KVATTN_INLINE I32 round_to_ints(F32 value) { return vcvtnq_s32_f32(value); }
 
-KVATTN_INLINE I16 round_to_shorts(F32 a, F32 b) {
-  return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b));
+KVATTN_INLINE I16 pack_shorts(I32 a, I32 b) { return vqmovn_high_s32(vqmovn_s32(a), b); }
+template <bool Unsigned>
+KVATTN_INLINE I8 pack_bytes(const std::array<I32, 4>& ints) {
+  const I16 a = pack_shorts(ints[0], ints[1]);
+  const I16 b = pack_shorts(ints[2], ints[3]);
+  return Unsigned ? as<I8>(vqmovun_high_s16(vqmovun_s16(a), b)) : as<I8>(vqmovn_high_s16(vqmovn_s16(a), b));
 }
 
 KVATTN_INLINE U32 join_halves(U32 low, U32 high) { return vbslq_u32(U32{} + 0xFFFF, low, high); }
 
 // ---- Moving bytes ----
 
-template <int Bytes>
-KVATTN_INLINE I8 repeat_bytes(const void* from) {
-  if constexpr (Bytes == 4) return as<I8>(splat(read<int32_t>(from)));
-  if constexpr (Bytes == 8) return as<I8>(vdupq_n_s64(read<int64_t>(from)));
-  if constexpr (Bytes == 16) return read<I8>(from);
-}
+KVATTN_INLINE I8 repeat_16_bytes(const void* from) { return read<I8>(from); }
 
 KVATTN_INLINE I8 shuffle_bytes(I8 table, I8 indices) {
   return vqtbl1q_s8(table, as<uint8x16_t>(indices));
@@ -59,40 +56,21 @@ KVATTN_INLINE F32 load_quads(const std::byte* const* rows, int64_t offset) {
   return read<F32>(rows[0] + offset);
 }
 
-inline constexpr bool kHasPartialLoads = false;
-KVATTN_INLINE F32 load_part(const std::byte* /*from*/, int /*bytes*/) { __builtin_trap(); }
+KVATTN_INLINE std::array<I8, 4> interleave_rows(const std::array<const std::byte*, 4>& rows,
+                                                int64_t offset) {
+  const int8x16x2_t a = vzipq_s8(read<I8>(rows[0] + offset), read<I8>(rows[1] + offset));
+  const int8x16x2_t b = vzipq_s8(read<I8>(rows[2] + offset), read<I8>(rows[3] + offset));
+  const int16x8x2_t low = vzipq_s16(as<I16>(a.val[0]), as<I16>(b.val[0]));
+  const int16x8x2_t high = vzipq_s16(as<I16>(a.val[1]), as<I16>(b.val[1]));
+  return {as<I8>(low.val[0]), as<I8>(low.val[1]), as<I8>(high.val[0]), as<I8>(high.val[1])};
+}
+constexpr int interleaved_byte(int lane) { return lane; }
 
-template <int Half>
-KVATTN_INLINE I8 zip_bytes(const std::byte* a, const std::byte* b) {
-  return Half == 0 ? vzip1q_s8(read<I8>(a), read<I8>(b)) : vzip2q_s8(read<I8>(a), read<I8>(b));
-}
-template <int Half>
-KVATTN_INLINE I16 widen(I8 bytes) {
-  return Half == 0 ? vmovl_s8(vget_low_s8(bytes)) : vmovl_high_s8(bytes);
-}
-
-template <int Part, bool Signed>
-KVATTN_INLINE I32 spread_bytes(const Places<1>& from) {
-  const I16 shorts = widen<Part / 2>(read<I8>(from[0]));
-  return Part % 2 == 0 ? vmovl_s16(vget_low_s16(shorts)) : vmovl_high_s16(shorts);
-}
-template <int Part, bool Signed>
-KVATTN_INLINE I16 spread_bytes(const Places<2>& from) {
-  return widen<Part % 2>(zip_bytes<Part / 2>(from[0], from[1]));
-}
-template <int Part, bool Signed>
-KVATTN_INLINE I8 spread_bytes(const Places<4>& from) {
-  const auto first = as<I16>(zip_bytes<Part / 2>(from[0], from[1]));
-  const auto second = as<I16>(zip_bytes<Part / 2>(from[2], from[3]));
-  return as<I8>(Part % 2 == 0 ? vzip1q_s16(first, second) : vzip2q_s16(first, second));
+KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
+  return bytes | (((source & bit) != 0) & value);
 }
 
-template <class Vector>
-KVATTN_INLINE Vector add_where(Vector units, UnitOf<Vector> value, Vector source, Vector bit) {
-  return units + (((source & bit) != 0) & value);
-}
-
-inline constexpr bool kHasWideLookUp = false;
+KVATTN_INLINE I8 with_sign(I8 bytes, I8 signs) { return vmulq_s8(bytes, signs >> 7 | 1); }
 
 template <int Entries>
 KVATTN_INLINE F32 look_up(const float* table, I32 indices) {
@@ -102,75 +80,98 @@ KVATTN_INLINE F32 look_up(const float* table, I32 indices) {
   return as<F32>(vqtbl4q_u8(vld1q_u8_x4(entries), bytes));
 }
 
-// ---- Dot products; short_dots.h explains the structs ----
+// ---- Dot products ----
 
-// Widening multiplies, whose neighbouring sums are joined only at the end.
-struct ShortDots {
-  using Levels = I16;
-  using Sum = std::array<I32, 2>;
-  static constexpr int kVectors = 1;
+inline constexpr bool kShortsBeatFloats = false;
 
-  KVATTN_INLINE static I16 arrange(I16 multipliers) { return multipliers; }
-  KVATTN_INLINE static Sum step(const std::array<Levels, kVectors>& levels,
-                                const float* multipliers, Sum sum) {
-    const auto pairs = as<I16>(splat(read<int32_t>(multipliers)));
-    return {vmlal_s16(sum[0], vget_low_s16(levels[0]), vget_low_s16(pairs)),
-            vmlal_high_s16(sum[1], levels[0], pairs)};
+// Widening multiplies, on a word's first values and then on its second ones.
+struct ShortDots : DotsBase {
+  static constexpr int kValues = 2, kCost = 2;
+
+  template <int Rows>
+  KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
+                                 const float* strip) {
+    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+      constexpr int kFirst = word % 4 * 2;
+      const auto words = read<I16>(own + word / 4 * 4);
+      const I16 apart = __builtin_shufflevector(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
+      const I32 sum = vmlal_laneq_s16(sums[row][half], vget_low_s16(apart), words, kFirst);
+      sums[row][half] = vmlal_high_laneq_s16(sum, apart, words, kFirst + 1);
+    });
   }
-  KVATTN_INLINE static I32 total(Sum sum) { return vpaddq_s32(sum[0], sum[1]); }
 };
 
 #if defined(__ARM_FEATURE_DOTPROD) && !defined(KVATTN_PLAIN_NEON)
 
-inline constexpr bool kHasByteDots = true;
-inline constexpr int kByteBias = 128;  // dotprod cannot mix signed bytes with unsigned ones
+inline constexpr int kMaxByteLevel = 128;
 
-KVATTN_INLINE I32 dot_add(U32 a, I8 b, I32 sum) {
-  return as<I32>(vdotq_u32(as<U32>(sum), as<uint8x16_t>(a), as<uint8x16_t>(b)));
-}
+// dotprod cannot mix signed bytes with unsigned ones.
+template <bool Unsigned>
+struct SameSignDots : DotsBase {
+  static constexpr int kValues = 4, kCost = 1;
+  static constexpr bool kUnsignedRows = Unsigned, kBiasesLevels = Unsigned;
 
-// Splits each multiplier in two signed bytes, low + 256 * high, which loses nothing.
-struct NarrowDots {
-  using Levels = I8;
-  using Sum = std::array<I32, 2>;
-  static constexpr int kVectors = 2;
-
-  // Eight low bytes, then eight high ones.
-  KVATTN_INLINE static I16 arrange(I16 multipliers) {
-    return as<I16>(vrshrn_high_n_s16(vmovn_s16(multipliers), multipliers, 8));
+  template <int Rows>
+  KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
+                                 const float* strip) {
+    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+      I32& sum = sums[row][half];
+      if (row >= kPairedRows<Rows>) {
+        constexpr int kLane = word % 4;
+        const auto words = read<I8>(own + word / 4 * 4);
+        sum = Unsigned ? as<I32>(vdotq_laneq_u32(as<U32>(sum), as<U8>(levels), as<U8>(words), kLane))
+                       : as<I32>(vdotq_laneq_s32(sum, as<I8>(levels), words, kLane));
+      } else if (word % 2 == 0) {
+        const float* pair = rows + row / 2 * 2 * stride + word / 4 * 4;
+        const F32 next = load(strip + (word + 1) * kStrip + half * kLanes);
+        sum = multiply_2x2(sum, zip_halves(word % 4 / 2, load(pair), load(pair + stride)),
+                           row % 2 == 0 ? vzip1q_f32(levels, next) : vzip2q_f32(levels, next));
+      }
+    });
   }
 
+  template <int Rows>
+  KVATTN_INLINE static void finish(Sums<I32, Rows>& sums) {
+    unroll<kPairedRows<Rows>>([&](int n) KVATTN_LAMBDA {
+      I32& first = sums[n / 2 * 2][n % 2];
+      I32& second = sums[n / 2 * 2 + 1][n % 2];
+      const F32 low = zip_halves(0, as<F32>(first), as<F32>(second));
+      second = as<I32>(zip_halves(1, as<F32>(first), as<F32>(second)));
+      first = as<I32>(low);
+    });
+  }
+
+ private:
+  KVATTN_INLINE static F32 zip_halves(int half, F32 a, F32 b) {
+    return half == 0 ? __builtin_shufflevector(a, b, 0, 1, 4, 5) : __builtin_shufflevector(a, b, 2, 3, 6, 7);
+  }
+
+  // i8mm multiplies two words of two rows by those of two lanes. Until finish(), a pair's first row
+  // has the sums of both rows for lanes 0 and 1, and its second those for lanes 2 and 3.
 #ifdef __ARM_FEATURE_MATMUL_INT8
-  // A matrix product takes two lanes' levels, and gives their low sums and then their high ones.
-  KVATTN_INLINE static Sum step(const std::array<Levels, kVectors>& levels,
-                                const float* multipliers, Sum sum) {
-    const auto halves = read<I8>(multipliers);
-    const auto first = as<I32>(levels[0]);
-    const auto second = as<I32>(levels[1]);
-    return {vmmlaq_s32(sum[0], halves, as<I8>(vzip1q_s32(first, second))),
-            vmmlaq_s32(sum[1], halves, as<I8>(vzip2q_s32(first, second)))};
-  }
-  KVATTN_INLINE static I32 total(Sum sum) {
-    return vcombine_s32(vget_low_s32(sum[0]), vget_low_s32(sum[1])) +
-           vcombine_s32(vget_high_s32(sum[0]), vget_high_s32(sum[1])) * 256;
+  template <int Rows>
+  static constexpr int kPairedRows = Rows < 4 ? 0 : Rows;  // fewer do not repay the shuffles
+
+  KVATTN_INLINE static I32 multiply_2x2(I32 sum, F32 rows, F32 levels) {
+    return Unsigned ? as<I32>(vmmlaq_u32(as<U32>(sum), as<U8>(rows), as<U8>(levels)))
+                    : as<I32>(vmmlaq_s32(sum, as<I8>(rows), as<I8>(levels)));
   }
 #else
-  KVATTN_INLINE static Sum step(const std::array<Levels, kVectors>& levels,
-                                const float* multipliers, Sum sum) {
-    const auto halves = read<I8>(multipliers);
-    return {vdotq_laneq_s32(vdotq_laneq_s32(sum[0], levels[0], halves, 0), levels[1], halves, 1),
-            vdotq_laneq_s32(vdotq_laneq_s32(sum[1], levels[0], halves, 2), levels[1], halves, 3)};
-  }
-  KVATTN_INLINE static I32 total(Sum sum) { return sum[0] + sum[1] * 256; }
+  template <int Rows>
+  static constexpr int kPairedRows = 0;
+
+  KVATTN_INLINE static I32 multiply_2x2(I32 /*sum*/, F32 /*rows*/, F32 /*levels*/) { __builtin_trap(); }
 #endif
 };
 
+template <bool UnsignedRows, int Limit>
+using ByteDots = SameSignDots<UnsignedRows>;
+
 #else
 
-inline constexpr bool kHasByteDots = false;
-inline constexpr int kByteBias = 0;
-KVATTN_INLINE I32 dot_add(U32 /*a*/, I8 /*b*/, I32 /*sum*/) { __builtin_trap(); }
-using NarrowDots = ShortDots;
+inline constexpr int kMaxByteLevel = 0;
+template <bool UnsignedRows, int Limit>
+using ByteDots = void;
 
 #endif
 

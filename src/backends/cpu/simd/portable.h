@@ -4,6 +4,8 @@
 
 #include "backends/cpu/simd/vectors.h"
 
+#define KVATTN_PIN(value)
+
 namespace kvattn::cpu {
 namespace {
 
@@ -31,8 +33,7 @@ KVATTN_INLINE F32 load_bf16(const void* from) {
 }
 
 KVATTN_INLINE LaneShorts load_signed_bytes(const void* from) {
-  using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
-  return __builtin_convertvector(read<Bytes>(from), LaneShorts);
+  return __builtin_convertvector(read<LaneBytes>(from), LaneShorts);
 }
 
 KVATTN_INLINE F32 load_f16(const void* from) {

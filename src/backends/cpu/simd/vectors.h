@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 #include <utility>
@@ -25,22 +26,18 @@
 namespace kvattn::cpu {
 namespace {
 
+using std::ptrdiff_t;
+
 using F32 [[gnu::vector_size(4 * kLanes)]] = float;
 using I32 [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using U32 [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using I16 [[gnu::vector_size(4 * kLanes)]] = int16_t;
+using U16 [[gnu::vector_size(4 * kLanes)]] = uint16_t;
 using I8 [[gnu::vector_size(4 * kLanes)]] = int8_t;
-using LaneShorts [[gnu::vector_size(2 * kLanes)]] = int16_t;  // one for each lane
-
-template <class Vector>
-using UnitOf = std::remove_cvref_t<decltype(Vector{}[0])>;
-// How many of a vector's units a 32-bit lane holds.
-template <class Vector>
-inline constexpr int kUnits = 4 / sizeof(UnitOf<Vector>);
-
-// The same place in the rows of several keys.
-template <int Keys>
-using Places = std::array<const std::byte*, Keys>;
+using U8 [[gnu::vector_size(4 * kLanes)]] = uint8_t;
+// One for each lane.
+using LaneShorts [[gnu::vector_size(2 * kLanes)]] = int16_t;
+using LaneBytes [[gnu::vector_size(kLanes)]] = int8_t;
 
 template <int N>
 using Count = std::integral_constant<int, N>;
@@ -64,17 +61,25 @@ KVATTN_INLINE void store(float* to, F32 value) {
 }
 KVATTN_INLINE F32 load(const float* from) { return read<F32>(from); }
 
-// The same pointer. The compiler can no longer work out, ahead of a loop, more addresses from it
+template <int Lanes>
+KVATTN_INLINE void store_first(float* to, F32 value) {
+  unroll<Lanes>([&](int lane) KVATTN_LAMBDA { to[lane] = value[lane]; });
+}
+
+// The same pointer or offset. The compiler can no longer work out, ahead of a loop, more addresses from it
 // than there are registers.
 template <class T>
-KVATTN_INLINE T* opaque(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
+KVATTN_INLINE T opaque(T address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 KVATTN_INLINE F32 splat(float value) { return value - F32{}; }
 KVATTN_INLINE I32 splat(int32_t value) { return value - I32{}; }
 KVATTN_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+KVATTN_INLINE F32 to_float(F32 value) { return value; }
+KVATTN_INLINE I8 wrapping_add(I8 a, I8 b) { return as<I8>(as<U8>(a) + as<U8>(b)); }
+KVATTN_INLINE I32 wrapping_add(I32 a, I32 b) { return as<I32>(as<U32>(a) + as<U32>(b)); }
 KVATTN_INLINE F32 abs(F32 value) { return as<F32>(as<I32>(value) & 0x7FFFFFFF); }
 
 KVATTN_INLINE I32 truncate(F32 value) { return __builtin_convertvector(value, I32); }
@@ -89,12 +94,15 @@ KVATTN_INLINE F32 square_root(F32 value) {
 // Adding this rounds a small f32 to an integer, which is then in the sum's low bits.
 inline constexpr float kRounder = 0x1.8p23F;
 
-// 2^n for a whole n up to 127, and 0 for -127.
-KVATTN_INLINE F32 power_of_two(F32 n) { return as<F32>(as<U32>(n + (kRounder + 127)) << 23); }
+// Lane i is make(i).
+template <class Make>
+KVATTN_INLINE I32 make_lanes(Make make) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) KVATTN_LAMBDA { return I32{make(I)...}; }
+  (std::make_integer_sequence<int, kLanes>{});
+}
 
 KVATTN_INLINE I32 lane_indices() {
-  return []<int... I>(std::integer_sequence<int, I...>) { return I32{I...}; }
-  (std::make_integer_sequence<int, kLanes>{});
+  return make_lanes([](int lane) { return lane; });
 }
 
 // Lane i of the result is lane i ^ Distance.
@@ -169,6 +177,49 @@ using Quad = std::array<F32, 4>;
 template <auto Combine>
 KVATTN_INLINE F32 across_four(const Quad& vectors) {
   return across<Combine, 4>(across_each<Combine, 4>(vectors.data()));
+}
+
+// ---- Dot products ----
+
+inline constexpr int kStrip = 2 * kLanes;  // the lanes of a Tile's strip
+inline constexpr int kStepWords = 8;
+
+template <class Sum, int Rows>
+using Sums = std::array<std::array<Sum, 2>, Rows>;
+
+// An arithmetic for kernels/multiply.h. Beside these it has kValues, in a word; kCost, the vector
+// instructions for a word of one row and vector; and step<Rows>(sums, rows, stride, strip), which
+// adds the products of kStepWords words.
+struct DotsBase {
+  using Sum = I32;
+  static constexpr bool kUnsignedRows = false;
+  static constexpr bool kBiasesLevels = false;  // by their limit, to make them unsigned
+
+  // Gives each sum its own row and lane, if step() keeps them otherwise.
+  template <int Rows>
+  KVATTN_INLINE static void finish(auto& /*sums*/) {}
+};
+
+// Calls visit(Count<word>, row, half, the row's words, that half of the strip's word).
+template <int Rows, int First = 0, int Words = kStepWords, class Visit>
+KVATTN_INLINE void for_each_product(const float* rows, ptrdiff_t stride, const float* strip,
+                                    Visit visit) {
+  unroll<Words>([&](auto i) KVATTN_LAMBDA {
+    const std::array levels{load(strip + (First + i) * kStrip),
+                            load(strip + (First + i) * kStrip + kLanes)};
+    KVATTN_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      visit(Count<First + i>{}, row, 0, rows + row * stride, levels[0]);
+      visit(Count<First + i>{}, row, 1, rows + row * stride, levels[1]);
+    }
+  });
+}
+
+// Word I in every lane. With four lanes, multiplies can take it from a vector of words.
+template <int I>
+KVATTN_INLINE F32 splat_word(const float* words) {
+  if constexpr (kLanes == 4) return as<F32>(splat(read<I32>(words + I / 4 * 4)[I % 4]));
+  return as<F32>(splat(read<int32_t>(words + I)));
 }
 
 }  // namespace

@@ -1,0 +1,121 @@
+// The microkernel of both products, and Q times a Tile of K. The microkernel takes a few rows times
+// one strip, with the rows' words broadcast. Scales and minima are applied outside its sums.
+//
+// An arithmetic is a Dots, from the instruction set's header; simd/vectors.h says what that has.
+#pragma once
+
+#include "backends/cpu/kernels/math.h"
+
+namespace kvattn::cpu {
+namespace {
+
+struct FloatDots : DotsBase {
+  using Sum = F32;
+  static constexpr int kValues = 1, kCost = 2;
+
+  template <int Rows>
+  KVATTN_INLINE static void step(Sums<F32, Rows>& sums, const float* rows, ptrdiff_t stride,
+                                 const float* strip) {
+    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+      sums[row][half] = mul_add(levels, splat_word<word>(own), sums[row][half]);
+    });
+  }
+};
+
+// Two vectors of sums for each of this many rows fill half the registers.
+inline constexpr int kMaxRows = kRegisters / 4;
+
+// sums[row][lane of the strip] = the sum over `words` words of rows[row] times the strip
+template <class Dots, int Rows>
+KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, const float* strip, ptrdiff_t words) {
+  Sums<typename Dots::Sum, Rows> sums{};
+  const float* end = rows + words;
+  do {
+    Dots::template step<Rows>(sums, rows, stride, strip);
+    rows += kStepWords;
+    strip += kStepWords * kStrip;
+  } while (rows != end);
+  Dots::template finish<Rows>(sums);
+  return sums;
+}
+
+inline QueryErrors copy_query(const KeyPipeline& /*pipeline*/, const float* row, int padded,
+                              float scale, QueryLayout /*layout*/, float* out) {
+  std::memcpy(out, row, sizeof(float) * padded);
+  write(out + padded, QueryTerms{.step = scale});
+  return {};
+}
+
+// Starts the scores with each block's minimum times its sum of Q.
+inline void score_minima(const ScoreJob& job) {
+  const Tile& tile = *job.keys.tile;
+  for (int row = 0; row < job.rows; ++row) {
+    const float* terms = job.queries + row * job.layout.row_stride() + job.layout.words;
+    for (int64_t key = job.range.begin; key < job.range.end; key += 4 * kLanes) {
+      Quad sums{};
+      for (int block = 0; block < tile.blocks; ++block) {
+        const F32 sum = splat(read<QueryTerms>(terms + 3 * block).sum);
+        for (int i = 0; i < 4; ++i)
+          sums[i] = mul_add(load(tile.minima + block * kTileKeys + key + i * kLanes), sum, sums[i]);
+      }
+      for (int i = 0; i < 4; ++i) store(job.scores + row * kTileKeys + key + i * kLanes, sums[i]);
+    }
+  }
+}
+
+// Takes `count` rows, which is a multiple of Rows.
+template <class Dots, int Rows>
+[[gnu::noinline]] void score_tile_rows(const ScoreJob& job, int first_row, int count) {
+  const Tile tile = *job.keys.tile;
+  const ptrdiff_t stride = job.layout.row_stride();
+  // Every format that fits bytes has blocks of one step. Knowing that saves a pass over the sums.
+  const ptrdiff_t block_words = Dots::kValues == 4 ? kStepWords : tile.strip_words / tile.blocks;
+  const bool has_scores = job.adds || tile.minima != nullptr;
+  for (ptrdiff_t key = job.range.begin; key < job.range.end; key += kStrip) {
+    for (ptrdiff_t row = first_row; row < first_row + count; row += Rows) {
+      job.prefetcher.advance(Dots::kCost * 2 * Rows * tile.strip_words);
+      const float* queries = opaque(job.queries + row * stride);
+      const float* terms = queries + tile.strip_words;
+      const float* strip = opaque(tile.words + key * tile.strip_words);
+      const float* scales = opaque(tile.scales + key);
+      float* scores = opaque(job.scores + row * kTileKeys + key);
+      const float* end = terms;
+      bool adds = has_scores;
+      do {
+        const auto sums = multiply<Dots, Rows>(queries, stride, strip, block_words);
+        const auto finish = [&](auto combine) KVATTN_LAMBDA {
+          const VectorPair scale = load_pair(scales);
+          unroll<Rows>([&](int i) KVATTN_LAMBDA {
+            const F32 step = splat(terms[i * stride]);
+            const F32 offset = splat(terms[i * stride + 1]);
+            unroll<2>([&](int half) KVATTN_LAMBDA {
+              const F32 sum = to_float(sums[i][half]);
+              float* to = scores + i * kTileKeys + half * kLanes;
+              store(to, combine(Dots::kBiasesLevels ? mul_add(sum, step, offset) : sum * step, scale[half], to));
+            });
+          });
+        };
+        if (std::exchange(adds, true)) {
+          finish([](F32 a, F32 b, const float* to) KVATTN_LAMBDA { return mul_add(a, b, load(to)); });
+        } else {
+          finish([](F32 a, F32 b, const float* /*to*/) KVATTN_LAMBDA { return a * b; });
+        }
+        queries += block_words;
+        strip += block_words * kStrip;
+        terms += sizeof(QueryTerms) / sizeof(float);
+        scales += kTileKeys;
+      } while (queries != end);
+    }
+  }
+}
+
+template <class Dots>
+void score_tile(const ScoreJob& job) {
+  if (job.keys.tile->minima != nullptr && !job.adds) score_minima(job);
+  for_row_shares<kMaxRows>(job.rows, [&](auto rows, int first, int count) KVATTN_LAMBDA {
+    score_tile_rows<Dots, rows>(job, first, count);
+  });
+}
+
+}  // namespace
+}  // namespace kvattn::cpu

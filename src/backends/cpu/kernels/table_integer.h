@@ -1,0 +1,95 @@
+// The f32 table, with what byte shuffles and integer dot products can do better.
+#pragma once
+
+#include "backends/cpu/kernels/accumulate.h"
+#include "backends/cpu/kernels/query.h"
+#include "backends/cpu/kernels/requantize.h"
+#include "backends/cpu/kernels/table_f32.h"
+#include "backends/cpu/kernels/unpack.h"
+
+namespace kvattn::cpu {
+namespace {
+
+template <const Format& F, int Most>
+inline constexpr BlockLevels kLevels = levels_of(F, Most);
+
+// Whether levels up to Most are within this squared error of the format's own, which is about 1e-2.
+template <const Format& F, int Most>
+constexpr bool fits(float error) {
+  return kLevels<F, Most>.limit <= Most && table_error(F, kLevels<F, Most>.step) <= error;
+}
+
+template <class Dots>
+inline constexpr const char* kArithmetic = Dots::kValues == 4 ? "int8" : "int16";
+
+template <const Format& F, class Dots, int Most>
+constexpr KeyPipeline key_pipeline() {
+  constexpr Layout kLayout = layout_of(F);
+  constexpr BlockLevels kOwn = kLevels<F, Most>;
+  constexpr bool kFine = kOwn.step != 1;
+  // A block's levels have at most twice this length, and typically a little less than it.
+  const float length = static_cast<float>(kOwn.limit) * (F.block_values == 32 ? 5.66F : 11.32F) / 2;
+  constexpr float kRoundingError = 0.29F;  // 1 / sqrt(12)
+  return {{kArithmetic<Dots>, Dots::kValues, unpack_keys<kLayout, Dots, kFine>, kOwn,
+           chunk_order<kLayout, key_element<kLayout, Dots::kValues>>()},
+          quantize_query<Dots>,
+          score_tile<Dots>,
+          0x1p31F * 0.99F / (2 * length),
+          kRoundingError * length * (kFine ? 1.5F : 1)};
+}
+
+template <const Format& F, class Dots, int Most>
+constexpr ValuePipeline value_pipeline() {
+  constexpr Layout kLayout = layout_of(F);
+  constexpr BlockLevels kOwn = kLevels<F, Most>;
+  return {{kArithmetic<Dots>, Dots::kValues,
+           unpack_values<kLayout, Dots, Dots::kValues == 2 && kOwn.step != 1>, kOwn,
+           chunk_order<kLayout, value_element<kLayout>>()},
+          softmax<kCoarseExp>,
+          accumulate_tile<Dots>};
+}
+
+// Levels stay bytes wherever the instruction set can multiply them. Those of K must be exact, since
+// a logit's error grows with its size. V in fewer than 8 bits needs only one byte for its weights.
+template <const Format& F>
+constexpr FormatKernels block_kernels(FormatKernels kernels) {
+  constexpr Layout kLayout = layout_of(F);
+  constexpr int kMost = kMaxByteLevel;
+  constexpr int kLimit = kLevels<F, kMost>.limit;
+  kernels.decode = decode_blocks<kLayout>;
+  kernels.order = chunk_order<kLayout, decoded_element<kLayout>>();
+  if constexpr (fits<F, kMost>(0) && F.block_values == 4 * kStepWords) {
+    kernels.keys = key_pipeline<F, ByteDots<false, kLimit>, kMost>();
+  } else {
+    kernels.keys = key_pipeline<F, ShortDots, kShortLimit>();
+  }
+  if constexpr (constexpr int kTable = F.levels.empty() ? kMost : std::min(kMost, 127); fits<F, kTable>(2e-5F)) {
+    kernels.values = value_pipeline<F, ByteDots<(F.code_bits() < 8), kLevels<F, kTable>.limit>, kTable>();
+  } else {
+    kernels.values = value_pipeline<F, ShortDots, kShortLimit>();
+  }
+  return kernels;
+}
+
+constexpr Kernels integer_kernels() {
+  Kernels kernels = f32_kernels();
+  kernels.formats = per_format([&]<const Format & F>() {
+    if constexpr (F.is_float()) {
+      return kernels.of(F);
+    } else {
+      return block_kernels<F>(kernels.of(F));
+    }
+  });
+  if constexpr (kShortsBeatFloats) {
+    // Rounding both rows, and dithering K's, moves their product by this many steps.
+    constexpr float kNoise = 0.58F * kRowLength;
+    kernels.keys_int16 = {{"int16", 2, unpack_keys_int16}, quantize_query<ShortDots>,
+                          score_tile<ShortDots>, kRowLength, kNoise};
+    kernels.values_int16 = {{"int16", 2, unpack_values_int16, {.limit = kShortLimit}},
+                            softmax<kCoarseExp>, accumulate_tile<ShortDots>};
+  }
+  return kernels;
+}
+
+}  // namespace
+}  // namespace kvattn::cpu

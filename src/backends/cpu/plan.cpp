@@ -1,0 +1,202 @@
+#include "backends/cpu/plan.h"
+
+namespace kvattn::cpu {
+namespace {
+
+constexpr int64_t kDecodeItemRows = 64;
+// A tile's weights are rounded together, and one query has few rows to average their errors over.
+constexpr int64_t kDecodeTileKeys = 64;
+constexpr int64_t kRowStep = 4;  // multipliers are fastest on multiples of this many rows
+// From this many heads in a group, decode repays rounding a tile to int16.
+constexpr int64_t kManyHeads = 12;
+// A tile of K and V and the next one, which is being prefetched, should fit in a core's cache.
+constexpr int64_t kBestTileBytes = 220 << 10;
+constexpr int64_t kMaxTileBytes = 384 << 10;
+
+int64_t power_below(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(value)));
+}
+
+// The size of the pieces when `total` is cut evenly into pieces of at most `most`.
+int64_t even_share(int64_t total, int64_t most) {
+  return total == 0 ? 1 : ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1)));
+}
+
+int64_t head_bytes(const Problem& problem) { return problem.k.row_bytes() + problem.v.row_bytes(); }
+
+const KeyPipeline& choose_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
+  const KeyPipeline& own = kernels.of(*problem.k.format).keys;
+  const bool is_float = problem.k.format->is_float();
+  const bool has_bytes = own.word_values == 4;
+  if (!problem.exact) {
+    const bool many_rows = !is_decode || (!has_bytes && problem.group_size >= kManyHeads);
+    if (many_rows && kernels.keys_int16.arithmetic != nullptr) return kernels.keys_int16;
+    if (!is_float && own.arithmetic != nullptr && (is_decode || has_bytes)) return own;
+  }
+  return is_float && is_decode ? own : kernels.keys_f32;
+}
+
+const ValuePipeline& choose_values(const Problem& problem, const Kernels& kernels, bool is_decode) {
+  const ValuePipeline& own = kernels.of(*problem.v.format).values;
+  const bool is_float = problem.v.format->is_float();
+  if (!problem.exact) {
+    if (own.word_values == 4) return own;
+    const bool many_rows = !is_decode || problem.group_size >= kManyHeads;
+    if (many_rows && kernels.values_int16.arithmetic != nullptr) return kernels.values_int16;
+    if (own.arithmetic != nullptr && is_decode) return own;
+  }
+  return is_float && is_decode ? own : kernels.of(formats::f32).values;
+}
+
+// Long tiles have less overhead, but in decode it matters more that one has room for all heads.
+int64_t choose_tile_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
+  if (!is_decode) return kTileKeys;
+  const int64_t fitting = kBestTileBytes / head_bytes(problem) / problem.groups();
+  return power_below(std::clamp<int64_t>(fitting, kernels.key_step, kDecodeTileKeys));
+}
+
+// Keeps the rows' queries and sums within a core's cache.
+int64_t choose_row_limit(const Problem& problem) {
+  const int64_t values = padded_size(problem.v.size);
+  const int64_t both = padded_size(problem.k.size) + values;
+  return power_below(std::min({int64_t{256}, 128 * 512 / values, 128 * 1152 / both}));
+}
+
+}  // namespace
+
+Tiling::Tiling(const Problem& given, const Kernels& all)
+    : problem(given),
+      kernels(all),
+      is_decode(problem.queries <= most_decode_queries(problem.group_size)),
+      keys(&choose_keys(problem, kernels, is_decode)),
+      values(&choose_values(problem, kernels, is_decode)),
+      tile_keys(choose_tile_keys(problem, kernels, is_decode)),
+      row_limit_(choose_row_limit(problem)) {
+  const int64_t all_rows = problem.rows_per_group() * problem.groups();
+  item_rows = std::clamp<int64_t>(all_rows, 1, rows_for(problem.queries));
+  slot_rows = std::min(kSlotsPerThread * item_rows, row_limit_ * 3 / 2);
+  stack_rows = std::min(kMaxStackDepth * item_rows, row_limit_ * 4);
+}
+
+// The most rows in an item of a sequence with so many queries.
+int64_t Tiling::rows_for(int64_t queries) const {
+  const int64_t rows =
+      is_decode ? std::max(problem.group_size, kDecodeItemRows) : queries * problem.group_size;
+  return std::clamp<int64_t>(rows, 1, row_limit_);
+}
+
+// The keys that one query's window can hold.
+int64_t Tiling::reach() const {
+  return std::min(problem.window_left, kMaxPosition) + std::min(problem.window_right, kMaxPosition);
+}
+
+// Few rows leave room for a deep stack, and need it: only their keys can be shared out. Large leaves
+// are merged less often, and small ones give many threads work when there are few heads.
+Leaves Tiling::leaves(int64_t queries) const {
+  const int64_t rows = rows_for(queries);
+  const auto depth = static_cast<int>(std::min<int64_t>(row_limit_ * 4 / rows, kMaxStackDepth));
+  const int64_t groups = std::clamp<int64_t>(problem.groups(), 2, 8);
+  const int64_t least = rows > kDecodeItemRows ? 1024 : 64 * power_below(2 * groups - 1);
+  // A window spans at most 2^(depth - 1) of the largest leaves, and a few more for its other rows.
+  return {least, std::max(least, power_below(2 * reach()) >> (depth - 1)), depth - 1};
+}
+
+// Heads that lie side by side are read together, in address order.
+int64_t Tiling::most_groups(int64_t rows) const {
+  const auto is_token_major = [](const View& cache) {
+    return cache.head_stride >= 0 && cache.head_stride <= 2 * cache.row_bytes();
+  };
+  if (!is_decode || problem.mask.heads > 1 || !is_token_major(problem.k) ||
+      !is_token_major(problem.v))
+    return 1;
+  return std::min(item_rows / rows, kMaxTileBytes / (tile_keys * head_bytes(problem)));
+}
+
+// Gives the plan's blocks as many runs of keys as there are slots for.
+void Tiling::split_keys(Plan& plan) const {
+  const int64_t blocks = problem.batches * ceil_div(problem.groups(), plan.groups_per_item) *
+                         ceil_div(problem.rows_per_group(), plan.rows_per_item);
+  const int64_t slots = std::min(kSlotsPerThread * plan.threads,
+                                 slot_rows * plan.threads / plan.groups_per_item / plan.rows_per_item);
+  plan.keys_per_item = leaves(problem.queries).size_at(std::max<int64_t>(problem.keys - 1, 0));
+  for (;; plan.keys_per_item *= 2) {
+    const int64_t in_reach = ceil_div(reach() + problem.queries, plan.keys_per_item) + 1;
+    plan.key_splits = std::clamp<int64_t>(ceil_div(problem.keys, plan.keys_per_item), 1, in_reach);
+    if (plan.key_splits == 1 || plan.key_splits <= slots / std::max<int64_t>(blocks, 1)) break;
+  }
+  plan.items = blocks * plan.key_splits;
+}
+
+// Large items unpack less often, and small ones share out more evenly. From the largest down, this
+// takes the size whose last thread should finish first.
+Plan Tiling::plan(int threads) const {
+  constexpr double kUnpackRows = 6;     // as many rows take as long to multiply
+  constexpr double kApartRows = 1;      // the same for reading a token's heads apart
+  constexpr double kStraggling = 0.5;   // of an item, for which the last thread works alone
+  const int64_t rows = problem.rows_per_group();
+  const auto arithmetic = [&](const Pipeline& pipeline, const View& cache) {
+    const bool in_place = cache.format->is_float() && cache.size % kernels.lanes == 0;
+    return is_decode && pipeline.word_values == 1 && !in_place ? "f32-tile" : pipeline.arithmetic;
+  };
+  const auto share_rows = [&](int64_t most) {
+    return std::min(most, round_up(even_share(rows, most), rows > most ? kRowStep : 1));
+  };
+  Plan plan{.engine = is_decode ? "decode" : "prefill",
+            .key_arithmetic = arithmetic(*keys, problem.k),
+            .value_arithmetic = arithmetic(*values, problem.v),
+            .threads = threads,
+            .rows_per_item = share_rows(item_rows)};
+  plan.groups_per_item = even_share(problem.groups(), most_groups(plan.rows_per_item));
+  // Of a ragged batch, only so many sequences can be as long as the longest.
+  const int64_t busy = is_decode ? problem.batches
+                                 : problem.q.batches * (problem.q.tokens / problem.queries);
+
+  Plan best;
+  for (double least_time = INFINITY;;) {
+    split_keys(plan);
+    const int64_t items = plan.items / std::max<int64_t>(problem.batches, 1) * busy;
+    const double rounds = static_cast<double>(ceil_div(items, threads)) + kStraggling;
+    const double row_cost = static_cast<double>(plan.rows_per_item) + kUnpackRows;
+    const double time = rounds * (static_cast<double>(plan.groups_per_item) * row_cost + kApartRows) *
+                        static_cast<double>(std::min(plan.keys_per_item, problem.keys + 1));
+    if (time < least_time) {
+      best = plan;
+      least_time = time;
+    }
+    if (threads == 1 || items >= kSlotsPerThread * threads / 2) return best;
+    if (plan.groups_per_item > 1) {
+      plan.groups_per_item = even_share(problem.groups(), plan.groups_per_item - 1);
+    } else if (plan.rows_per_item > kRowStep) {
+      plan.rows_per_item = share_rows(round_down(plan.rows_per_item - 1, kRowStep));
+    } else {
+      return best;
+    }
+  }
+}
+
+// Neighbouring items are a block's runs of keys, and then the same rows of the next groups.
+Item Tiling::item(const Plan& plan, int64_t index) const {
+  const int64_t row_blocks = ceil_div(problem.rows_per_group(), plan.rows_per_item);
+  const int64_t group_blocks = ceil_div(problem.groups(), plan.groups_per_item);
+  const int64_t number = index / plan.key_splits;
+  const int64_t batch = number / group_blocks / row_blocks;
+  // Late queries see the most keys, so they go first.
+  const int64_t row_block = row_blocks - 1 - number / group_blocks % row_blocks;
+  const Range rows = problem.rows(batch);
+  const RowBlock block{batch, piece(number % group_blocks, plan.groups_per_item, problem.groups()),
+                       piece(row_block, plan.rows_per_item, rows.size()).shifted(rows.begin)};
+  if (block.rows.empty()) return {block};
+
+  const Sequence sequence = problem.sequence(batch);
+  const Range seen{problem.window(sequence, block.rows.begin / problem.group_size).begin,
+                   problem.window(sequence, (block.rows.end - 1) / problem.group_size).end};
+  const Range tiles{round_down(seen.begin, tile_keys), round_up(seen.end, tile_keys)};
+  const int64_t first = seen.begin / plan.keys_per_item;
+  const int64_t run = first + index % plan.key_splits;
+  return {block,
+          {first, first + plan.key_splits},
+          run,
+          piece(run, plan.keys_per_item, sequence.keys).within(tiles)};
+}
+
+}  // namespace kvattn::cpu
