@@ -24,12 +24,12 @@ struct Backend;  // see slots.h
 struct Device;
 struct Registry;
 
-// Its leading field.
+// Only the first field of ggml's struct.
 struct Buffer {
   void (*free)(Buffer*);  // may be null
 };
 
-// Its leading fields. Extents and strides come fastest first.
+// Only the first fields of ggml's struct. Extents and strides come fastest first.
 struct Tensor {
   int type;
   Buffer* buffer;
@@ -108,7 +108,7 @@ using SetAbortCallback = void (*)(Backend*, AbortCallback, void*);
 inline constexpr const char* kSetThreads = "ggml_backend_set_n_threads";
 inline constexpr const char* kSetAbortCallback = "ggml_backend_set_abort_callback";
 
-// Its leading fields; the struct grows at its end.
+// Only the first fields of ggml's struct, which grows at its end.
 struct DeviceProperties {
   const char* name;
   const char* description;

@@ -88,11 +88,12 @@ Attention::Attention(const Host& host, const kva_context_options& options, kva_m
   }
 }
 
-kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit) const {
+kva_attention Attention::translate(const Tensor& node, ImportRoute::CallImports* imports) const {
   require_known_options(host_, node);
   const auto buffer_of = [&](const Tensor& tensor) -> kva_buffer {
-    if (visit != nullptr) return visit->place(tensor);
-    // Before it is imported, an address is no Metal buffer. A plan needs none.
+    if (imports != nullptr) return imports->place(tensor);
+    // Metal takes buffers, not addresses. Without imports the call is only planned, so null will
+    // do.
     return {memory_, memory_ == KVA_MEMORY_METAL ? nullptr : tensor.data};
   };
   const auto operand = [&](const Tensor* tensor) {
@@ -119,7 +120,7 @@ kva_attention Attention::translate(const Tensor& node, ImportRoute::Visit* visit
   }
   attention.scale = std::bit_cast<float>(node.parameters[kScale]);
   attention.softcap = std::bit_cast<float>(node.parameters[kSoftcap]);
-  // In ggml, distances come only from the mask.
+  // ggml's ALiBi multiplies the mask by each head's slope, so without a mask it adds nothing.
   if (node.sources[kMask] != nullptr)
     attention.alibi_max_bias = std::bit_cast<float>(node.parameters[kMaxBias]);
   attention.precision = settings_.precision;
@@ -163,8 +164,8 @@ Status Attention::run(const kva::Context& context, const kva_attention& attentio
 }
 
 Status Attention::compute_imported(const Tensor& node, ImportRoute& route) {
-  ImportRoute::Visit visit(route);
-  const Status status = run(route.context(), translate(node, &visit), nullptr);
+  ImportRoute::CallImports imports(route);
+  const Status status = run(route.context(), translate(node, &imports), nullptr);
   route.context().synchronize();
   return status;
 }

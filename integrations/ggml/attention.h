@@ -1,4 +1,4 @@
-// Runs a host's attention nodes. Both ways into the host share this.
+// Runs a host's attention nodes. The hooks in wrap.cpp and device.cpp share this.
 #pragma once
 
 #include <kvattn/kvattn.hpp>
@@ -40,9 +40,9 @@ class Attention {
   }
 
  private:
-  // With a visit, the operands are in its device's memory.
+  // With `imports`, the operands are imported into its device's memory.
   [[nodiscard]] kva_attention translate(const Tensor& node,
-                                        ImportRoute::Visit* visit = nullptr) const;
+                                        ImportRoute::CallImports* imports = nullptr) const;
   Status run(const kva::Context& context, const kva_attention& attention, void* queue);
   // Nothing, after saying why, if the node is left for the CPU.
   std::optional<Status> compute_on_route(const Tensor& node);

@@ -72,7 +72,8 @@ class CastRemover {
   [[nodiscard]] bool feeds_only(Graph* graph, int cast_index, int attention_index) const {
     const Tensor* cast = host_.node_at(graph, cast_index);
     Tensor& attention = *host_.node_at(graph, attention_index);
-    // A cast is its own second source. The host counts that use, so attention stands in for it.
+    // ggml lists a cast as its own second source, and counts that as a use. Listing it among
+    // attention's sources for a moment makes the counts agree.
     Tensor* const spare = std::exchange(attention.sources.back(), cast->sources[1]);
     const std::array indices{cast_index, attention_index};
     const std::array ops{cast->op, attention.op};

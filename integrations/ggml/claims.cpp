@@ -22,7 +22,7 @@ struct Claim {
 std::mutex& claims_lock = *new std::mutex;
 auto& claims = *new std::map<Device*, Claim>;
 auto& declined_devices = *new std::set<Device*>;
-// Those that were last sized without room for the host's f16 copy.
+// The attention nodes that were last allocated without room for the host's f16 copy of the cache.
 auto& shrunk_nodes = *new std::set<const Tensor*>;
 
 const Claim* claim_on(Device* device) {

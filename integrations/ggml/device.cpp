@@ -1,4 +1,5 @@
-// The way in through ggml's own extension point: an accelerator that works in the CPU's buffers.
+// Hooks into the host through ggml's own extension point: as an accelerator that works in the CPU's
+// buffers.
 #include <atomic>
 #include <cstring>
 #include <new>
@@ -121,8 +122,8 @@ Registry registry{
     .function = function_named,
 };
 
-// The loader refuses any but its own. If no backend is loaded yet that could tell us, we go by a
-// function that came with version 3.
+// ggml's loader refuses a backend API version other than its own. If no loaded backend shows which
+// that is, we look for a function that came with version 3.
 int host_api_version() {
   if (void* cpu_registry = find_cpu_backend_function("ggml_backend_cpu_reg"))
     return reinterpret_cast<Registry* (*)()>(cpu_registry)()->api_version;

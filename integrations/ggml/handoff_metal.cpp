@@ -13,9 +13,9 @@ ImportRoute& route() {
   return one;
 }
 
-// Has the route forget its imports when the function in a slot makes a buffer, which may get the
-// address of a freed one. We cannot listen for that one's end instead: the host knows its own
-// buffers by the function that frees them.
+// Wraps a function that makes buffers, to drop the route's imports: a new buffer may get the
+// address of a freed one. The function that frees buffers cannot be wrapped instead, since the host
+// recognises its own buffers by that function's address.
 template <class Result, class... Arguments>
 void forget_imports_at(Result (*&slot)(Arguments...)) {
   static Result (*host_function)(Arguments...) = nullptr;

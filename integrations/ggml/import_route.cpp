@@ -77,16 +77,16 @@ const ImportRoute::Range& ImportRoute::range_with(const Tensor& tensor) {
   return ranges.emplace_back(context_, start, bytes);
 }
 
-kva_buffer ImportRoute::Visit::place(const Tensor& tensor) {
+kva_buffer ImportRoute::CallImports::place(const Tensor& tensor) {
   if (tensor.buffer == nullptr) {
     const auto bytes = static_cast<int64_t>(route_.tensor_bytes_(&tensor));
-    return passing_.emplace_back(route_.context_, tensor.data, bytes).at();
+    return temporary_.emplace_back(route_.context_, tensor.data, bytes).at();
   }
   const Range& range = route_.range_with(tensor);
   return range.imported.at(static_cast<std::byte*>(tensor.data) - range.start);
 }
 
-ImportRoute::Visit::~Visit() {
+ImportRoute::CallImports::~CallImports() {
   // After a failure, part of the call may still be running.
   kva_synchronize(route_.context_.get(), nullptr);
   for (auto& [buffer, watched] : route_.buffers_) {

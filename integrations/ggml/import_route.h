@@ -19,26 +19,28 @@ class ImportRoute {
   // device cannot serve. The first call's options hold.
   static ImportRoute* for_cpu_buffers(const kva_context_options& options);
 
-  // Any other must be told to forget its imports whenever the host makes a new buffer.
+  // A route made this way does not hear of freed buffers. Call forget_imports() whenever the host
+  // makes a buffer, since that may reuse a freed one's address.
   explicit ImportRoute(const kva_context_options& options);
   void forget_imports();
 
   [[nodiscard]] const kva::Context& context() const { return context_; }
 
   // Keeps a call's operands on the device until the call has finished.
-  class Visit {
+  class CallImports {
    public:
-    explicit Visit(ImportRoute& route) : route_(route), turn_(route.lock_) {}
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
-    ~Visit();
+    explicit CallImports(ImportRoute& route) : route_(route), guard_(route.lock_) {}
+    CallImports(const CallImports&) = delete;
+    CallImports& operator=(const CallImports&) = delete;
+    ~CallImports();
 
     kva_buffer place(const Tensor& tensor);
 
    private:
     ImportRoute& route_;
-    std::lock_guard<std::mutex> turn_;
-    std::list<kva::Buffer> passing_;  // of tensors in no buffer, whose end we would not hear of
+    std::lock_guard<std::mutex> guard_;
+    // Of tensors outside any ggml buffer, which may be freed without notice.
+    std::list<kva::Buffer> temporary_;
   };
 
  private:

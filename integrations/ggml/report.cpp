@@ -18,7 +18,7 @@ namespace {
 class SeenLines {
  public:
   bool is_new(std::string_view line) noexcept {
-    // A reason may name a shape, and a long run meets many.
+    // Bounded, since a reason may name a tensor's shape, and a long run meets many shapes.
     constexpr size_t kMostLines = 1024;
     try {
       const std::lock_guard lock(lock_);

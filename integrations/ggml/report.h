@@ -9,7 +9,7 @@ namespace kvattn::ggml {
 
 // To standard error.
 void say(std::string_view line) noexcept;
-// The rest pass over a line that they have had before, and then allocate nothing.
+// The functions below skip a line that they have had before, without allocating.
 void say_once(std::string_view line) noexcept;
 // For the explanation at the end; see progress.h.
 void report_progress(std::string_view line) noexcept;

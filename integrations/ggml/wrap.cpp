@@ -1,7 +1,7 @@
-// The way in that wraps the host's own backends: as each is created, it gets a new "compute graph"
-// that takes over the attention nodes. The host's scheduler sees no change, so its default flags
-// work. Preloaded, we stand in for the function that creates backends; loaded later, for the CPU
-// device's slot behind it.
+// Hooks into the host by wrapping its own backends: as each is created, its "compute graph"
+// function is replaced by an Interceptor. The host's scheduler sees no change, so its default flags
+// work. A preloaded plug-in replaces ggml_backend_dev_init, and one that is loaded later replaces
+// the CPU device's function pointer that this calls.
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -9,20 +9,20 @@
 
 #include "casts.h"
 #include "claims.h"
-#include "gpu_takeover.h"
+#include "gpu_interceptor.h"
 #include "report.h"
 
 namespace kvattn::ggml {
 namespace {
 
 struct Wrapped {
-  std::unique_ptr<Interceptor> takeover;
+  std::unique_ptr<Interceptor> interceptor;
   ComputeGraph compute;  // the host's own
   void (*free)(Backend*);
 };
 
-// A host's backend has no room for our state.
-struct Wrappings {
+// ggml's backend struct has no spare field, so our state for each is looked up by its address.
+struct WrappedBackends {
   std::mutex lock;
   std::map<Backend*, Wrapped> backends;
   Registry* registry = nullptr;
@@ -42,33 +42,35 @@ struct Wrappings {
   }
 };
 
-Wrappings& wrappings() {
-  static Wrappings& all = *new Wrappings;  // never destroyed: hosts free backends as they exit
+WrappedBackends& wrapped_backends() {
+  static WrappedBackends& all =
+      *new WrappedBackends;  // never destroyed: hosts free backends as they exit
   return all;
 }
 
 Status compute(Backend* backend, Graph* graph) {
   report_progress(progress::kSawGraph);
-  const Wrapped& wrapped = *wrappings().find(backend);
-  return wrapped.takeover->compute(wrapped.compute, backend, graph);
+  const Wrapped& wrapped = *wrapped_backends().find(backend);
+  return wrapped.interceptor->compute(wrapped.compute, backend, graph);
 }
 
 void free_backend(Backend* backend) {
-  std::unique_lock guard(wrappings().lock);
-  const auto entry = wrappings().backends.extract(backend);
+  std::unique_lock guard(wrapped_backends().lock);
+  const auto entry = wrapped_backends().backends.extract(backend);
   guard.unlock();
   entry.mapped().free(backend);
 }
 
 void set_abort_callback(Backend* backend, AbortCallback callback, void* argument) {
-  wrappings().host_function<SetAbortCallback>(kSetAbortCallback)(backend, callback, argument);
-  if (const Wrapped* wrapped = wrappings().find(backend))
-    wrapped->takeover->set_abort_callback(callback, argument);
+  wrapped_backends().host_function<SetAbortCallback>(kSetAbortCallback)(backend, callback,
+                                                                        argument);
+  if (const Wrapped* wrapped = wrapped_backends().find(backend))
+    wrapped->interceptor->set_abort_callback(callback, argument);
 }
 
-// A backend's abort callback is private, so we listen as it is set.
+// ggml cannot be asked for a backend's abort callback, so its setter is wrapped to record it.
 void* function_named(Registry* /*registry*/, const char* name) {
-  void* function = wrappings().host_function<void*>(name);
+  void* function = wrapped_backends().host_function<void*>(name);
   if (function == nullptr) return nullptr;
   if (std::strcmp(name, kSetAbortCallback) == 0) return reinterpret_cast<void*>(set_abort_callback);
   return function;
@@ -81,16 +83,16 @@ void check_layout(const Host& host, Device* device, Backend* backend) {
     throw unknown_to_us("backend layout");
 }
 
-void install(const Host& host, Backend* backend, std::unique_ptr<Interceptor> takeover) {
-  const std::lock_guard guard(wrappings().lock);
-  Wrapped& wrapped = wrappings().backends[backend];
-  wrapped = {std::move(takeover), std::exchange(host.backend_slots.compute.in(backend), compute),
+void install(const Host& host, Backend* backend, std::unique_ptr<Interceptor> interceptor) {
+  const std::lock_guard guard(wrapped_backends().lock);
+  Wrapped& wrapped = wrapped_backends().backends[backend];
+  wrapped = {std::move(interceptor), std::exchange(host.backend_slots.compute.in(backend), compute),
              std::exchange(host.backend_slots.free.in(backend), free_backend)};
   report_progress(progress::kWrapped);
 }
 
 void listen_to(Registry* registry) {
-  Wrappings& all = wrappings();
+  WrappedBackends& all = wrapped_backends();
   const std::lock_guard guard(all.lock);
   if (all.registry == nullptr) {
     all.host_function_named = std::exchange(find_function_slot().in(registry), function_named);
@@ -100,14 +102,14 @@ void listen_to(Registry* registry) {
 }
 
 void wrap_cpu(const Host& host, Device* device, Backend* backend) {
-  if (wrappings().find(backend) != nullptr) return;  // both ways in are in use
+  if (wrapped_backends().find(backend) != nullptr) return;  // by the other of the two hooks
   try {
     check_layout(host, device, backend);
-    std::unique_ptr<Takeover> takeover = Takeover::create();
-    if (!takeover) return;
+    std::unique_ptr<CpuInterceptor> interceptor = CpuInterceptor::create();
+    if (!interceptor) return;
     listen_to(host.registry_of(device));
     remove_casts_on(host, backend);
-    install(host, backend, std::move(takeover));
+    install(host, backend, std::move(interceptor));
   } catch (const std::exception& error) {
     report_declined("this program", error.what());
   }
@@ -117,7 +119,7 @@ void wrap_cpu(const Host& host, Device* device, Backend* backend) {
 bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
   try {
     check_layout(host, device, backend);
-    install(host, backend, std::make_unique<GpuTakeover>(host, device));
+    install(host, backend, std::make_unique<GpuInterceptor>(host, device));
     return true;
   } catch (const std::exception& error) {
     if (leave_to_host(device)) {
@@ -131,7 +133,7 @@ bool wrap_gpu(const Host& host, Device* device, Backend* backend) {
 
 Backend* create_wrapped_backend(Device* device, const char* options) {
   // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): set as this function is installed
-  Backend* backend = wrappings().host_create_backend(device, options);
+  Backend* backend = wrapped_backends().host_create_backend(device, options);
   if (backend != nullptr) wrap_cpu(*Host::get(), device, backend);
   return backend;
 }
@@ -145,8 +147,8 @@ extern "C" KVA_API bool kvattn_wrap_cpu_device(Device* device) {
   try {
     if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
     CreateBackend& slot = create_backend_slot().in(device);
-    if (wrappings().host_create_backend == nullptr)
-      wrappings().host_create_backend = std::exchange(slot, create_wrapped_backend);
+    if (wrapped_backends().host_create_backend == nullptr)
+      wrapped_backends().host_create_backend = std::exchange(slot, create_wrapped_backend);
     explain_at_exit();
     return true;
   } catch (const std::exception& error) {

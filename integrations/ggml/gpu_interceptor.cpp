@@ -1,4 +1,4 @@
-#include "gpu_takeover.h"
+#include "gpu_interceptor.h"
 
 #include "claims.h"
 #include "report.h"
@@ -38,13 +38,13 @@ bool gpu_is_wanted() {
   }
 }
 
-GpuTakeover::GpuTakeover(const Host& host, Device* device)
+GpuInterceptor::GpuInterceptor(const Host& host, Device* device)
     : host_(host), device_(device), handoff_(handoff_for(host, device)) {
   warm_up(handoff_->context());
   claim(device, *handoff_);
 }
 
-Status GpuTakeover::compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept {
+Status GpuInterceptor::compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept {
   const auto compute_piece = [&](int first, int end) {
     if (first == end) return Status::success;
     GraphView piece = view_graph_(graph, first, end);

@@ -1,12 +1,12 @@
-// Lends a graph's attention nodes to kvattn for one computation. Each poses as a custom operator,
-// which the host calls on all its threads. So the graph stays in one piece, and there is no second
-// pool of threads to compete with the host's.
+// Runs a CPU backend's attention nodes in kvattn. While a graph is computed, each such node is
+// patched to be a custom operator, which the host calls on all its threads. So the graph stays in
+// one piece, and there is no second pool of threads to compete with the host's.
 #pragma once
 
 #include <deque>
 
 #include "attention.h"
-#include "crew.h"
+#include "host_threads.h"
 
 namespace kvattn::ggml {
 
@@ -20,11 +20,11 @@ class Interceptor {
   virtual void set_abort_callback(AbortCallback /*callback*/, void* /*argument*/) noexcept {}
 };
 
-class Takeover final : public Interceptor {
+class CpuInterceptor final : public Interceptor {
  public:
   // Null if we cannot serve this host or these settings; the user has then been told why.
-  static std::unique_ptr<Takeover> create();
-  ~Takeover() override;
+  static std::unique_ptr<CpuInterceptor> create();
+  ~CpuInterceptor() override;
 
   Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
   void set_abort_callback(AbortCallback callback, void* argument) noexcept override {
@@ -32,25 +32,26 @@ class Takeover final : public Interceptor {
   }
 
  private:
-  struct Loan {
-    Loan(Takeover& lender, Tensor& node);
-    Loan(const Loan&) = delete;
-    Loan& operator=(const Loan&) = delete;
-    ~Loan();
+  // Makes a node a custom operator, and restores it when destroyed.
+  struct PatchedNode {
+    PatchedNode(CpuInterceptor& owner, Tensor& node);
+    PatchedNode(const PatchedNode&) = delete;
+    PatchedNode& operator=(const PatchedNode&) = delete;
+    ~PatchedNode();
 
-    Takeover& takeover;
-    Tensor& lent;
+    CpuInterceptor& interceptor;
+    Tensor& in_graph;
     Tensor original;
-    Crew crew;
+    HostThreads host_threads;
   };
 
   static void on_each_thread(Tensor* node, const Tensor* source, int thread, int threads,
-                             void* loan);
-  void lend_nodes(Graph* graph);
+                             void* patched);
+  void patch_nodes(Graph* graph);
 
   std::unique_ptr<Attention> attention_;
-  std::deque<Loan> loans_;
-  Crew* crew_ = nullptr;  // of the node that is being computed
+  std::deque<PatchedNode> patched_nodes_;
+  HostThreads* host_threads_ = nullptr;  // of the node that is being computed
   Status status_ = Status::success;
   int64_t nodes_seen_ = 0, nodes_computed_ = 0;
 };

@@ -3,17 +3,17 @@
 #pragma once
 
 #include "handoff.h"
-#include "takeover.h"
+#include "interceptor.h"
 
 namespace kvattn::ggml {
 
 // Whether the user has asked for this; see `kvattn run --gpu`.
 bool gpu_is_wanted();
 
-class GpuTakeover final : public Interceptor {
+class GpuInterceptor final : public Interceptor {
  public:
   // Claims the device, or throws if we cannot serve it.
-  GpuTakeover(const Host& host, Device* device);
+  GpuInterceptor(const Host& host, Device* device);
 
   Status compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept override;
 

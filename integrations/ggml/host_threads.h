@@ -9,8 +9,8 @@
 
 namespace kvattn::ggml {
 
-// Serves one node, once.
-class Crew {
+// Each object runs at most one parallel-for, for one node.
+class HostThreads {
  public:
   using Task = void (*)(void*, int32_t);
 
@@ -28,7 +28,7 @@ class Crew {
   void release() { decided_.store(true, std::memory_order_release); }
 
   // On each other thread.
-  void help(int32_t index) {
+  void run_task(int32_t index) {
     wait_until([&] { return decided_.load(std::memory_order_acquire); });
     if (index >= count_) return;
     task_(argument_, index);
