@@ -213,7 +213,8 @@ class Bench {
     const auto share = [](double rate, double ceiling) { return ceiling > 0 ? rate / ceiling : 0; };
     const auto known = [](double value) { return value > 0 ? Json(value) : Json(); };
     const double of_reading = share(bytes, ceilings.read);
-    const double of_arithmetic = share(operations, ceilings.int16 > 0 ? ceilings.int16 : ceilings.f32);
+    const double of_arithmetic =
+        share(operations, ceilings.int16 > 0 ? ceilings.int16 : ceilings.f32);
     return {{"format", harness::pair_name(contestant.spec.k_format, contestant.spec.v_format)},
             {"rows", row_orders()[static_cast<int>(contestant.spec.rows)]},
             {"kernel", plan.kernel},

@@ -33,15 +33,24 @@ KVATTN_TEST_SUITE(Plans, kCpu);
 
 std::string arithmetic(std::string_view set, kva_format format, bool is_value, bool is_prefill) {
   const kva_format_info info = kva::describe(format);
+  const std::string_view name = info.name;
+  const bool is_x86 = set.starts_with("avx");
   const bool arm_bytes = set == "dotprod" || set == "i8mm";
-  if (is_prefill) {
-    const bool narrow = info.block_bytes < info.block_values;
-    if (is_value && narrow && (arm_bytes || set == "avx512" || set == "avxvnni")) return "int8";
-    return set.starts_with("avx") ? "int16" : "f32";
+  const bool wide_bytes = arm_bytes || set == "avx512" || set == "avxvnni";
+  const std::string many_rows = is_x86 ? "int16" : "f32";
+  if (info.block_values == 1) return is_prefill ? many_rows : "f32";
+  if (set == "portable") return is_prefill ? "f32" : "f32-tile";
+
+  bool fits_bytes = is_x86 || arm_bytes;
+  if (name == "q8_0") {
+    fits_bytes = arm_bytes;
+  } else if (name.starts_with("turbo")) {  // tables of fractions, which only V may round
+    fits_bytes = is_value && (wide_bytes || (is_x86 && name == "turbo2"));
+  } else if (name == "iq4_nl") {
+    fits_bytes = wide_bytes;
   }
-  if (info.block_values == 1) return "f32";
-  if (set == "portable") return "f32-tile";
-  return arm_bytes && info.rotation_values == 0 ? "int8" : "int16";
+  if (is_prefill && is_x86 && !is_value) return "int16";
+  return fits_bytes ? "int8" : is_prefill ? many_rows : "int16";
 }
 
 TEST_P(Plans, EveryPairHasTheTunedKernels) {
@@ -78,7 +87,9 @@ TEST_P(Plans, WorkspaceIsFlatAndWithinItsStatedBound) {
           const kva_tensor cache = kva::tensor(nullptr, format, {1, 8, keys, bound.first});
           kva_attention attention = kva::attention(rows, cache, cache, rows);
           attention.window = KVA_WINDOW_CAUSAL;
-          return context().plan(attention).workspace_bytes;
+          const int64_t usual = context().plan(attention).workspace_bytes;
+          attention.precision = KVA_PRECISION_EXACT;
+          return std::max(usual, context().plan(attention).workspace_bytes);
         };
         EXPECT_LE(workspace(4096), context().info().threads * bound.second * (1 << 20));
         for (const int64_t keys : {1, 512, 131072, 1 << 20})

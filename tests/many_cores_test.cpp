@@ -42,14 +42,110 @@ TEST_P(ManyCores, AShortContextSharesOutItsHeads) {
   EXPECT_GE(context().plan(lone_query(32, 1024)).work_items, kThreads);
 }
 
+TEST_P(ManyCores, EnoughWorkGivesEachSeveralItems) {
+  struct Shape {
+    int64_t heads, kv_heads, queries, keys;
+  };
+  for (const int threads : {64, 128}) {
+    context().set_threads(threads);
+    const auto items = [&](const Shape& shape, kva_format format) {
+      const kva_tensor rows =
+          kva::tensor(nullptr, KVA_FORMAT_F32, {1, shape.heads, shape.queries, 128});
+      const kva_tensor cache = kva::tensor(nullptr, format, {1, shape.kv_heads, shape.keys, 128});
+      return context().plan(kva::attention(rows, cache, cache, rows)).work_items;
+    };
+    for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q4_0}) {
+      EXPECT_GE(items({32, 8, 1, 2048}, format), threads);
+      for (const Shape& shape : {Shape{32, 8, 1, 32768},
+                                 {32, 8, 8, 32768},
+                                 {32, 8, 9, 131072},
+                                 {32, 8, 64, 131072},
+                                 {32, 8, 512, 8192},
+                                 {9, 3, 1, 32768},
+                                 {8, 1, 16, 131072},
+                                 {128, 1, 1, 32768},
+                                 {12, 12, 512, 512}}) {
+        EXPECT_GE(items(shape, format), 2 * threads)
+            << threads << " threads, " << shape.heads << " heads, " << shape.queries << " x "
+            << shape.keys;
+      }
+    }
+  }
+}
+
 TEST_P(ManyCores, AWindowIsSharedOutHoweverLongTheCache) {
   context().set_threads(kThreads);
-  kva_attention attention = lone_query(1, 1 << 24);
-  attention.window = KVA_WINDOW_SLIDING;
-  attention.window_left = (1 << 16) - 1;
-  const kva_plan plan = context().plan(attention);
-  EXPECT_GE(plan.work_items, kThreads);
-  EXPECT_LE(plan.work_items, 2 * kThreads);  // so they cover just the window
+  constexpr int64_t kWindow = 1 << 16;
+  const auto items = [&](int64_t keys) {
+    kva_attention attention = lone_query(1, keys);
+    attention.window = KVA_WINDOW_SLIDING;
+    attention.window_left = kWindow - 1;
+    return context().plan(attention).work_items;
+  };
+  EXPECT_GE(items(1 << 24), kThreads);
+  EXPECT_EQ(items(1 << 24), items(2 * kWindow));  // so they cover just the window
+}
+
+// The tasks run one after another here, so the first does all the work, and shows where it begins.
+TEST_P(ManyCores, EachBeginsWithItsOwnRunOfItems) {
+  constexpr int kFew = 4;
+  constexpr int64_t kEach = 8;
+  const Operands operands(
+      {.batches = kFew * kEach, .heads = 1, .keys = 64, .key_size = 32, .value_size = 32});
+  struct Watch {
+    kva_tensor output;
+    int32_t first_task;
+    std::vector<int64_t> finished;
+  } watch{operands.attention.output};
+  kva_context_options with_loop = options(kFew);
+  with_loop.parallel_for_user = &watch;
+  with_loop.parallel_for = [](void* user, int32_t count, void (*task)(void*, int32_t),
+                              void* argument) {
+    for (int32_t i = 0; i < count; ++i)
+      task(argument, (static_cast<Watch*>(user)->first_task + i) % count);
+  };
+  const kva::Context in_turn(with_loop);
+  kva_launch launch{.struct_size = sizeof(kva_launch), .cancelled_user = &watch};
+  launch.cancelled = [](void* user) {
+    auto& [output, first_task, finished] = *static_cast<Watch*>(user);
+    for (int64_t batch = 0; batch < output.batches; ++batch) {
+      const bool is_written =
+          !std::isnan(*reinterpret_cast<const float*>(row_of(output, {.batch = batch})));
+      if (is_written && std::ranges::count(finished, batch) == 0) finished.push_back(batch);
+    }
+    return 0;
+  };
+  for (watch.first_task = 0; watch.first_task < kFew; ++watch.first_task) {
+    fill_with(watch.output, NAN);
+    watch.finished.clear();
+    in_turn.attend(operands.attention, &launch);
+    ASSERT_GE(std::ssize(watch.finished), kEach);
+    for (int64_t i = 0; i < kEach; ++i) EXPECT_EQ(watch.finished[i], watch.first_task * kEach + i);
+  }
+}
+
+TEST_P(ManyCores, PrefillSplitsKeysAndKeepsItsBits) {
+  const kva::Context many(options(2 * kThreads));
+  const kva::Context one(options(1));
+  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q4_0}) {
+    for (const int64_t queries : {9, 70}) {
+      const Case spec{.heads = 4,
+                      .queries = queries,
+                      .keys = 9001,
+                      .key_size = 32,
+                      .value_size = 32,
+                      .k_format = format,
+                      .v_format = format,
+                      .mask = Mask::causal};
+      const Operands operands(spec);
+      const kva_plan plan = many.plan(operands.attention);
+      EXPECT_THAT(plan.kernel, HasSubstr("prefill"));
+      EXPECT_GT(plan.key_splits, one.plan(operands.attention).key_splits);
+      EXPECT_TRUE(same_bits(solve(many, operands.attention), solve(one, operands.attention)))
+          << describe(spec);
+      expect_within_bound(operands.attention);
+    }
+  }
 }
 
 TEST_P(ManyCores, TheyGiveTheBitsOfOne) {

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TIERS = ["emulated", "gpu", "new"]
-KERNEL = "src/backends/cpu/kernels/panel.h"
+KERNEL = "src/backends/cpu/kernels/multiply.h"
 
 pytestmark = pytest.mark.skipif(not shutil.which("dpkg-query"), reason="all tiers always run here")
 

@@ -16,7 +16,8 @@ void Destination::finish(const RowIndex& at, SoftmaxState state, float* sums) co
   for (int64_t i = 0, size = output.size; i < size; ++i) sums[i] = sums[i] * factor + 0.0F;
   encode_row(*output.format, sums, output.size, output.row(at));
   if (log_sum_exp) {
-    write(log_sum_exp.row(at), state.row_sum == 0 ? kHidden : state.row_max + std::log(state.row_sum));
+    write(log_sum_exp.row(at),
+          state.row_sum == 0 ? kHidden : state.row_max + std::log(state.row_sum));
   }
 }
 

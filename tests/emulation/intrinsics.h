@@ -44,29 +44,15 @@ inline simde__m512i round_lanes(const simde__m512& values) {
   });
 }
 
-inline simde__m512 above_floor(const simde__m512& values) {
-  return each_lane<simde__m512, float, float>(
-      values, [](float value) { return std::isinf(value) ? 0 : value - std::floor(value); });
-}
-
-[[gnu::noinline]] inline simde__m512i load_shorts(uint32_t mask, const void* from) {
-  std::array<int16_t, 32> shorts{};
-  for (int i = 0; i < 32; ++i) {
-    if ((mask >> i & 1) != 0) shorts[i] = read<int16_t>(static_cast<const char*>(from) + 2 * i);
-  }
-  return read<simde__m512i>(shorts.data());
-}
-
 }  // namespace kvattn::emulation
 
 // NOLINTBEGIN(clang-diagnostic-reserved-*): Intel's names.
-#define _mm512_cvtepi32_epi16 kvattn::emulation::cast_lanes<simde__m256i, int16_t, int32_t>
+
 #define _mm512_cvtepi8_epi32 kvattn::emulation::cast_lanes<simde__m512i, int32_t, int8_t>
 #define _mm512_cvtepu16_epi32 kvattn::emulation::cast_lanes<simde__m512i, int32_t, uint16_t>
 #define _mm512_cvtph_ps kvattn::emulation::widen_halves
 #define _mm512_cvtps_epi32 kvattn::emulation::round_lanes
 #undef _mm512_madd_epi16  // SIMDe 0.7.4 gives its alias too many arguments
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
-#define _mm512_maskz_loadu_epi16 kvattn::emulation::load_shorts
-#define _mm512_reduce_ps(values, floor) kvattn::emulation::above_floor(values)
+
 // NOLINTEND(clang-diagnostic-reserved-*)

@@ -3,8 +3,9 @@
 namespace kvattn::cpu {
 namespace {
 
-// Rounding Q or K moves a logit, and the output's error is the square of that. Where an estimate for
-// the worst key passes its limit, a row goes on to more bits: from one byte to two, and then to f32.
+// Rounding Q or K moves a logit, and the output's error is the square of that. Where an estimate
+// for the worst key passes its limit, a row goes on to more bits: from one byte to two, and then to
+// f32.
 constexpr float kMaxByteError = 0.014F;
 constexpr float kMaxShortError = 0.007F;
 
@@ -55,7 +56,8 @@ BlockAttention::BlockAttention(const Tiling& tiling, Arena& arena)
       scores_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
       bias_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
       query_(arena.take<float>(padded_size(problem_.k.size) +
-                               kFloatRows * layout_of(kernels_.keys_f32, problem_.k.size).row_stride())) {}
+                               kFloatRows *
+                                   layout_of(kernels_.keys_f32, problem_.k.size).row_stride())) {}
 
 Range BlockAttention::begin(const RowBlock& block, Range keys) {
   // Most masks serve all heads, and a worker takes the same rows for one group after another.
@@ -67,10 +69,15 @@ Range BlockAttention::begin(const RowBlock& block, Range keys) {
   if (!same_masks) {
     const Sequence sequence = problem_.sequence(block.batch);
     masked_count_ = 0;
+    MaskRow last;
     for (int64_t row = 0; row < block.rows.size(); ++row) {
       const MaskRow mask = masking_.row(sequence, block.at(problem_, row));
-      if (row == 0 || mask != masked_[masked_count_ - 1].mask)
-        masked_[masked_count_++] = {{row, row}, mask, masking_.scan(mask, keys)};
+      if (const MaskRow before = std::exchange(last, mask); row == 0 || mask != before) {
+        const MaskExtent extent = masking_.scan(mask, keys);
+        const bool both_open =
+            row > 0 && extent.open == keys && masked_[masked_count_ - 1].extent.open == keys;
+        if (!both_open) masked_[masked_count_++] = {{row, row}, mask, extent};
+      }
       ++masked_[masked_count_ - 1].rows.end;
     }
   }
@@ -185,7 +192,8 @@ void BlockAttention::attend_group(int64_t group, Range tile) {
 }
 
 // Makes a tile of just the visible keys.
-void BlockAttention::attend_gathered(int64_t group, Range rows, float* bias, const KeySet& visible) {
+void BlockAttention::attend_gathered(int64_t group, Range rows, float* bias,
+                                     const KeySet& visible) {
   int count = 0;
   visible.for_each([&](int key) {
     gathered_tokens_[0][count] = tokens_[0][key];
@@ -240,7 +248,8 @@ void BlockAttention::refine_scores(const Panel& panel) {
     // A key that the row does not see must have no say.
     return error * tiles_.greatest_key() <= limit ||
            (panel.bias[row] != nullptr &&
-            error * kernels_.greatest_visible(tiles_.key_magnitudes(), panel.bias[row], panel.keys) <=
+            error * kernels_.greatest_visible(tiles_.key_magnitudes(), panel.bias[row],
+                                              panel.keys) <=
                 limit);
   };
   const bool is_narrow = problem_.k.format->code_bits() < 8;

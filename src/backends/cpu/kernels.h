@@ -35,7 +35,7 @@ struct CacheRows {
   const std::byte* const* tokens;
   int64_t head_offset;
   int count;  // a multiple of Kernels::key_step; the last key is repeated to fill it
-  int size;
+  int size, bytes;
 };
 
 // K or V of one head as levels: value = level * scale + minimum, with a scale and a minimum for
@@ -167,7 +167,9 @@ struct ValuePipeline : Pipeline {
 
 struct FormatKernels {
   // The reference decoder's values, padded, in `order`.
-  void to_floats(const std::byte* row, int size, float* out) const { decode(*this, row, size, out); }
+  void to_floats(const std::byte* row, int size, float* out) const {
+    decode(*this, row, size, out);
+  }
   void (*decode)(const FormatKernels&, const std::byte* row, int size, float* out);
   Order order{};
 

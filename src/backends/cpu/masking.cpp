@@ -49,7 +49,8 @@ KeySet Masking::fill_bias(const MaskRow& row, Range tile, float* out) const {
   if (seen.empty()) return {};
   if (problem_.mask) {
     kernels_.of(*problem_.mask.format)
-        .to_floats(row.entries + tile.begin * entry_bytes_, static_cast<int>(tile.size()), bias.data());
+        .to_floats(row.entries + tile.begin * entry_bytes_, static_cast<int>(tile.size()),
+                   bias.data());
   } else if (problem_.biased_by_distance()) {
     const auto ahead = static_cast<double>(tile.begin - row.position);
     for (int i = 0; i < static_cast<int>(seen.end); ++i)

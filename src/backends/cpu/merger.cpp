@@ -54,7 +54,8 @@ bool LeafStack::finish() {
 }
 
 ItemTree::ItemTree(const Tiling& tiling, const Plan& plan, Arena& arena)
-    : store_(tiling, Tiling::kSlotsPerThread * plan.threads, tiling.slot_rows * plan.threads, arena),
+    : store_(tiling, Tiling::kSlotsPerThread * plan.threads, tiling.slot_rows * plan.threads,
+             arena),
       slot_rows_(plan.groups_per_item * plan.rows_per_item),
       nodes_(arena.take<Node>(Tiling::kSlotsPerThread * plan.threads)) {}
 

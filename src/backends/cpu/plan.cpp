@@ -7,8 +7,7 @@ constexpr int64_t kDecodeItemRows = 64;
 // A tile's weights are rounded together, and one query has few rows to average their errors over.
 constexpr int64_t kDecodeTileKeys = 64;
 constexpr int64_t kRowStep = 4;  // multipliers are fastest on multiples of this many rows
-// From this many heads in a group, decode repays rounding a tile to int16.
-constexpr int64_t kManyHeads = 12;
+
 // A tile of K and V and the next one, which is being prefetched, should fit in a core's cache.
 constexpr int64_t kBestTileBytes = 220 << 10;
 constexpr int64_t kMaxTileBytes = 384 << 10;
@@ -24,12 +23,20 @@ int64_t even_share(int64_t total, int64_t most) {
 
 int64_t head_bytes(const Problem& problem) { return problem.k.row_bytes() + problem.v.row_bytes(); }
 
+// Whether enough rows share a tile to repay rounding it to int16 with one scale for each row.
+// Decode goes by its heads alone. Blocks need more of them, since their own levels are integers
+// already.
+bool has_many_rows(const Problem& problem, const View& cache, bool is_decode) {
+  return !is_decode || problem.group_size >= (cache.format->is_float() ? 12 : 32);
+}
+
 const KeyPipeline& choose_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
   const KeyPipeline& own = kernels.of(*problem.k.format).keys;
   const bool is_float = problem.k.format->is_float();
   const bool has_bytes = own.word_values == 4;
   if (!problem.exact) {
-    const bool many_rows = !is_decode || (!has_bytes && problem.group_size >= kManyHeads);
+    const bool many_rows =
+        has_many_rows(problem, problem.k, is_decode) && !(is_decode && has_bytes);
     if (many_rows && kernels.keys_int16.arithmetic != nullptr) return kernels.keys_int16;
     if (!is_float && own.arithmetic != nullptr && (is_decode || has_bytes)) return own;
   }
@@ -41,7 +48,7 @@ const ValuePipeline& choose_values(const Problem& problem, const Kernels& kernel
   const bool is_float = problem.v.format->is_float();
   if (!problem.exact) {
     if (own.word_values == 4) return own;
-    const bool many_rows = !is_decode || problem.group_size >= kManyHeads;
+    const bool many_rows = has_many_rows(problem, problem.v, is_decode);
     if (many_rows && kernels.values_int16.arithmetic != nullptr) return kernels.values_int16;
     if (own.arithmetic != nullptr && is_decode) return own;
   }
@@ -90,15 +97,17 @@ int64_t Tiling::reach() const {
   return std::min(problem.window_left, kMaxPosition) + std::min(problem.window_right, kMaxPosition);
 }
 
-// Few rows leave room for a deep stack, and need it: only their keys can be shared out. Large leaves
-// are merged less often, and small ones give many threads work when there are few heads.
+// Few rows leave room for a deep stack, and need it: only their keys can be shared out. Large
+// leaves are merged less often, and small ones give many threads work when there are few heads.
 Leaves Tiling::leaves(int64_t queries) const {
   const int64_t rows = rows_for(queries);
   const auto depth = static_cast<int>(std::min<int64_t>(row_limit_ * 4 / rows, kMaxStackDepth));
   const int64_t groups = std::clamp<int64_t>(problem.groups(), 2, 8);
-  const int64_t least = rows > kDecodeItemRows ? 1024 : 64 * power_below(2 * groups - 1);
+  const bool is_tall = rows > kDecodeItemRows;
+  const int64_t usual = is_tall ? 1024 : 64 * power_below(2 * groups - 1);
   // A window spans at most 2^(depth - 1) of the largest leaves, and a few more for its other rows.
-  return {least, std::max(least, power_below(2 * reach()) >> (depth - 1)), depth - 1};
+  const int64_t most = std::max(usual, power_below(2 * reach()) >> (depth - 1));
+  return {is_tall ? usual : kTileKeys, usual, most, depth - 1};
 }
 
 // Heads that lie side by side are read together, in address order.
@@ -116,8 +125,9 @@ int64_t Tiling::most_groups(int64_t rows) const {
 void Tiling::split_keys(Plan& plan) const {
   const int64_t blocks = problem.batches * ceil_div(problem.groups(), plan.groups_per_item) *
                          ceil_div(problem.rows_per_group(), plan.rows_per_item);
-  const int64_t slots = std::min(kSlotsPerThread * plan.threads,
-                                 slot_rows * plan.threads / plan.groups_per_item / plan.rows_per_item);
+  const int64_t slots =
+      std::min(kSlotsPerThread * plan.threads,
+               slot_rows * plan.threads / plan.groups_per_item / plan.rows_per_item);
   plan.keys_per_item = leaves(problem.queries).size_at(std::max<int64_t>(problem.keys - 1, 0));
   for (;; plan.keys_per_item *= 2) {
     const int64_t in_reach = ceil_div(reach() + problem.queries, plan.keys_per_item) + 1;
@@ -130,9 +140,9 @@ void Tiling::split_keys(Plan& plan) const {
 // Large items unpack less often, and small ones share out more evenly. From the largest down, this
 // takes the size whose last thread should finish first.
 Plan Tiling::plan(int threads) const {
-  constexpr double kUnpackRows = 6;     // as many rows take as long to multiply
-  constexpr double kApartRows = 1;      // the same for reading a token's heads apart
-  constexpr double kStraggling = 0.5;   // of an item, for which the last thread works alone
+  constexpr double kUnpackRows = 6;    // as many rows take as long to multiply
+  constexpr double kApartRows = 1;     // the same for reading a token's heads apart
+  constexpr double kStraggling = 0.5;  // of an item, for which the last thread works alone
   const int64_t rows = problem.rows_per_group();
   const auto arithmetic = [&](const Pipeline& pipeline, const View& cache) {
     const bool in_place = cache.format->is_float() && cache.size % kernels.lanes == 0;
@@ -148,8 +158,8 @@ Plan Tiling::plan(int threads) const {
             .rows_per_item = share_rows(item_rows)};
   plan.groups_per_item = even_share(problem.groups(), most_groups(plan.rows_per_item));
   // Of a ragged batch, only so many sequences can be as long as the longest.
-  const int64_t busy = is_decode ? problem.batches
-                                 : problem.q.batches * (problem.q.tokens / problem.queries);
+  const int64_t busy =
+      is_decode ? problem.batches : problem.q.batches * (problem.q.tokens / problem.queries);
 
   Plan best;
   for (double least_time = INFINITY;;) {
@@ -157,7 +167,8 @@ Plan Tiling::plan(int threads) const {
     const int64_t items = plan.items / std::max<int64_t>(problem.batches, 1) * busy;
     const double rounds = static_cast<double>(ceil_div(items, threads)) + kStraggling;
     const double row_cost = static_cast<double>(plan.rows_per_item) + kUnpackRows;
-    const double time = rounds * (static_cast<double>(plan.groups_per_item) * row_cost + kApartRows) *
+    const double time = rounds *
+                        (static_cast<double>(plan.groups_per_item) * row_cost + kApartRows) *
                         static_cast<double>(std::min(plan.keys_per_item, problem.keys + 1));
     if (time < least_time) {
       best = plan;

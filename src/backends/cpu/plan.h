@@ -30,14 +30,15 @@ struct RowBlock {
   bool operator==(const RowBlock&) const = default;
 };
 
-// Leaves grow with their position, so that their tree has a bounded depth at any length.
+// Leaves grow with their position: soon to their usual size, so that even a short context has many,
+// and later so that their tree has a bounded depth at any length.
 struct Leaves {
-  int64_t least, most;
+  int64_t least, usual, most;
   int doubling_bits;  // from any position to twice that, there are at most 2^this leaves
 
   [[nodiscard]] int64_t size_at(int64_t key) const {
     const auto start = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(key)));
-    return std::clamp(start >> doubling_bits, least, most);
+    return std::clamp(start >> doubling_bits, std::clamp(start / 16, least, usual), most);
   }
 };
 

@@ -11,12 +11,14 @@ void Prefetcher::start(const Runs& keys, const Runs& values) {
   const uint64_t lines = lines_of(keys) + lines_of(values);
   rate_ = lines * kWholeLine / (std::max(work_, lines * kLeastWork) + 1) + 1;
   work_ = at_ = end_ = 0;
+  owed_ = 0;
   runs_ = keys;
   later_runs_ = values;
 }
 
-void Prefetcher::cross_runs(uint64_t lines) {
-  for (; lines > 0; --lines, at_ += kCacheLine) {
+void Prefetcher::cross_runs() {
+  const auto ends_soon = [&] { return at_ < end_ && end_ - at_ < kBurstLines * kCacheLine; };
+  for (; owed_ > 0 || ends_soon(); --owed_, at_ += kCacheLine) {
     if (at_ >= end_) {
       if (runs_.count == 0) runs_ = std::exchange(later_runs_, {});
       if (runs_.count == 0) {

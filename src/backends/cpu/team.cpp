@@ -72,7 +72,9 @@ void Team::start() {
     };
     parallel_for_.function(parallel_for_.user, workers_, task, this);
   } else {
-    const auto task = [](void* erased, int worker) { static_cast<Team*>(erased)->enter(worker, worker); };
+    const auto task = [](void* erased, int worker) {
+      static_cast<Team*>(erased)->enter(worker, worker);
+    };
     run_on_threads(workers_, task, this);
   }
 }

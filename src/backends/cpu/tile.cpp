@@ -42,7 +42,10 @@ Tile HeadTiles::make_tile(const Pipeline& pipeline, const View& cache, Arena& ar
           .scales = per_block(),
           .magnitudes = per_block(),
           .minima = pipeline.levels.minimum_offset != 0 ? per_block() : nullptr,
-          .shifts = pipeline.levels.minimum_offset != 0 && &pipeline == tiling_.values && pipeline.word_values == 4 ? per_block() : nullptr};
+          .shifts = pipeline.levels.minimum_offset != 0 && &pipeline == tiling_.values &&
+                            pipeline.word_values == 4
+                        ? per_block()
+                        : nullptr};
 }
 
 void HeadTiles::start(const std::byte** keys, const std::byte** values, int count, int64_t group,
@@ -51,7 +54,7 @@ void HeadTiles::start(const std::byte** keys, const std::byte** values, int coun
     const auto padded = static_cast<int>(round_up(count, kernels_.key_step));
     std::fill(tokens + count, tokens + padded, tokens[count - 1]);
     return CacheRows{tokens, problem_.head_offset(cache, group * problem_.group_size), padded,
-                     static_cast<int>(cache.size)};
+                     static_cast<int>(cache.size), static_cast<int>(cache.row_bytes())};
   };
   key_rows_ = rows_of(problem_.k, keys);
   value_rows_ = rows_of(problem_.v, values);

@@ -75,7 +75,7 @@ class Accumulator {
         F32& result = results[n % kFew];
         result = combine(load(weights + n % kFew * kTileKeys + at), load(factors + at), result);
       });
-      key += 4 * kLanes;
+      key = opaque(key + 4 * kLanes);
     } while (key < end_);
     return results;
   }
@@ -84,7 +84,8 @@ class Accumulator {
     const auto greater = [](F32 weight, F32 scale, F32 most)
                              KVATTN_LAMBDA { return max_magnitude(most, weight * scale); };
     const F32 greatest =
-        across_four<max_magnitude>(over_keys(row, tile_.magnitudes + block * kTileKeys, greater)) + kTiny;
+        across_four<max_magnitude>(over_keys(row, tile_.magnitudes + block * kTileKeys, greater)) +
+        kTiny;
     store(&terms.steps[row], greatest * (1 / weight_limit()));
     store(&terms.inverse_steps[row], weight_limit() / greatest);
     store(&terms.offsets[row],
@@ -97,20 +98,22 @@ class Accumulator {
   template <int Plane>
   KVATTN_INLINE void quantize(int block, int first_row, WeightTerms& terms, float* out) const {
     prefetcher_.advance(7 * kFew * (end_ - begin_) / kLanes);
-    const float* scales = (Dots::kUnsignedRows ? tile_.magnitudes : tile_.scales) + block * kTileKeys;
+    const float* scales =
+        (Dots::kUnsignedRows ? tile_.magnitudes : tile_.scales) + block * kTileKeys;
     const float* weights = opaque(weights_ + first_row * kTileKeys);
     const bool has_shifts = Dots::kUnsignedRows && tile_.shifts != nullptr;
     Quad shifted{};  // what the rounded weights make of all that is added to the levels
     ptrdiff_t key = begin_;
     do {
-      const Quad own_scales = read<Quad>(scales + key);
-      const Quad dither = read<Quad>(&kDither<kTileKeys>[key]);
+      const Quad own_scales = load_quad(scales + key);
+      const Quad dither = load_quad(&kDither<kTileKeys>[key]);
       unroll<kFew>([&](int row) KVATTN_LAMBDA {
         const F32 inverse = splat(terms.inverse_steps[first_row + row]);
         std::array<I32, 4> rounded;
         unroll<4>([&](int i) KVATTN_LAMBDA {
           const F32 weight = load(weights + row * kTileKeys + key + i * kLanes) * own_scales[i];
-          rounded[i] = round_to_ints(kPlanes == 1 ? mul_add(weight, inverse, dither[i]) : weight * inverse);
+          rounded[i] =
+              round_to_ints(kPlanes == 1 ? mul_add(weight, inverse, dither[i]) : weight * inverse);
           if constexpr (Plane == 1) {
             const F32 lost = weight * inverse - to_float(rounded[i]);
             rounded[i] = round_to_ints(mul_add(lost, splat(kPlaneRatio), dither[i]));
@@ -124,19 +127,24 @@ class Accumulator {
           store(to + kLanes, as<F32>(pack_shorts(rounded[2], rounded[3])));
         }
         if constexpr (Dots::kBiasesLevels) {
-          const I32 sum = wrapping_add(wrapping_add(rounded[0], rounded[1]), wrapping_add(rounded[2], rounded[3]));
-          shifted[row] = mul_add(to_float(sum), splat(static_cast<float>(-level_limit_)), shifted[row]);
+          const I32 sum = wrapping_add(wrapping_add(rounded[0], rounded[1]),
+                                       wrapping_add(rounded[2], rounded[3]));
+          shifted[row] =
+              mul_add(to_float(sum), splat(static_cast<float>(-level_limit_)), shifted[row]);
         }
         if (!has_shifts) return;
         unroll<4>([&](int i) KVATTN_LAMBDA {
-          shifted[row] = mul_add(to_float(rounded[i]), load(tile_.shifts + block * kTileKeys + key + i * kLanes), shifted[row]);
+          shifted[row] =
+              mul_add(to_float(rounded[i]),
+                      load(tile_.shifts + block * kTileKeys + key + i * kLanes), shifted[row]);
         });
       });
-      key += 4 * kLanes;
+      key = opaque(key + 4 * kLanes);
     } while (key < end_);
     if (!Dots::kBiasesLevels && !has_shifts) return;
     float* offsets = &terms.offsets[first_row];
-    store_first<kFew>(offsets, mul_add(across_four<add>(shifted), load(&terms.steps[first_row]), load(offsets)));
+    store_first<kFew>(
+        offsets, mul_add(across_four<add>(shifted), load(&terms.steps[first_row]), load(offsets)));
   }
 
   template <int Plane>
@@ -145,8 +153,10 @@ class Accumulator {
     const auto first_word = static_cast<size_t>(begin_) / Dots::kValues;
     const auto count = static_cast<size_t>(end_ - begin_) / Dots::kValues;
     prefetcher_.advance(Dots::kCost * 2 * Rows * count);
+
     const auto products = multiply<Dots, Rows>(
-        words + first_word, kStride, tile_.words + dimension * tile_.strip_words + first_word * kStrip, count);
+        words + first_word, kStride,
+        tile_.words + dimension * tile_.strip_words + first_word * kStrip, count);
     float* sums = sums_ + first_row * size_ + dimension;
     unroll<Rows>([&](int i) KVATTN_LAMBDA {
       const int row = first_row + i;

@@ -27,8 +27,8 @@ struct Layout {
 };
 
 constexpr Layout layout_of(const Format& format) {
-  return {format.block_values, format.low.bits, format.low.packing == Packing::split_halves, format.high.bits != 0,
-          !format.levels.empty()};
+  return {format.block_values, format.low.bits, format.low.packing == Packing::split_halves,
+          format.high.bits != 0, !format.levels.empty()};
 }
 
 constexpr int nearest_int(float value) {
@@ -115,16 +115,18 @@ void decode_blocks(const FormatKernels& format, const std::byte* row, int size, 
   for (; out != end; row += levels.block_bytes) {
     const F32 scale = splat_f16(row);
     const F32 minimum = levels.minimum_offset != 0 ? splat_f16(row + 2) : splat(-0.0F);
-    KVATTN_UNROLL
     for (int chunk = 0; chunk < L.chunks(); ++chunk, out += L.chunk_values()) {
       unroll<L.chunk_values() / kLanes>([&](auto vector) KVATTN_LAMBDA {
         constexpr int kFirst = vector * kLanes;
         I32 codes = widen_bytes(row + levels.low_offset + chunk * 16 + kFirst % 16);
-        if constexpr (L.low_bits < 8) codes = codes >> kFirst / 16 * L.low_bits & ((1 << L.low_bits) - 1);
+        if constexpr (L.low_bits < 8)
+          codes = codes >> kFirst / 16 * L.low_bits & ((1 << L.low_bits) - 1);
         if constexpr (L.has_high_bit) {
           constexpr auto element_of = [](int lane) { return decoded_element<L>(kFirst + lane); };
-          static constexpr auto kShift = make_elements<U32>([=](int i) { return element_of(i) % 32; });
-          const I32 high = high_words<element_of>(row + levels.high_offset + chunk * 2 * L.fields());
+          static constexpr auto kShift =
+              make_elements<U32>([=](int i) { return element_of(i) % 32; });
+          const I32 high =
+              high_words<element_of>(row + levels.high_offset + chunk * 2 * L.fields());
           codes |= as<I32>((as<U32>(high) >> as<U32>(kShift) & 1) << L.low_bits);
         }
         F32 values;

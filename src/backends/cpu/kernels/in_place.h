@@ -1,5 +1,5 @@
-// The two products in f32 over rows of floats, with no Tile. Widening a load costs less than storing
-// it would, so decode reads the cache this way. A lane is a dimension.
+// The two products in f32 over rows of floats, with no Tile. Widening a load costs less than
+// storing it would, so decode reads the cache this way. A lane is a dimension.
 #pragma once
 
 #include "backends/cpu/kernels/floats.h"
@@ -24,17 +24,28 @@ KVATTN_INLINE void multiply_keys(const std::byte* const* tokens, const CacheRows
     unroll<Rows>([&](int row) KVATTN_LAMBDA {
       F32 own = load(rows[row] + i);
       KVATTN_PIN(own);
-      unroll<Keys>([&](int key) KVATTN_LAMBDA { sums[row][key] = mul_add(own, values[key], sums[row][key]); });
+      unroll<Keys>([&](int key) KVATTN_LAMBDA {
+        sums[row][key] = mul_add(own, values[key], sums[row][key]);
+      });
     });
     i += kLanes;
   } while (i < keys.size);
-  unroll<Rows * Keys>([&](int n) KVATTN_LAMBDA { out[n / Keys * kLanes + n % Keys] = sums[n / Keys][n % Keys]; });
+  unroll<Rows>([&](int row) KVATTN_LAMBDA {
+    if constexpr (Keys == 4) {
+      out[row * kLanes] = across_each<add, 4>(sums[row].data());
+    } else {
+      unroll<Keys>([&](int key) KVATTN_LAMBDA { out[row * kLanes + key] = sums[row][key]; });
+    }
+  });
 }
 
 // Takes `count` rows, which is a multiple of Rows.
 template <const Format& F, int Rows>
 [[gnu::noinline]] void score_rows(const ScoreJob& job, int first_row, int count) {
-  constexpr int kKeys = Rows >= 3 && kRegisters == 16 && kLanes == 8 ? 3 : Rows >= 3 && kRegisters == 16 ? 2 : 4;  // as registers allow
+  constexpr int kKeys = Rows >= 3 && kRegisters == 16 && kLanes == 8 ? 3
+                        : Rows >= 3 && kRegisters == 16              ? 2
+                                                                     : 4;  // as registers allow
+  constexpr int kJoined = kKeys == 4 ? 4 : 1;
   const CacheRows keys = job.keys.cache;
   const ptrdiff_t stride = job.layout.row_stride();
   const float scale = read<QueryTerms>(job.queries + job.layout.words).step;
@@ -43,15 +54,15 @@ template <const Format& F, int Rows>
       std::array<F32, Rows * kLanes> products;
       const auto multiply = [&](auto some, int key) KVATTN_LAMBDA {
         job.prefetcher.advance(2 * Rows * some * keys.size / kLanes);
-        multiply_keys<F, Rows, some>(keys.tokens + first + key, keys, job.queries + row * stride, stride, &products[key]);
+        multiply_keys<F, Rows, some>(keys.tokens + first + key, keys, job.queries + row * stride,
+                                     stride, &products[key / kJoined]);
       };
 #pragma GCC unroll 1
       for (int key = 0; key + kKeys <= kLanes; key += kKeys) multiply(Count<kKeys>{}, key);
       if constexpr (kLanes % kKeys != 0) multiply(Count<kLanes % kKeys>{}, kLanes / kKeys * kKeys);
-#pragma GCC unroll 1
       for (int i = 0; i < Rows; ++i) {
         store(job.scores + (row + i) * kTileKeys + first,
-              across_each<add>(&products[i * kLanes]) * kLoadFactor<F> * scale);
+              across_each<add, kLanes, kJoined>(&products[i * kLanes]) * kLoadFactor<F> * scale);
       }
     }
   }
@@ -100,18 +111,21 @@ template <const Format& F, int Rows>
   for (ptrdiff_t row = first_row; row < first_row + count; ++row) {
     const float rescale = job.rescales[row];
     float* sums = job.sums + row * padded;
-    for (ptrdiff_t i = 0; rescale != 1 && i < padded; i += kLanes) store(sums + i, load(sums + i) * rescale);
+    for (ptrdiff_t i = 0; rescale != 1 && i < padded; i += kLanes)
+      store(sums + i, load(sums + i) * rescale);
   }
   ptrdiff_t key = job.range.begin;
   const auto add = [&](auto some) KVATTN_LAMBDA {
     for (ptrdiff_t row = first_row; row < first_row + count; row += Rows) {
       job.prefetcher.advance(2 * Rows * some * values.size / kLanes);
-      add_keys<F, Rows, some>(values.tokens + key, values, job.weights + row * kTileKeys + key, job.sums + row * padded);
+      add_keys<F, Rows, some>(values.tokens + key, values, job.weights + row * kTileKeys + key,
+                              job.sums + row * padded);
     }
     key += some;
   };
   // What threes leave over goes in twos.
-  while (key < job.range.end && (kKeys == 4 || job.range.end - key > 4 || job.range.end - key == 3)) add(Count<kKeys>{});
+  while (key < job.range.end && (kKeys == 4 || job.range.end - key > 4 || job.range.end - key == 3))
+    add(Count<kKeys>{});
   while (kKeys == 3 && key < job.range.end) add(Count<2>{});
 }
 

@@ -12,6 +12,10 @@ using VectorPair = std::array<F32, 2>;
 
 KVATTN_INLINE VectorPair load_pair(const float* from) { return {load(from), load(from + kLanes)}; }
 
+KVATTN_INLINE Quad load_quad(const float* from) {
+  return {load(from), load(from + kLanes), load(from + 2 * kLanes), load(from + 3 * kLanes)};
+}
+
 inline constexpr float kLog2E = 1.44269504F;
 
 // Coefficients come lowest power first.

@@ -16,9 +16,11 @@ struct FloatDots : DotsBase {
   template <int Rows>
   KVATTN_INLINE static void step(Sums<F32, Rows>& sums, const float* rows, ptrdiff_t stride,
                                  const float* strip) {
-    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
-      sums[row][half] = mul_add(levels, splat_word<word>(own), sums[row][half]);
-    });
+    for_each_product<Rows>(
+        rows, stride, strip,
+        [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+          sums[row][half] = mul_add(levels, splat_word<word>(own), sums[row][half]);
+        });
   }
 };
 
@@ -27,7 +29,8 @@ inline constexpr int kMaxRows = kRegisters / 4;
 
 // sums[row][lane of the strip] = the sum over `words` words of rows[row] times the strip
 template <class Dots, int Rows>
-KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, const float* strip, ptrdiff_t words) {
+KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, const float* strip,
+                            ptrdiff_t words) {
   Sums<typename Dots::Sum, Rows> sums{};
   const float* end = rows + words;
   do {
@@ -80,31 +83,28 @@ template <class Dots, int Rows>
       const float* scales = opaque(tile.scales + key);
       float* scores = opaque(job.scores + row * kTileKeys + key);
       const float* end = terms;
-      bool adds = has_scores;
+      std::array<VectorPair, Rows> totals{};
+      if (has_scores)
+        unroll<Rows>([&](int i) KVATTN_LAMBDA { totals[i] = load_pair(scores + i * kTileKeys); });
       do {
         const auto sums = multiply<Dots, Rows>(queries, stride, strip, block_words);
-        const auto finish = [&](auto combine) KVATTN_LAMBDA {
-          const VectorPair scale = load_pair(scales);
-          unroll<Rows>([&](int i) KVATTN_LAMBDA {
-            const F32 step = splat(terms[i * stride]);
-            const F32 offset = splat(terms[i * stride + 1]);
-            unroll<2>([&](int half) KVATTN_LAMBDA {
-              const F32 sum = to_float(sums[i][half]);
-              float* to = scores + i * kTileKeys + half * kLanes;
-              store(to, combine(Dots::kBiasesLevels ? mul_add(sum, step, offset) : sum * step, scale[half], to));
-            });
-          });
-        };
-        if (std::exchange(adds, true)) {
-          finish([](F32 a, F32 b, const float* to) KVATTN_LAMBDA { return mul_add(a, b, load(to)); });
-        } else {
-          finish([](F32 a, F32 b, const float* /*to*/) KVATTN_LAMBDA { return a * b; });
-        }
+        const VectorPair scale = load_pair(scales);
+        unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {
+          const F32 sum = to_float(sums[n / 2][n % 2]);
+          const F32 step = splat(terms[n / 2 * stride]);
+          const F32 offset = splat(terms[n / 2 * stride + 1]);
+          F32& total = totals[n / 2][n % 2];
+          total = mul_add(Dots::kBiasesLevels ? mul_add(sum, step, offset) : sum * step,
+                          scale[n % 2], total);
+        });
         queries += block_words;
         strip += block_words * kStrip;
         terms += sizeof(QueryTerms) / sizeof(float);
         scales += kTileKeys;
       } while (queries != end);
+      unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {
+        store(scores + n / 2 * kTileKeys + n % 2 * kLanes, totals[n / 2][n % 2]);
+      });
     }
   }
 }

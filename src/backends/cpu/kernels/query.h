@@ -6,28 +6,41 @@
 namespace kvattn::cpu {
 namespace {
 
+inline float four_norm(std::span<const float> values) {
+  if (values.size() == 1) return values[0];
+  const float greatest = std::ranges::max(values);
+  float powers = 0;
+  for (const float value : values) {
+    const float ratio = value / greatest;
+    powers += ratio * ratio * ratio * ratio;
+  }
+  return __builtin_sqrtf(__builtin_sqrtf(powers)) * greatest;
+}
+
 // Rounds each block of a row to the finest step at which its sums cannot overflow.
 template <class Dots>
 QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int padded, float scale,
                            QueryLayout layout, float* out) {
   constexpr float kLimit = Dots::kValues == 4 ? 127 : 32767;
   constexpr float kPlaneRatio = 254;
+  constexpr int kPlanes = Dots::kValues == 4 ? 2 : 1;
   const int size = padded / layout.blocks;
-  const auto bias = static_cast<float>(Dots::kBiasesLevels ? pipeline.levels.limit : 0);
-  std::array<float, kMaxHeadSize / 32> steps{};
+  const float inverse_length = 1 / pipeline.query_length;
+  const auto bias = static_cast<float>(pipeline.levels.limit);
+  std::array<float, kMaxHeadSize / 32> steps;
   for (int block = 0; block < layout.blocks; ++block, row += size) {
-    float step = (greatest_magnitude(row, size) + kTiny) / kLimit;
+    const float greatest = greatest_magnitude(row, size) + kTiny;
     F32 sum{};
     F32 squares{};
     for (int i = 0; i < size; i += kLanes) {
-      const F32 values = load(row + i) * (1 / step);
+      const F32 values = load(row + i) * (1 / greatest);
       sum += load(row + i);
       squares = mul_add(values, values, squares);
     }
-    if (const float length = __builtin_sqrtf(across<add>(squares)[0]); length > pipeline.query_length)
-      step *= length / pipeline.query_length;
+    const float length = __builtin_sqrtf(across<add>(squares)[0]);
+    const float step = greatest * std::max(1 / kLimit, length * inverse_length);
     steps[block] = step;
-    for (int plane = 0; plane < layout.planes; ++plane) {
+    for (int plane = 0; plane < kPlanes; ++plane) {
       float* words = out + plane * layout.plane_stride();
       I32 rounded_sum{};
       for (int i = 0; i < size; i += kLanes) {
@@ -39,20 +52,14 @@ QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int pa
         write(words + (block * size + i) / Dots::kValues, __builtin_convertvector(rounded, Narrow));
       }
       const float value = scale * step / (plane == 1 ? kPlaneRatio : 1);
+      const float offset = Dots::kBiasesLevels ? -bias * across<add>(to_float(rounded_sum))[0] : 0;
       write(words + layout.words + 3 * block,
-            QueryTerms{value, -bias * across<add>(to_float(rounded_sum))[0] * value,
-                       across<add>(sum)[0] * scale});
+            QueryTerms{value, offset * value, across<add>(sum)[0] * scale});
     }
   }
   // The sum over blocks of (step * K's scale)^2 is at most the product of their 4-norms, squared.
-  const float greatest = *std::max_element(steps.begin(), steps.begin() + layout.blocks);
-  float powers = 0;
-  for (int block = 0; block < layout.blocks; ++block) {
-    const float ratio = steps[block] / greatest;
-    powers += ratio * ratio * ratio * ratio;
-  }
   const float error =
-      __builtin_sqrtf(__builtin_sqrtf(powers)) * greatest * __builtin_fabsf(scale) * pipeline.noise;
+      four_norm(std::span(steps).first(layout.blocks)) * __builtin_fabsf(scale) * pipeline.noise;
   return {error, error / kPlaneRatio};
 }
 

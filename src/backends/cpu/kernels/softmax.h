@@ -28,7 +28,9 @@ inline float greatest_visible(const float* values, const float* bias, Range rang
   F32 greatest{};
   for (int64_t key = range.begin; key < range.end; key += kLanes) {
     const F32 some = load(values + key);
-    greatest = max_magnitude(greatest, bias == nullptr ? some : load(bias + key) == kHidden ? 0 : some);
+    greatest = max_magnitude(greatest, bias == nullptr               ? some
+                                       : load(bias + key) == kHidden ? 0
+                                                                     : some);
   }
   return across<max_magnitude>(greatest)[0];
 }
@@ -49,7 +51,8 @@ KVATTN_INLINE void softmax_rows(const SoftmaxJob& job, int first_row) {
   });
   for (int64_t key = range.begin; key < range.end; key += kStrip) {
     unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {
-      maxima[n % Rows] = max(maxima[n % Rows], load(scores + n % Rows * kTileKeys + key + n / Rows * kLanes));
+      maxima[n % Rows] =
+          max(maxima[n % Rows], load(scores + n % Rows * kTileKeys + key + n / Rows * kLanes));
     });
   }
   const F32 row_maxima = across_four<max>(maxima);
@@ -57,6 +60,7 @@ KVATTN_INLINE void softmax_rows(const SoftmaxJob& job, int first_row) {
   Quad sums{};
   for (int64_t key = range.begin; key < range.end; key += kLanes) {
     if (key % 32 == 0) job.prefetcher.advance(12 * Rows * 32 / kLanes);
+
     unroll<Rows>([&](int row) KVATTN_LAMBDA {
       float* at = scores + row * kTileKeys + key;
       const F32 weight = exp<Fit>(load(at) - bases[row]);

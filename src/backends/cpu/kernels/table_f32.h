@@ -4,8 +4,8 @@
 #include "backends/cpu/kernels/encode.h"
 #include "backends/cpu/kernels/in_place.h"
 #include "backends/cpu/kernels/multiply.h"
-#include "backends/cpu/kernels/unpack_f32.h"
 #include "backends/cpu/kernels/softmax.h"
+#include "backends/cpu/kernels/unpack_f32.h"
 #include "formats/codec.h"
 
 namespace kvattn::cpu {

@@ -42,8 +42,7 @@ template <const Format& F, class Dots, int Most>
 constexpr ValuePipeline value_pipeline() {
   constexpr Layout kLayout = layout_of(F);
   constexpr BlockLevels kOwn = kLevels<F, Most>;
-  return {{kArithmetic<Dots>, Dots::kValues,
-           unpack_values<kLayout, Dots, Dots::kValues == 2 && kOwn.step != 1>, kOwn,
+  return {{kArithmetic<Dots>, Dots::kValues, unpack_values<kLayout, Dots>, kOwn,
            chunk_order<kLayout, value_element<kLayout>>()},
           softmax<kCoarseExp>,
           accumulate_tile<Dots>};
@@ -63,10 +62,13 @@ constexpr FormatKernels block_kernels(FormatKernels kernels) {
   } else {
     kernels.keys = key_pipeline<F, ShortDots, kShortLimit>();
   }
-  if constexpr (constexpr int kTable = F.levels.empty() ? kMost : std::min(kMost, 127); fits<F, kTable>(2e-5F)) {
-    kernels.values = value_pipeline<F, ByteDots<(F.code_bits() < 8), kLevels<F, kTable>.limit>, kTable>();
+  constexpr int kByte = F.levels.empty() ? 128 : 127;
+  static_assert(fits<F, kByte>(2e-5F), "V's levels must fit a byte");
+  if constexpr (constexpr int kTop = std::min(kMost, kByte); fits<F, kTop>(2e-5F)) {
+    kernels.values =
+        value_pipeline<F, ByteDots<(F.code_bits() < 8), kLevels<F, kTop>.limit>, kTop>();
   } else {
-    kernels.values = value_pipeline<F, ShortDots, kShortLimit>();
+    kernels.values = value_pipeline<F, ShortDots, kByte>();
   }
   return kernels;
 }
@@ -83,10 +85,14 @@ constexpr Kernels integer_kernels() {
   if constexpr (kShortsBeatFloats) {
     // Rounding both rows, and dithering K's, moves their product by this many steps.
     constexpr float kNoise = 0.58F * kRowLength;
-    kernels.keys_int16 = {{"int16", 2, unpack_keys_int16}, quantize_query<ShortDots>,
-                          score_tile<ShortDots>, kRowLength, kNoise};
+    kernels.keys_int16 = {{"int16", 2, unpack_keys_int16},
+                          quantize_query<ShortDots>,
+                          score_tile<ShortDots>,
+                          kRowLength,
+                          kNoise};
     kernels.values_int16 = {{"int16", 2, unpack_values_int16, {.limit = kShortLimit}},
-                            softmax<kCoarseExp>, accumulate_tile<ShortDots>};
+                            softmax<kCoarseExp>,
+                            accumulate_tile<ShortDots>};
   }
   return kernels;
 }

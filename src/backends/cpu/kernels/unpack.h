@@ -13,42 +13,58 @@
 namespace kvattn::cpu {
 namespace {
 
-// The f16 at `offset` in each of kLanes rows.
-KVATTN_INLINE LaneShorts gather_halves(const std::byte* const* rows, int64_t offset) {
-  LaneShorts halves{};
-  unroll<kLanes>([&](int key) KVATTN_LAMBDA {
-    halves[key] = read<int16_t>(rows[key] + offset);
-  });
-  return halves;
+// Copies the f16 at `offset` in each block to [block][key].
+inline void gather_halves(const UnpackJob& job, int64_t offset, int16_t* out) {
+  constexpr int kKeys = 8;
+  using Halves [[gnu::vector_size(2 * kKeys)]] = int16_t;
+  const int64_t block_bytes = job.levels.block_bytes;
+  const int64_t begin = job.rows.head_offset + offset;
+  const int64_t end = begin + job.tile.blocks * block_bytes;
+  const std::byte* const* tokens = job.rows.tokens;
+  for (const auto* last = tokens + job.rows.count; tokens != last; tokens += kKeys, out += kKeys) {
+    std::array<const std::byte*, kKeys> rows;
+    unroll<kKeys>([&](int key) KVATTN_LAMBDA { rows[key] = opaque(tokens[key]); });
+    int16_t* to = out;
+    for (int64_t at = begin; at != end; at = opaque(at + block_bytes), to += kTileKeys) {
+      Halves halves{};
+      unroll<kKeys>([&](int key) KVATTN_LAMBDA {
+        halves[key] = read<int16_t>(rows[key] + at);
+        KVATTN_PIN(halves);
+      });
+      write(to, halves);
+    }
+  }
 }
 
-// Walks the blocks of kLanes keys at a time, and fills the tile's scales and minima. Calls
-// visit(rows, first key, block, its offset, its scales, their bits), then finish(first key).
-template <class Visit, class Finish>
-KVATTN_INLINE void for_each_block(const UnpackJob& job, int work, Visit visit, Finish finish) {
+// Fills the tile's scales and minima. Calls visit(index, scales) for each four vectors of them.
+template <class Visit>
+KVATTN_INLINE void unpack_scales(const UnpackJob& job, Visit visit) {
   const Tile tile = job.tile;
-  const int64_t block_bytes = job.levels.block_bytes;
-  const F32 step = splat(job.levels.step);
+  auto* halves = reinterpret_cast<int16_t*>(job.scratch);
+  const auto for_each_quad = [&, count = job.rows.count](auto convert) KVATTN_LAMBDA {
+    for (ptrdiff_t key = 0; key < count; key += 4 * kLanes) {
+      for (ptrdiff_t at = key; at < ptrdiff_t{tile.blocks} * kTileKeys; at += kTileKeys)
+        convert(at);
+    }
+  };
+  job.prefetcher.advance(job.rows.count * tile.blocks);
+  gather_halves(job, 0, halves);
+  for_each_quad([&, step = splat(job.levels.step)](ptrdiff_t at) KVATTN_LAMBDA {
+    Quad scales;
+    unroll<4>([&](int i) KVATTN_LAMBDA {
+      scales[i] = load_f16(halves + at + i * kLanes) * step;
+      store(tile.scales + at + i * kLanes, scales[i]);
+    });
+    visit(at, scales);
+  });
+  if (tile.minima == nullptr) return;
+  gather_halves(job, job.levels.minimum_offset, halves);
   // Levels are centred on 0, where rounding their multipliers matters least.
-  const F32 centre = splat(static_cast<float>(job.levels.limit));
-  for (ptrdiff_t first = 0; first < job.rows.count; first += kLanes) {
-    job.prefetcher.advance(work * tile.blocks);
-    int64_t offset = job.rows.head_offset;
-    ptrdiff_t block = 0;
-    do {
-      const std::byte* const* rows = opaque(job.rows.tokens + first);
-      const LaneShorts halves = gather_halves(rows, offset);
-      const F32 scales = load_f16(&halves) * step;
-      store(tile.scales + block * kTileKeys + first, scales);
-      if (tile.minima != nullptr) {
-        const LaneShorts minima = gather_halves(rows, offset + 2);
-        store(tile.minima + block * kTileKeys + first, mul_add(scales, centre, load_f16(&minima)));
-      }
-      visit(rows, first, block, offset, scales, halves);
-      offset += block_bytes;
-    } while (++block < tile.blocks);
-    finish(first);
-  }
+  for_each_quad(
+      [&, centre = splat(static_cast<float>(job.levels.limit))](ptrdiff_t first) KVATTN_LAMBDA {
+        for (ptrdiff_t at = first; at < first + 4 * kLanes; at += kLanes)
+          store(tile.minima + at, mul_add(load(tile.scales + at), centre, load_f16(halves + at)));
+      });
 }
 
 // Turns bytes of low bits into levels, for a multiplier's Dots. Fine: a table needs both its bytes.
@@ -66,7 +82,8 @@ class LevelDecoder {
   template <int Field>
   KVATTN_INLINE static I8 field(I8 bytes) {
     if constexpr (L.low_bits == 8) return bytes;
-    return as<I8>(as<U32>(bytes) >> Field * L.low_bits) & static_cast<int8_t>((1 << L.low_bits) - 1);
+    return as<I8>(as<U32>(bytes) >> Field * L.low_bits) &
+           static_cast<int8_t>((1 << L.low_bits) - 1);
   }
 
   // Byte i of the result gains the high bit of element ElementOf(i), from byte ByteOf(i) among its
@@ -78,15 +95,13 @@ class LevelDecoder {
     return add_where(codes, 1 << L.low_bits, shuffle_bytes(high, as<I8>(kPicks)), as<I8>(kBits));
   }
 
-  // With `signs`, levels are negated where that is negative.
-  template <class... Signs>
-  [[nodiscard]] KVATTN_INLINE Words words(I8 codes, Signs... signs) const {
+  // For unsigned rows, levels are negated where `signs` is negative.
+  [[nodiscard]] KVATTN_INLINE Words words(I8 codes, I8 signs = I8{}) const {
     const I8 levels = L.has_table       ? shuffle_bytes(low_table_, codes)
                       : L.low_bits == 8 ? codes
                                         : wrapping_add(codes, -limit_);
     if constexpr (Dots::kValues == 4) {
-      I8 bytes = levels;
-      ((bytes = with_sign(bytes, signs)), ...);
+      const I8 bytes = Dots::kUnsignedRows ? with_sign(levels, signs) : levels;
       return {Dots::kBiasesLevels ? wrapping_add(bytes, limit_) : bytes};
     } else if constexpr (Fine) {
       const auto low = as<U16>(levels);
@@ -116,15 +131,15 @@ constexpr int key_element(int position) {
 
 // One chunk of kLanes keys.
 template <Layout L, class Decoder>
-KVATTN_INLINE void unpack_key_chunk(const Decoder& decoder, const std::byte* const* rows, int64_t low,
-                                    int64_t high, float* to) {
-  Quad quad{load_quads(rows, low), load_quads(rows + 1, low), load_quads(rows + 2, low),
-            load_quads(rows + 3, low)};
+KVATTN_INLINE void unpack_key_chunk(const Decoder& decoder, const std::byte* const* rows,
+                                    int64_t low, int64_t high, float* to) {
+  Quad quad;
+  unroll<4>([&](int i) KVATTN_LAMBDA { quad[i] = load_quads(opaque(rows) + i, low); });
   transpose(quad);
   std::array<I32, (L.chunk_values() + 31) / 32> high_bits;
   for (size_t i = 0; L.has_high_bit && i < high_bits.size(); ++i) {
-    high_bits[i] = make_lanes(
-        [&](int key) KVATTN_LAMBDA { return read<int32_t>(rows[key] + high + 4 * i); });
+    high_bits[i] =
+        make_lanes([&](int key) KVATTN_LAMBDA { return read<int32_t>(rows[key] + high + 4 * i); });
   }
   unroll<4 * L.fields()>([&](auto n) KVATTN_LAMBDA {
     constexpr int kWord = n / L.fields();
@@ -132,7 +147,9 @@ KVATTN_INLINE void unpack_key_chunk(const Decoder& decoder, const std::byte* con
     I8 codes = Decoder::template field<kField>(as<I8>(quad[kWord]));
     if constexpr (L.has_high_bit) {
       constexpr auto element_of = [](int i) { return L.element(4 * kWord + i % 4, kField); };
-      constexpr auto byte_of = [](int i) { return i % 16 / 4 * 4 + L.element(4 * kWord + i % 4, kField) / 8 % 4; };
+      constexpr auto byte_of = [](int i) {
+        return i % 16 / 4 * 4 + L.element(4 * kWord + i % 4, kField) / 8 % 4;
+      };
       codes = Decoder::template with_high_bit<element_of, byte_of>(
           codes, as<I8>(high_bits[element_of(0) / 32]));
     }
@@ -143,26 +160,43 @@ KVATTN_INLINE void unpack_key_chunk(const Decoder& decoder, const std::byte* con
   });
 }
 
+inline void unpack_key_scales(const UnpackJob& job) {
+  Quad powers{};
+  unpack_scales(job, [&, tile = job.tile](size_t at, const Quad& scales) KVATTN_LAMBDA {
+    unroll<4>([&](int i) KVATTN_LAMBDA {
+      powers[i] = mul_add(scales[i] * scales[i], scales[i] * scales[i], powers[i]);
+    });
+    if (at / kTileKeys + 1 < static_cast<size_t>(tile.blocks)) return;
+    unroll<4>([&](int i) KVATTN_LAMBDA {
+      store(tile.magnitudes + at % kTileKeys + i * kLanes,
+            abs(square_root(square_root(std::exchange(powers[i], F32{})))));
+    });
+  });
+}
+
 template <Layout L, class Dots, bool Fine>
 void unpack_keys(const UnpackJob& job) {
-  constexpr int kBlockWords = L.block_values / Dots::kValues;
+  constexpr int kChunkWords = L.chunk_values() / Dots::kValues;
+  unpack_key_scales(job);
   const LevelDecoder<L, Dots, Fine> decoder(job.levels);
   const Tile tile = job.tile;
-  const int64_t low = job.levels.low_offset;
-  const int64_t high = job.levels.high_offset;
-  F32 powers{};
-  const auto visit = [&](const std::byte* const* rows, size_t first, ptrdiff_t block, int64_t offset, F32 scales, LaneShorts /*bits*/) KVATTN_LAMBDA {
-    powers = mul_add(scales * scales, scales * scales, powers);
-    float* to = tile.words + (first / kStrip * tile.strip_words + block * kBlockWords) * kStrip + first % kStrip;
-#pragma GCC unroll 2
-    for (int chunk = 0; chunk < L.chunks(); ++chunk) {
-      unpack_key_chunk<L>(decoder, rows, opaque(offset + low + chunk * 16), offset + high + chunk * 2 * L.fields(),
-                          to + chunk * kBlockWords / L.chunks() * kStrip);
+  const int64_t block_bytes = job.levels.block_bytes;
+  const int64_t high = job.levels.high_offset - job.levels.low_offset;
+  for (size_t first = 0, count = job.rows.count; first < count; first += kLanes) {
+    job.prefetcher.advance(4 * tile.strip_words);
+    const std::byte* const* rows = job.rows.tokens + first;
+
+    float* to = tile.words + first / kStrip * kStrip * tile.strip_words + first % kStrip;
+    const float* end = to + tile.strip_words * kStrip;
+    for (int64_t low = job.rows.head_offset + job.levels.low_offset; to != end;
+         low += block_bytes) {
+      unroll<L.chunks()>([&](int chunk) KVATTN_LAMBDA {
+        unpack_key_chunk<L>(decoder, rows, opaque(low + chunk * 16),
+                            low + high + chunk * 2 * L.fields(), to);
+        to += kChunkWords * kStrip;
+      });
     }
-  };
-  for_each_block(job, 5 * kBlockWords, visit, [&](ptrdiff_t first) KVATTN_LAMBDA {
-    store(tile.magnitudes + first, abs(square_root(square_root(std::exchange(powers, F32{})))));
-  });
+  }
 }
 
 // ---- V ----
@@ -188,13 +222,26 @@ inline void split_minima(const UnpackJob& job) {
   }
 }
 
+// Returns [block][key], a byte with the sign of each scale.
+inline const int8_t* unpack_value_scales(const UnpackJob& job) {
+  auto* signs = reinterpret_cast<int8_t*>(job.scratch) + 2 * job.tile.blocks * kTileKeys;
+  unpack_scales(job, [=, magnitudes = job.tile.magnitudes](ptrdiff_t at,
+                                                           const Quad& scales) KVATTN_LAMBDA {
+    unroll<4>([&](int i) KVATTN_LAMBDA { store(magnitudes + at + i * kLanes, abs(scales[i])); });
+    write(signs + at, pack_bytes<false>({as<I32>(scales[0]), as<I32>(scales[1]), as<I32>(scales[2]),
+                                         as<I32>(scales[3])}));
+  });
+  if (job.tile.shifts != nullptr) split_minima(job);
+  return signs;
+}
+
 // One chunk of four keys. place(p) is where their words go for position p.
-template <Layout L, class Decoder, class Place, class... Signs>
-KVATTN_INLINE void unpack_value_chunk(const Decoder& decoder, const std::byte* const* tokens, int64_t low,
-                                      int64_t high, Place place, Signs... signs) {
+template <Layout L, class Decoder, class Place>
+KVATTN_INLINE void unpack_value_chunk(const Decoder& decoder,
+                                      const std::array<const std::byte*, 4>& rows, int64_t low,
+                                      int64_t high, Place place, I8 signs) {
   constexpr int kVectors = 16 / kLanes;  // that each field fills
-  std::array<const std::byte*, 4> rows;
-  for (int i = 0; i < 4; ++i) rows[byte_at<4 / Decoder::kWords>(i)] = tokens[i];
+
   const std::array<I8, kVectors> bytes = interleave_rows(rows, low);
   unroll<kVectors * L.fields()>([&](auto n) KVATTN_LAMBDA {
     constexpr int kFirst = n % kVectors * kLanes + n / kVectors * 16;
@@ -205,45 +252,51 @@ KVATTN_INLINE void unpack_value_chunk(const Decoder& decoder, const std::byte* c
         return read<int32_t>(rows[lane % 4] + high + value_element<L>(kFirst + lane) / 32 * 4);
       });
       constexpr auto element_of = [](int i) { return value_element<L>(kFirst + i / 4); };
-      constexpr auto byte_of = [](int i) { return i % 4 * 4 + value_element<L>(kFirst + i / 4) / 8 % 4; };
+      constexpr auto byte_of = [](int i) {
+        return i % 4 * 4 + value_element<L>(kFirst + i / 4) / 8 % 4;
+      };
       codes = Decoder::template with_high_bit<element_of, byte_of>(codes, as<I8>(words));
     }
-    const auto words = decoder.words(codes, signs...);
+    const auto words = decoder.words(codes, signs);
     KVATTN_UNROLL
     for (int i = 0; i < Decoder::kWords; ++i) store(place(kFirst) + i * kStrip, as<F32>(words[i]));
   });
 }
 
-template <Layout L, class Dots, bool Fine>
+template <Layout L, class Dots>
 void unpack_values(const UnpackJob& job) {
-  const LevelDecoder<L, Dots, Fine> decoder(job.levels);
+  const int8_t* all_signs = unpack_value_scales(job);
+  const LevelDecoder<L, Dots, false> decoder(job.levels);
   const Tile tile = job.tile;
-  const int64_t low = job.levels.low_offset;
-  const int64_t high = job.levels.high_offset;
-  const auto visit = [&](const std::byte* const* rows, size_t first, ptrdiff_t block, int64_t offset, F32 scales, LaneShorts bits) KVATTN_LAMBDA {
-    store(tile.magnitudes + block * kTileKeys + first, abs(scales));
-    // Unsigned weights cannot carry the sign of a scale, so the levels do.
-    const auto signs = as<std::array<int32_t, kLanes / 4>>(__builtin_convertvector(bits >> 8 | 1, LaneBytes));
-    float* words = opaque(tile.words + block * L.block_values * tile.strip_words + first / Dots::kValues * kStrip);
-    unroll<kLanes / 4 * L.chunks()>([&](auto n) KVATTN_LAMBDA {
-      constexpr int kKey = n / L.chunks() * 4;
-      constexpr int kChunk = n % L.chunks();
-      const auto place = [&](int position) KVATTN_LAMBDA {
-        position += kChunk * L.chunk_values();
-        return words + (position / kStrip * ptrdiff_t{tile.strip_words} + kKey / Dots::kValues) * kStrip + position % kStrip;
-      };
-      const auto unpack = [&](auto... own_signs) KVATTN_LAMBDA {
-        unpack_value_chunk<L>(decoder, rows + kKey, offset + low + kChunk * 16, offset + high + kChunk * 2 * L.fields(), place, own_signs...);
-      };
-      if constexpr (Dots::kUnsignedRows) {
-        unpack(as<I8>(splat(signs[kKey / 4])));
-      } else {
-        unpack();
-      }
+  const CacheRows values = job.rows;
+  const int64_t block_bytes = job.levels.block_bytes;
+  const int64_t begin = values.head_offset + job.levels.low_offset;
+  const int64_t end = begin + tile.blocks * block_bytes;
+  const int64_t high = job.levels.high_offset - job.levels.low_offset;
+  const ptrdiff_t strip_size = ptrdiff_t{tile.strip_words} * kStrip;
+
+  for (ptrdiff_t first = 0; first < values.count; first += 4) {
+    if (first % 16 == 0) job.prefetcher.advance(4 * 16 / kLanes * values.size / Dots::kValues);
+    std::array<const std::byte*, 4> rows;
+    unroll<4>([&](int i) KVATTN_LAMBDA {
+      rows[byte_at<Dots::kValues>(i)] = opaque(values.tokens[first + i]);
     });
-  };
-  for_each_block(job, 5 * L.block_values / Dots::kValues, visit, [](ptrdiff_t /*first*/) {});
-  if (tile.shifts != nullptr) split_minima(job);
+
+    float* words = tile.words + first * (kStrip / Dots::kValues);
+    const int8_t* signs = all_signs + first;
+    for (int64_t low = begin; low != end; low = opaque(low + block_bytes), signs += kTileKeys) {
+      unroll<L.chunks()>([&](int chunk) KVATTN_LAMBDA {
+        const auto place = [&](int position) KVATTN_LAMBDA {
+          position += chunk * L.chunk_values();
+          return words + position / kStrip * strip_size + position % kStrip;
+        };
+        // Unsigned weights cannot carry the sign of a scale, so the levels do.
+        unpack_value_chunk<L>(decoder, rows, low + chunk * 16, low + high + chunk * 2 * L.fields(),
+                              place, as<I8>(splat(read<int32_t>(signs))));
+      });
+      words = opaque(words + L.block_values / kStrip * strip_size);
+    }
+  }
 }
 
 }  // namespace

@@ -6,37 +6,39 @@
 namespace kvattn::cpu {
 namespace {
 
-// Decodes kLanes rows to the job's scratch.
-inline void decode_rows(const UnpackJob& job, int first) {
-  const int padded = padded_size(job.rows.size);
-  for (int row = 0; row < kLanes; ++row) {
-    job.prefetcher.advance(4 * padded / kLanes);
-    job.format.to_floats(job.rows.tokens[first + row] + job.rows.head_offset, job.rows.size,
-                         job.scratch + row * padded);
+inline void decode_rows(const UnpackJob& job, int first, int count, float* out) {
+  constexpr int kRowsAhead = 8;  // rows lie too far apart for the processor to guess the next
+  const CacheRows& rows = job.rows;
+  const int padded = padded_size(rows.size);
+  job.prefetcher.advance(4 * count * padded / kLanes);
+  for (int key = first; key < first + count; ++key, out += padded) {
+    for (int ahead = key == 0 ? 0 : key + kRowsAhead;
+         ahead <= key + kRowsAhead && ahead < rows.count; ++ahead)
+      prefetch_row(rows.tokens[ahead] + rows.head_offset, rows.bytes);
+    job.format.to_floats(rows.tokens[key] + rows.head_offset, rows.size, out);
   }
 }
 
-// Transposes kLanes keys into the tile. words_of(key, word) gives a vector of one key's words.
-template <class WordsOf>
-KVATTN_INLINE void transpose_keys(const Tile& tile, int first, WordsOf words_of) {
-  float* to = tile.words + first / kStrip * kStrip * tile.strip_words + first % kStrip;
-  for (int word = 0, words = tile.strip_words; word < words; word += kLanes) {
+// Moves kLanes rows of words into the tile.
+inline void transpose_keys(const Tile& tile, int first, const float* rows) {
+  const ptrdiff_t words = tile.strip_words;
+  float* to = tile.words + first / kStrip * kStrip * words + first % kStrip;
+  for (const float* end = rows + words; rows != end; rows += kLanes, to += kLanes * kStrip) {
     Square square;
-    KVATTN_UNROLL
-    for (int key = 0; key < kLanes; ++key) square[key] = words_of(key, word);
+    const float* from = rows;
+    unroll<kLanes>([&](int key) KVATTN_LAMBDA {
+      square[key] = load(from);
+      from = opaque(from + words);
+    });
     transpose(square);
-    KVATTN_UNROLL
-    for (int i = 0; i < kLanes; ++i) store(to + (word + i) * kStrip, square[i]);
+    unroll<kLanes>([&](int i) KVATTN_LAMBDA { store(to + i * kStrip, square[i]); });
   }
 }
 
 inline void unpack_keys_f32(const UnpackJob& job) {
-  const ptrdiff_t padded = padded_size(job.rows.size);
   for (int first = 0; first < job.rows.count; first += kLanes) {
-    decode_rows(job, first);
-    transpose_keys(job.tile, first, [&, rows = job.scratch](int key, int word) KVATTN_LAMBDA {
-      return load(rows + key * padded + word);
-    });
+    decode_rows(job, first, kLanes, job.scratch);
+    transpose_keys(job.tile, first, job.scratch);
     store(job.tile.scales + first, splat(1.0F));
   }
 }

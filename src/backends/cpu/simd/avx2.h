@@ -40,7 +40,9 @@ KVATTN_INLINE I32 widen_bytes(const void* from) {
 }
 
 // To nearest. Anything for what does not fit.
-KVATTN_INLINE I32 round_to_ints(F32 value) { return as<I32>(_mm256_cvtps_epi32(as<__m256>(value))); }
+KVATTN_INLINE I32 round_to_ints(F32 value) {
+  return as<I32>(_mm256_cvtps_epi32(as<__m256>(value)));
+}
 
 // These saturate, and keep the order.
 KVATTN_INLINE I16 pack_shorts(I32 a, I32 b) {
@@ -50,8 +52,9 @@ template <bool Unsigned>
 KVATTN_INLINE I8 pack_bytes(const std::array<I32, 4>& ints) {
   const __m256i a = _mm256_packs_epi32(raw(ints[0]), raw(ints[1]));
   const __m256i b = _mm256_packs_epi32(raw(ints[2]), raw(ints[3]));
-  return as<I8>(_mm256_permutevar8x32_epi32(
-      Unsigned ? _mm256_packus_epi16(a, b) : _mm256_packs_epi16(a, b), raw(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+  return as<I8>(
+      _mm256_permutevar8x32_epi32(Unsigned ? _mm256_packus_epi16(a, b) : _mm256_packs_epi16(a, b),
+                                  raw(I32{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
 // Lane i is the low half of low[i] and the high half of high[i].
@@ -111,7 +114,8 @@ KVATTN_INLINE std::array<I8, 2> interleave_rows(const std::array<const std::byte
                                                 int64_t offset) {
   const auto halves = [&](int first) KVATTN_LAMBDA {
     return as<F32>(_mm256_shuffle_pd(as<__m256d>(repeat_16_bytes(rows[first] + offset)),
-                                     as<__m256d>(repeat_16_bytes(rows[first + 1] + offset)), 0b1100));
+                                     as<__m256d>(repeat_16_bytes(rows[first + 1] + offset)),
+                                     0b1100));
   };
   return {transpose_bytes(exchange<1, 0>(halves(0), halves(2))),
           transpose_bytes(exchange<1, 1>(halves(0), halves(2)))};
@@ -120,7 +124,8 @@ constexpr int interleaved_byte(int lane) { return lane % 4 + lane / 8 * 4 + lane
 
 // Adds `value` to the bytes in which `source` has the one bit that `bit` has.
 KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
-  return bytes | (((source & bit) == bit) & value);
+  const I8 values = I8{} + value;
+  return bytes | as<I8>(_mm256_sign_epi8(raw(bit < 0 ? -values : values), raw(source & bit)));
 }
 
 // Negated where `signs` is negative, and perhaps 0 where that is.

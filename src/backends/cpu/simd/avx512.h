@@ -33,11 +33,14 @@ KVATTN_INLINE F32 splat_f16(const void* from) {
 KVATTN_INLINE I32 widen_bytes(const void* from) {
   return as<I32>(_mm512_cvtepi8_epi32(read<__m128i>(from)));
 }
-KVATTN_INLINE I32 round_to_ints(F32 value) { return as<I32>(_mm512_cvtps_epi32(as<__m512>(value))); }
+KVATTN_INLINE I32 round_to_ints(F32 value) {
+  return as<I32>(_mm512_cvtps_epi32(as<__m512>(value)));
+}
 
 // As four rows of four lanes.
 KVATTN_INLINE F32 transpose_lanes(__m512i lanes) {
-  return as<F32>(_mm512_permutexvar_epi32(raw((lane_indices() & 3) * 4 + (lane_indices() >> 2)), lanes));
+  return as<F32>(
+      _mm512_permutexvar_epi32(raw((lane_indices() & 3) * 4 + (lane_indices() >> 2)), lanes));
 }
 
 KVATTN_INLINE I16 pack_shorts(I32 a, I32 b) {
@@ -98,7 +101,8 @@ KVATTN_INLINE F32 load_quads(const std::byte* const* rows, int64_t offset) {
 KVATTN_INLINE std::array<I8, 1> interleave_rows(const std::array<const std::byte*, 4>& rows,
                                                 int64_t offset) {
   const I32 picks = (lane_indices() & 3) * 0x01010101 + 0x0C080400;
-  return {shuffle_bytes(as<I8>(transpose_lanes(raw(load_quads<1>(rows.data(), offset)))), as<I8>(picks))};
+  return {shuffle_bytes(as<I8>(transpose_lanes(raw(load_quads<1>(rows.data(), offset)))),
+                        as<I8>(picks))};
 }
 constexpr int interleaved_byte(int lane) { return lane; }
 
@@ -108,7 +112,8 @@ KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
 }
 
 KVATTN_INLINE I8 with_sign(I8 bytes, I8 signs) {
-  return as<I8>(_mm512_mask_sub_epi8(raw(bytes), _mm512_movepi8_mask(raw(signs)), raw(I8{}), raw(bytes)));
+  return as<I8>(
+      _mm512_mask_sub_epi8(raw(bytes), _mm512_movepi8_mask(raw(signs)), raw(I8{}), raw(bytes)));
 }
 
 template <int Entries>

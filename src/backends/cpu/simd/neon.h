@@ -39,7 +39,8 @@ template <bool Unsigned>
 KVATTN_INLINE I8 pack_bytes(const std::array<I32, 4>& ints) {
   const I16 a = pack_shorts(ints[0], ints[1]);
   const I16 b = pack_shorts(ints[2], ints[3]);
-  return Unsigned ? as<I8>(vqmovun_high_s16(vqmovun_s16(a), b)) : as<I8>(vqmovn_high_s16(vqmovn_s16(a), b));
+  return Unsigned ? as<I8>(vqmovun_high_s16(vqmovun_s16(a), b))
+                  : as<I8>(vqmovn_high_s16(vqmovn_s16(a), b));
 }
 
 KVATTN_INLINE U32 join_halves(U32 low, U32 high) { return vbslq_u32(U32{} + 0xFFFF, low, high); }
@@ -91,13 +92,16 @@ struct ShortDots : DotsBase {
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
                                  const float* strip) {
-    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
-      constexpr int kFirst = word % 4 * 2;
-      const auto words = read<I16>(own + word / 4 * 4);
-      const I16 apart = __builtin_shufflevector(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
-      const I32 sum = vmlal_laneq_s16(sums[row][half], vget_low_s16(apart), words, kFirst);
-      sums[row][half] = vmlal_high_laneq_s16(sum, apart, words, kFirst + 1);
-    });
+    for_each_product<Rows>(
+        rows, stride, strip,
+        [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+          constexpr int kFirst = word % 4 * 2;
+          const auto words = read<I16>(own + word / 4 * 4);
+          const I16 apart =
+              __builtin_shufflevector(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
+          const I32 sum = vmlal_laneq_s16(sums[row][half], vget_low_s16(apart), words, kFirst);
+          sums[row][half] = vmlal_high_laneq_s16(sum, apart, words, kFirst + 1);
+        });
   }
 };
 
@@ -114,20 +118,23 @@ struct SameSignDots : DotsBase {
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
                                  const float* strip) {
-    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
-      I32& sum = sums[row][half];
-      if (row >= kPairedRows<Rows>) {
-        constexpr int kLane = word % 4;
-        const auto words = read<I8>(own + word / 4 * 4);
-        sum = Unsigned ? as<I32>(vdotq_laneq_u32(as<U32>(sum), as<U8>(levels), as<U8>(words), kLane))
-                       : as<I32>(vdotq_laneq_s32(sum, as<I8>(levels), words, kLane));
-      } else if (word % 2 == 0) {
-        const float* pair = rows + row / 2 * 2 * stride + word / 4 * 4;
-        const F32 next = load(strip + (word + 1) * kStrip + half * kLanes);
-        sum = multiply_2x2(sum, zip_halves(word % 4 / 2, load(pair), load(pair + stride)),
-                           row % 2 == 0 ? vzip1q_f32(levels, next) : vzip2q_f32(levels, next));
-      }
-    });
+    for_each_product<Rows>(
+        rows, stride, strip,
+        [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+          I32& sum = sums[row][half];
+          if (row >= kPairedRows<Rows>) {
+            constexpr int kLane = word % 4;
+            const auto words = read<I8>(own + word / 4 * 4);
+            sum = Unsigned
+                      ? as<I32>(vdotq_laneq_u32(as<U32>(sum), as<U8>(levels), as<U8>(words), kLane))
+                      : as<I32>(vdotq_laneq_s32(sum, as<I8>(levels), words, kLane));
+          } else if (word % 2 == 0) {
+            const float* pair = rows + row / 2 * 2 * stride + word / 4 * 4;
+            const F32 next = load(strip + (word + 1) * kStrip + half * kLanes);
+            sum = multiply_2x2(sum, zip_halves(word % 4 / 2, load(pair), load(pair + stride)),
+                               row % 2 == 0 ? vzip1q_f32(levels, next) : vzip2q_f32(levels, next));
+          }
+        });
   }
 
   template <int Rows>
@@ -143,7 +150,8 @@ struct SameSignDots : DotsBase {
 
  private:
   KVATTN_INLINE static F32 zip_halves(int half, F32 a, F32 b) {
-    return half == 0 ? __builtin_shufflevector(a, b, 0, 1, 4, 5) : __builtin_shufflevector(a, b, 2, 3, 6, 7);
+    return half == 0 ? __builtin_shufflevector(a, b, 0, 1, 4, 5)
+                     : __builtin_shufflevector(a, b, 2, 3, 6, 7);
   }
 
   // i8mm multiplies two words of two rows by those of two lanes. Until finish(), a pair's first row
@@ -160,7 +168,9 @@ struct SameSignDots : DotsBase {
   template <int Rows>
   static constexpr int kPairedRows = 0;
 
-  KVATTN_INLINE static I32 multiply_2x2(I32 /*sum*/, F32 /*rows*/, F32 /*levels*/) { __builtin_trap(); }
+  KVATTN_INLINE static I32 multiply_2x2(I32 /*sum*/, F32 /*rows*/, F32 /*levels*/) {
+    __builtin_trap();
+  }
 #endif
 };
 

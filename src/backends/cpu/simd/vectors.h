@@ -66,8 +66,8 @@ KVATTN_INLINE void store_first(float* to, F32 value) {
   unroll<Lanes>([&](int lane) KVATTN_LAMBDA { to[lane] = value[lane]; });
 }
 
-// The same pointer or offset. The compiler can no longer work out, ahead of a loop, more addresses from it
-// than there are registers.
+// The same pointer or offset. The compiler can no longer work out, ahead of a loop, more addresses
+// from it than there are registers.
 template <class T>
 KVATTN_INLINE T opaque(T address) {
   asm volatile("" : "+r"(address));

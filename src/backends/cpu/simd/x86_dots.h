@@ -15,13 +15,17 @@ struct ShortDots : DotsBase {
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
                                  const float* strip) {
-    for_each_product<Rows>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
-      sums[row][half] = dot_add(as<I16>(levels), as<I16>(splat_word<word>(own)), sums[row][half]);
-    });
+    for_each_product<Rows>(
+        rows, stride, strip,
+        [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+          sums[row][half] =
+              dot_add(as<I16>(levels), as<I16>(splat_word<word>(own)), sums[row][half]);
+        });
   }
 };
 
-// One operand must be unsigned. Without VNNI, Run words are summed in int16 before they are widened.
+// One operand must be unsigned. Without VNNI, Run words are summed in int16 before they are
+// widened.
 template <bool UnsignedRows, int Run>
 struct ByteRunDots : DotsBase {
   static constexpr int kValues = 4, kCost = kVnni ? 1 : 2;
@@ -32,18 +36,20 @@ struct ByteRunDots : DotsBase {
                                  const float* strip) {
     unroll<kStepWords / Run>([&](auto run) KVATTN_LAMBDA {
       Sums<I16, Rows> shorts;
-      for_each_product<Rows, run * Run, Run>(rows, stride, strip, [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
-        const auto a = as<U8>(UnsignedRows ? splat_word<word>(own) : levels);
-        const auto b = as<I8>(UnsignedRows ? levels : splat_word<word>(own));
-        if constexpr (kVnni) {
-          sums[row][half] = dot_add(a, b, sums[row][half]);
-        } else {
-          I16& sum = shorts[row][half];
-          sum = word % Run == 0 ? dot_pairs(a, b) : sum + dot_pairs(a, b);
-          KVATTN_PIN(sum);
-          if (word % Run == Run - 1) sums[row][half] += add_pairs(sum);
-        }
-      });
+      for_each_product<Rows, run * Run, Run>(
+          rows, stride, strip,
+          [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+            const auto a = as<U8>(UnsignedRows ? splat_word<word>(own) : levels);
+            const auto b = as<I8>(UnsignedRows ? levels : splat_word<word>(own));
+            if constexpr (kVnni) {
+              sums[row][half] = dot_add(a, b, sums[row][half]);
+            } else {
+              I16& sum = shorts[row][half];
+              sum = word % Run == 0 ? dot_pairs(a, b) : sum + dot_pairs(a, b);
+              KVATTN_PIN(sum);
+              if (word % Run == Run - 1) sums[row][half] += add_pairs(sum);
+            }
+          });
     });
   }
 };
