@@ -14,6 +14,7 @@ USUAL = ("f16", "q8_0", "q4_0")
 OTHERS = ("f32", "bf16", "q5_1", "q5_0", "q4_1", "iq4_nl", "q8_0/q4_0")
 TURBO = ("turbo4a", "turbo3a", "turbo2", "q8_0/turbo3a")
 LLAMA = ("llama-prefill", "llama-decode")
+MLA = ("mla-prefill", "mla-decode", "mla128-decode")
 MODELS = [
     f"{model}-{step}" for model in ("small", "phi3", "qwen") for step in ("prefill", "decode")
 ]
@@ -29,7 +30,7 @@ def sections(setup: Setup) -> dict[str, list[Row]]:
         ],
         "shapes": [
             Row("encoder", ("f32", "f16", "bf16"), with_ik=False),
-            *(Row(preset, USUAL, with_ik=False) for preset in ("mla-prefill", "mla-decode")),
+            *(Row(preset, USUAL, with_ik=False) for preset in MLA),
         ],
         "sweep": [Row(preset, USUAL, keys) for preset in LLAMA for keys in SWEEP_KEYS],
     }

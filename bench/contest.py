@@ -63,6 +63,7 @@ class Result:
     streaming: bool
     speed: float  # bytes per second if streaming, and else operations
     ceilings: dict[str, float]
+    share_of_roofline: float | None
     workspace_bytes: int | None
     error: float
     right: bool
@@ -103,12 +104,22 @@ class Contestant:
         if self.name != OURS and self.spent > SECONDS_PER_CONTESTANT:
             return
         facts = self.process.introduction
-        ceilings = machine.ask("read" if facts["streaming"] else "multiply") if machine else {}
+        ceilings = machine.ask("multiply") if machine else {}
+        if machine and facts["streaming"]:
+            ceilings |= machine.ask("read")
         for name, value in ceilings.items():
             self.ceilings[name] = max(value, self.ceilings.get(name, 0))
         seconds = self.process.ask("attend")["seconds"]
         self.seconds = min(self.seconds, seconds)
         self.spent += seconds * facts["caches"]
+
+    def share_of_roofline(self) -> float | None:
+        if not self.ceilings:
+            return None
+        facts = self.process.introduction
+        multiplying = facts["operations"] / (self.ceilings["int16"] or self.ceilings["f32"])
+        reading = facts["cache_bytes"] / self.ceilings.get("read", math.inf)
+        return float(max(multiplying, reading) / self.seconds)
 
     def result(self, preset: str) -> Result:
         facts = self.process.introduction
@@ -123,6 +134,7 @@ class Contestant:
             streaming=facts["streaming"],
             speed=work / self.seconds,
             ceilings=self.ceilings,
+            share_of_roofline=self.share_of_roofline(),
             workspace_bytes=facts["workspace_bytes"],
             error=facts["error"],
             right=facts["error"] <= bound,

@@ -17,7 +17,7 @@ from scripts.errors import ScriptError
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 TABLE = re.compile(r"(?<=<!-- make bench: begin -->\n).*(?=<!-- make bench: end -->)", re.DOTALL)
-HEADINGS = ("Row", "Unit", "kvattn", "Times llama.cpp", "Times ik_llama.cpp")
+HEADINGS = ("Row", "Unit", "kvattn", "% of roofline", "Times llama.cpp", "Times ik_llama.cpp")
 THREADS, ROUNDS, MODEL_ROUNDS, DEPTH = 2, 10, 3, 8192
 
 Line = tuple[str, ...]
@@ -42,6 +42,7 @@ def kernel_lines(results: Sequence[Result]) -> Iterator[Line]:
             preset,
             "GB/s" if ours[0].streaming else "GFLOP/s",
             listed(result.speed / 1e9 for result in ours),
+            ", ".join(f"{100 * (result.share_of_roofline or 0):.0f}" for result in ours),
             *(", ".join(lead(result, name) for result in ours) for name in ("ggml", "ik")),
         )
 
@@ -51,7 +52,7 @@ def model_lines(contestants: Sequence[whole_model.Contestant]) -> Iterator[Line]
         ours = [seconds(one) for one in contestants if one.is_ours]
         best = min(seconds(one) for one in contestants if not one.is_ours)
         speeds, leads = listed(tokens / own for own in ours), listed(best / own for own in ours)
-        return f"Whole model, {step}", "tokens/s", speeds, leads, ""
+        return f"Whole model, {step}", "tokens/s", speeds, "", leads, ""
 
     yield line("prompt", whole_model.PROMPT_TOKENS, lambda one: one.prompt_seconds)
     yield line("generation", whole_model.NEW_TOKENS, lambda one: one.generation_seconds)

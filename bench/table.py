@@ -13,13 +13,6 @@ def peer_of(results: Sequence[Result], ours: Result, name: str) -> Result | None
     return next((r for r in results if (r.preset, r.keys, r.format, r.contestant) == cell), None)
 
 
-def share_of_ceiling(result: Result) -> str:
-    if not result.ceilings:
-        return ""
-    name = "read" if result.streaming else "int16" if result.ceilings["int16"] else "f32"
-    return f"{result.speed / result.ceilings[name]:.0%} of {result.ceilings[name] / 1e9:.0f}"
-
-
 def lead(ours: Result, peer: Result | None) -> str:
     if peer is None:
         return ""
@@ -28,7 +21,8 @@ def lead(ours: Result, peer: Result | None) -> str:
 
 def table(results: Sequence[Result]) -> str:
     peers = [name for name in PEERS if any(result.contestant == name for result in results)]
-    lines = [["Row", "Format", "ms", "Speed", "Ceiling", "Error", *(f"vs {p}" for p in peers)]]
+    headings = ["Row", "Format", "ms", "Speed", "Of roofline", "Error"]
+    lines = [[*headings, *(f"vs {peer}" for peer in peers)]]
     lines.append(["---"] * len(lines[0]))
     for ours in (result for result in results if result.contestant == OURS):
         lines.append(
@@ -39,7 +33,7 @@ def table(results: Sequence[Result]) -> str:
                 f"{ours.speed / 1e9:.1f} GB/s"
                 if ours.streaming
                 else f"{ours.speed / 1e9:.0f} GFLOP/s",
-                share_of_ceiling(ours),
+                "" if ours.share_of_roofline is None else f"{ours.share_of_roofline:.0%}",
                 f"{ours.error:.0e}" + ("" if ours.right else " WRONG"),
                 *(lead(ours, peer_of(results, ours, name)) for name in peers),
             ]

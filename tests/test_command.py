@@ -63,6 +63,10 @@ def test_bench_reports_each_shape_in_each_format():
             assert (row["caches"] > 1) == (shape is decode)
             assert row["workspace_bytes"] > 0
             assert row["share_of_ceiling"] == pytest.approx(row[rate] / shape[ceiling])
+            arithmetic = shape.get("int16_ceiling_gflops", shape["f32_ceiling_gflops"])
+            reading = row["gb_per_s"] / shape["read_ceiling_gb_per_s"] if shape is decode else 0
+            roofline = max(reading, row["gflops"] / arithmetic)
+            assert row["share_of_roofline"] == pytest.approx(roofline)
 
 
 @pytest.mark.parametrize("mask", ["dense", "causal"])
