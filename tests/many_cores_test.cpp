@@ -124,6 +124,55 @@ TEST_P(ManyCores, EachBeginsWithItsOwnRunOfItems) {
   }
 }
 
+// An item writes its heads all at once, and the poll sees the output between items.
+TEST_P(ManyCores, ALongSequenceAmongShortOnesIsSharedOut) {
+  Operands operands({.batches = 64,
+                     .heads = 8,
+                     .kv_heads = 8,
+                     .keys = 256,
+                     .key_size = 32,
+                     .value_size = 32,
+                     .key_lengths = true},
+                    Operands::Contents::zero_cache);
+  std::ranges::fill(operands.key_lengths, 1);
+  operands.key_lengths[0] = 256;
+  struct Watch {
+    kva_tensor output;
+    bool saw_a_part = false;
+  } watch{operands.attention.output};
+  kva_context_options in_turn = options(8);
+  in_turn.parallel_for = [](void* /*user*/, int32_t count, void (*task)(void*, int32_t),
+                            void* argument) {
+    for (int32_t i = 0; i < count; ++i) task(argument, i);
+  };
+  kva_launch launch{.struct_size = sizeof(kva_launch), .cancelled_user = &watch};
+  launch.cancelled = [](void* user) {
+    auto& [output, saw_a_part] = *static_cast<Watch*>(user);
+    const auto is_written = [all = output](int64_t head) {
+      return !std::isnan(*reinterpret_cast<const float*>(row_of(all, {.head = head})));
+    };
+    saw_a_part = saw_a_part || is_written(0) != is_written(1);
+    return 0;
+  };
+  fill_with(watch.output, NAN);
+  kva::Context(in_turn).attend(operands.attention, &launch);
+  EXPECT_TRUE(watch.saw_a_part);
+}
+
+TEST_P(ManyCores, AWorkspaceServesFewerQueries) {
+  for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_Q8_0, KVA_FORMAT_Q4_0}) {
+    for (const int64_t kv_heads : {1, 4, 16}) {
+      int64_t before = 0;
+      for (int64_t queries = 1; queries <= 300; ++queries) {
+        const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {1, 16, queries, 128});
+        const kva_tensor cache = kva::tensor(nullptr, format, {1, kv_heads, 4096, 128});
+        const kva_plan plan = context().plan(kva::attention(rows, cache, cache, rows));
+        ASSERT_GE(plan.workspace_bytes, std::exchange(before, plan.workspace_bytes)) << queries;
+      }
+    }
+  }
+}
+
 TEST_P(ManyCores, PrefillSplitsKeysAndKeepsItsBits) {
   const kva::Context many(options(2 * kThreads));
   const kva::Context one(options(1));

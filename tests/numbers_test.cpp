@@ -376,6 +376,57 @@ TEST_P(Numbers, ANaNReachesTheRowsThatSeeItAndNoOthers) {
   }
 }
 
+KVATTN_TEST_SUITE(CpuNumbers, kCpu);
+
+TEST_P(CpuNumbers, AnInfinityInVGivesTheSameBitsOnAnyThreads) {
+  const kva::Context many(options(16));
+  const kva::Context one(options(1));
+  for (Case spec : on_every_path({.keys = 128, .key_size = 64, .value_size = 64})) {
+    spec.window = KVA_WINDOW_CAUSAL;
+    const Operands operands(spec);
+    constexpr uint16_t kInfinity = 0x7C00;  // one value in f16, or else the first block's scale
+    std::memcpy(row_of(operands.v.tensor(), {.token = 70}), &kInfinity, sizeof kInfinity);
+    const Answer answer = solve(many, operands.attention);
+    EXPECT_THAT(answer.output, Each(::testing::IsNan())) << describe(spec);
+    EXPECT_TRUE(same_bits(answer, solve(one, operands.attention))) << describe(spec);
+  }
+}
+
+// The others' weights are a fraction of the loud row's step, which is where bytes round worst.
+TEST_P(CpuNumbers, OneLoudRowOfVInATileIsWithinBound) {
+  for (uint32_t seed = 0; seed < 16; ++seed) {
+    for (const kva_format format : {KVA_FORMAT_Q4_0, KVA_FORMAT_Q4_1}) {
+      const Operands operands({.queries = seed % 4 == 0 ? 1 : 9,
+                               .keys = 128,
+                               .key_size = 32,
+                               .value_size = 32,
+                               .v_format = format,
+                               .seed = seed});
+      fill_with(operands.q.tensor(), 0);
+      const std::vector<float> values = values_of(operands.v.tensor());
+      fill(operands.v.tensor(), [&](const Index& at) {
+        return values[at.token * 32 + at.i] * (at.token == 20 ? 1000.0F : 1.0F);
+      });
+      expect_within_bound(operands.attention, Data::loud_values);
+    }
+  }
+}
+
+// In one byte, all of a block of Q but its first channel rounds to 0, and just those tell keys
+// apart.
+TEST_P(CpuNumbers, SmallChannelsOfQStillCount) {
+  for (const int64_t queries : {1, 19}) {
+    const Operands operands({.queries = queries, .keys = 256, .k_format = KVA_FORMAT_Q4_0});
+    fill(operands.q.tensor(), [](const Index& at) { return at.i % 32 == 0 ? 5 : 5.0F / 260; });
+    const std::vector<float> noise = values_of(operands.k.tensor());
+    fill(operands.k.tensor(), [&](const Index& at) {
+      const float side = at.token % 2 == 0 ? 1 : -1;
+      return at.i % 32 == 0 ? 0 : side + 0.3F * noise[at.token * 128 + at.i];
+    });
+    expect_within_bound(operands.attention);
+  }
+}
+
 TEST_P(Numbers, ANarrowOutputIsTheF32ResultRoundedOnce) {
   for (const Case& spec : on_every_path(kSmall)) {
     for (const kva_format format : {KVA_FORMAT_F16, KVA_FORMAT_BF16}) {

@@ -256,11 +256,17 @@ constexpr bool suits_kernels(const Format& format) {
   // The first level bounds the others, so that a scale times a level can be kept within f16.
   const bool has_bounded_levels =
       levels.empty() || (levels.size() <= 16 && levels.back() <= -levels[0] && -levels[0] <= 128);
+  // Codes are signed bytes, or have their 0 in the middle, or count up from a minimum.
+  const bool has_usual_zero =
+      low.bits == 8 ? format.zero == 0 && high.bits == 0 && !format.has_minimum()
+      : format.has_minimum() || !levels.empty() ? format.zero == 0
+                                                : format.zero == 1 << (format.code_bits() - 1);
   return (format.block_values == 32 || format.block_values == kMaxBlockValues) &&
          (low.bits == 2 || low.bits == 4 || low.bits == 8) &&
+         format.block_values * low.bits >= 128 &&
          (low.packing == Packing::in_order || (low.bits == 4 && format.block_values == 32)) &&
          high.bits <= 1 && high.packing == Packing::in_order && has_even_fields &&
-         has_bounded_levels;
+         has_bounded_levels && has_usual_zero && (levels.empty() || !format.has_minimum());
 }
 
 constexpr size_t index_of(const Format& format) { return format.id - 1; }

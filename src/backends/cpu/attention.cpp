@@ -253,7 +253,7 @@ void BlockAttention::refine_scores(const Panel& panel) {
                 limit);
   };
   const bool is_narrow = problem_.k.format->code_bits() < 8;
-  const auto is_done = [&](int64_t row) {
+  const auto needs_one_plane = [&](int64_t row) {
     return layout_.planes == 2 && is_narrow && is_within(row, 0, kMaxByteError);
   };
   const auto needs_floats = [&](int64_t row) {
@@ -261,7 +261,9 @@ void BlockAttention::refine_scores(const Panel& panel) {
   };
 
   if (layout_.planes == 2) {
-    const auto needs_plane = [&](int64_t row) { return !is_done(row) && !needs_floats(row); };
+    const auto needs_plane = [&](int64_t row) {
+      return !needs_one_plane(row) && !needs_floats(row);
+    };
     for_each_run(rows, rows, needs_plane, [&](Range run) {
       const float* first = queries_ + (panel.rows.begin + run.begin) * layout_.row_stride();
       tiling_.keys->score({tiles_.keys().operand, panel.keys, static_cast<int>(run.size()),
@@ -291,7 +293,11 @@ void BlockAttention::write_output(const RowBlock& block, const PartialRows& rows
     }
     float* sums = rows.sums + row * value_size_;
     reorder<false>(order, sums, problem_.v.size);
-    destination.finish(block.at(problem_, row), rows.states[row], sums);
+    // How far a value that is not finite has spread depends on the panel, so all its row is NaN.
+    const bool is_finite = std::isfinite(kernels_.greatest_magnitude(sums, value_size_));
+    if (!is_finite) std::fill_n(sums, value_size_, NAN);
+    destination.finish(block.at(problem_, row),
+                       is_finite ? rows.states[row] : SoftmaxState{NAN, NAN}, sums);
   }
 }
 

@@ -74,8 +74,12 @@ class Cpu final : public Backend {
 
   [[nodiscard]] Plan plan(const Problem& problem, int threads) const override {
     const Tiling tiling(problem, *set_.kernels);
-    Plan plan = tiling.plan(threads);
-    plan.workspace_bytes = workspace_bytes(tiling, plan);
+    Plan plan = tiling.plan(threads, problem.batches);
+    // Decode may need more than prefill, and a workspace should serve fewer queries too.
+    Problem decode = problem;
+    decode.queries = std::min(problem.queries, most_decode_queries(problem.group_size));
+    plan.workspace_bytes = std::max(workspace_bytes(tiling, plan),
+                                    workspace_bytes(Tiling(decode, *set_.kernels), plan));
     return plan;
   }
 
@@ -85,8 +89,21 @@ class Cpu final : public Backend {
   }
 
   Outcome run(const Problem& problem, const Plan& plan, const Execution& how) const override {
-    Team team(parallel_for_, plan, how.cancellation, has_long_items(problem, plan));
-    return cpu::run(Tiling(problem, *set_.kernels), plan, how.workspace, team);
+    if (!problem.has_indices()) return run_as_planned(problem, plan, how);
+    // Only now may the sequences' lengths be read, so the items are cut again to fit them.
+    Problem actual = problem;
+    actual.queries = 0;
+    int64_t all_work = 0;
+    int64_t most_work = 1;
+    for (int64_t batch = 0; batch < problem.batches; ++batch) {
+      const int64_t queries = problem.rows(batch).size() / problem.group_size;
+      const int64_t work = queries * problem.sequence(batch).keys;
+      actual.queries = std::max(actual.queries, queries);
+      all_work += work;
+      most_work = std::max(most_work, work);
+    }
+    const int64_t busy = std::max<int64_t>(all_work / most_work, 1);
+    return run_as_planned(actual, Tiling(actual, *set_.kernels).plan(plan.threads, busy), how);
   }
 
   void encode(const View& values, const View& cache, const RowLaunch& how) const override {
@@ -99,6 +116,12 @@ class Cpu final : public Backend {
   }
 
  private:
+  [[nodiscard]] Outcome run_as_planned(const Problem& problem, const Plan& plan,
+                                       const Execution& how) const {
+    Team team(parallel_for_, plan, how.cancellation, has_long_items(problem, plan));
+    return cpu::run(Tiling(problem, *set_.kernels), plan, how.workspace, team);
+  }
+
   const InstructionSet& set_;
   ParallelFor parallel_for_;
   std::string name_ = processor_name();

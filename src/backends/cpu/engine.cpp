@@ -16,11 +16,11 @@ class Worker {
       int64_t next = Team::kNoItem;
       if (!item.block.rows.empty()) {
         const int64_t slot = plan_.key_splits == 1 ? member.number() : index;
-        const int64_t first_slot = slot - (item.run - item.runs.begin);
+        const int64_t first_slot = slot - (item.split - item.splits.begin);
         stack_.begin(tree[slot], item.block.size());
         next = walk(item, member);
         if (member.cancelled()) return;
-        if (tree.deliver(first_slot, item.runs, item.run, item.block.size(), stack_.finish()))
+        if (tree.deliver(first_slot, item.splits, item.split, item.block.size(), stack_.finish()))
           attention_.write_output(item.block, tree[first_slot]);
       }
       index = next != Team::kNoItem ? next : member.claim();

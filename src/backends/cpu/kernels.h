@@ -28,7 +28,8 @@ constexpr int padded_size(int64_t size) { return static_cast<int>(round_up(size,
 // order[p]. Empty for the natural order.
 using Order = std::span<const uint8_t>;
 
-enum class Coverage : uint8_t { hidden, open, mixed };  // open: all visible, and nothing to add
+// Of a tile's keys a row sees none; all, with nothing to add to their logits; or anything else.
+enum class Coverage : uint8_t { hidden, open, mixed };
 
 // One head of some keys, in the cache or staged as f32.
 struct CacheRows {
@@ -52,9 +53,9 @@ struct Tile {
   int blocks = 1;
   // [block][key]
   float* scales = nullptr;
-  float* magnitudes = nullptr;  // V: of the scales. K: just [key], the 4-norm of its scales
+  float* magnitudes = nullptr;  // of V's scales; for K just [key], the 4-norm of a key's scales
   float* minima = nullptr;      // null if the format has none
-  float* shifts = nullptr;      // with V's minima in bytes: a part of them, to add to the levels
+  float* shifts = nullptr;      // for V in bytes: the part of each minimum that counts as levels
 };
 
 // What kernels need of a block format beyond its layout, so that formats share their code.

@@ -68,16 +68,16 @@ void ItemTree::merge(int64_t into, int64_t later, int64_t rows) const {
   store_.merge((*this)[into], (*this)[later], rows);
 }
 
-bool ItemTree::deliver(int64_t first_slot, Range subtrees, int64_t subtree, int64_t rows,
+bool ItemTree::deliver(int64_t first_slot, Range splits, int64_t split, int64_t rows,
                        bool saw_keys) const {
   const auto slot_of = [&](int64_t number) {
-    return first_slot + std::max<int64_t>(number - subtrees.begin, 0);
+    return first_slot + std::max<int64_t>(number - splits.begin, 0);
   };
-  nodes_[slot_of(subtree)].saw_keys = saw_keys;
-  for (int height = 0; height < meeting_height(subtrees.begin, subtrees.end - 1); ++height) {
-    const int64_t left = round_down(subtree, int64_t{2} << height);
+  nodes_[slot_of(split)].saw_keys = saw_keys;
+  for (int height = 0; height < meeting_height(splits.begin, splits.end - 1); ++height) {
+    const int64_t left = round_down(split, int64_t{2} << height);
     const int64_t right = left + (int64_t{1} << height);
-    if (right <= subtrees.begin || right >= subtrees.end) continue;
+    if (right <= splits.begin || right >= splits.end) continue;
     if (!nodes_[slot_of(right)].half_done.exchange(true, std::memory_order_acq_rel)) return false;
     merge(slot_of(left), slot_of(right), rows);
   }

@@ -69,9 +69,9 @@ class ItemTree {
   void reset(int64_t slots) const;
   [[nodiscard]] PartialRows operator[](int64_t slot) const { return store_.at(slot, slot_rows_); }
 
-  // A block's items are the subtrees numbered `subtrees`, and have the slots from `first_slot` on.
+  // A block's items are its `splits` of the keys, and have the slots from `first_slot` on.
   // Returns true to the one caller that completes the block, whose result is then in that slot.
-  [[nodiscard]] bool deliver(int64_t first_slot, Range subtrees, int64_t subtree, int64_t rows,
+  [[nodiscard]] bool deliver(int64_t first_slot, Range splits, int64_t split, int64_t rows,
                              bool saw_keys) const;
 
  private:

@@ -4,15 +4,17 @@ namespace kvattn::cpu {
 namespace {
 
 constexpr int64_t kDecodeItemRows = 64;
-// A tile's weights are rounded together, and one query has few rows to average their errors over.
-constexpr int64_t kDecodeTileKeys = 64;
-constexpr int64_t kRowStep = 4;  // multipliers are fastest on multiples of this many rows
+// A tile's weights are rounded together. In bytes each key may cost the output 1 / (4 * 255^2), so
+// twice as many would leave no room under the bound for hard data.
+constexpr int64_t kShortTileKeys = 64;
+constexpr int64_t kStackItems = 4;  // a stack of leaves has room for so many of the largest items
+constexpr int64_t kRowStep = 4;     // multipliers are fastest on multiples of this many rows
 
 // A tile of K and V and the next one, which is being prefetched, should fit in a core's cache.
 constexpr int64_t kBestTileBytes = 220 << 10;
 constexpr int64_t kMaxTileBytes = 384 << 10;
 
-int64_t power_below(int64_t value) {
+int64_t floor_power_of_two(int64_t value) {
   return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(value)));
 }
 
@@ -24,8 +26,8 @@ int64_t even_share(int64_t total, int64_t most) {
 int64_t head_bytes(const Problem& problem) { return problem.k.row_bytes() + problem.v.row_bytes(); }
 
 // Whether enough rows share a tile to repay rounding it to int16 with one scale for each row.
-// Decode goes by its heads alone. Blocks need more of them, since their own levels are integers
-// already.
+// Decode counts just one query's rows, so that its bits hold for any number of queries. Block
+// formats need more rows, since their own levels are integers already.
 bool has_many_rows(const Problem& problem, const View& cache, bool is_decode) {
   return !is_decode || problem.group_size >= (cache.format->is_float() ? 12 : 32);
 }
@@ -56,17 +58,22 @@ const ValuePipeline& choose_values(const Problem& problem, const Kernels& kernel
 }
 
 // Long tiles have less overhead, but in decode it matters more that one has room for all heads.
-int64_t choose_tile_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
-  if (!is_decode) return kTileKeys;
+int64_t choose_tile_keys(const Problem& problem, const Kernels& kernels,
+                         const ValuePipeline& values, bool is_decode) {
+  const bool has_byte_weights = values.word_values == 4 && problem.v.format->code_bits() < 8;
+  if (!is_decode) return has_byte_weights ? kShortTileKeys : kTileKeys;
   const int64_t fitting = kBestTileBytes / head_bytes(problem) / problem.groups();
-  return power_below(std::clamp<int64_t>(fitting, kernels.key_step, kDecodeTileKeys));
+  return floor_power_of_two(std::clamp<int64_t>(fitting, kernels.key_step, kShortTileKeys));
 }
 
 // Keeps the rows' queries and sums within a core's cache.
 int64_t choose_row_limit(const Problem& problem) {
+  constexpr int64_t kMostRows = 256;
+  constexpr int64_t kMostSums = 64 << 10;
+  constexpr int64_t kMostFloats = 144 << 10;  // with the queries
   const int64_t values = padded_size(problem.v.size);
   const int64_t both = padded_size(problem.k.size) + values;
-  return power_below(std::min({int64_t{256}, 128 * 512 / values, 128 * 1152 / both}));
+  return floor_power_of_two(std::min({kMostRows, kMostSums / values, kMostFloats / both}));
 }
 
 }  // namespace
@@ -77,12 +84,12 @@ Tiling::Tiling(const Problem& given, const Kernels& all)
       is_decode(problem.queries <= most_decode_queries(problem.group_size)),
       keys(&choose_keys(problem, kernels, is_decode)),
       values(&choose_values(problem, kernels, is_decode)),
-      tile_keys(choose_tile_keys(problem, kernels, is_decode)),
+      tile_keys(choose_tile_keys(problem, kernels, *values, is_decode)),
       row_limit_(choose_row_limit(problem)) {
   const int64_t all_rows = problem.rows_per_group() * problem.groups();
   item_rows = std::clamp<int64_t>(all_rows, 1, rows_for(problem.queries));
   slot_rows = std::min(kSlotsPerThread * item_rows, row_limit_ * 3 / 2);
-  stack_rows = std::min(kMaxStackDepth * item_rows, row_limit_ * 4);
+  stack_rows = std::min(kMaxStackDepth * item_rows, row_limit_ * kStackItems);
 }
 
 // The most rows in an item of a sequence with so many queries.
@@ -92,7 +99,7 @@ int64_t Tiling::rows_for(int64_t queries) const {
   return std::clamp<int64_t>(rows, 1, row_limit_);
 }
 
-// The keys that one query's window can hold.
+// From the first key of a query's window to the last.
 int64_t Tiling::reach() const {
   return std::min(problem.window_left, kMaxPosition) + std::min(problem.window_right, kMaxPosition);
 }
@@ -101,12 +108,13 @@ int64_t Tiling::reach() const {
 // leaves are merged less often, and small ones give many threads work when there are few heads.
 Leaves Tiling::leaves(int64_t queries) const {
   const int64_t rows = rows_for(queries);
-  const auto depth = static_cast<int>(std::min<int64_t>(row_limit_ * 4 / rows, kMaxStackDepth));
+  const auto depth =
+      static_cast<int>(std::min<int64_t>(row_limit_ * kStackItems / rows, kMaxStackDepth));
   const int64_t groups = std::clamp<int64_t>(problem.groups(), 2, 8);
   const bool is_tall = rows > kDecodeItemRows;
-  const int64_t usual = is_tall ? 1024 : 64 * power_below(2 * groups - 1);
+  const int64_t usual = is_tall ? 1024 : 64 * floor_power_of_two(2 * groups - 1);
   // A window spans at most 2^(depth - 1) of the largest leaves, and a few more for its other rows.
-  const int64_t most = std::max(usual, power_below(2 * reach()) >> (depth - 1));
+  const int64_t most = std::max(usual, floor_power_of_two(2 * reach()) >> (depth - 1));
   return {is_tall ? usual : kTileKeys, usual, most, depth - 1};
 }
 
@@ -121,7 +129,7 @@ int64_t Tiling::most_groups(int64_t rows) const {
   return std::min(item_rows / rows, kMaxTileBytes / (tile_keys * head_bytes(problem)));
 }
 
-// Gives the plan's blocks as many runs of keys as there are slots for.
+// Gives the plan's blocks as many splits of the keys as there are slots for.
 void Tiling::split_keys(Plan& plan) const {
   const int64_t blocks = problem.batches * ceil_div(problem.groups(), plan.groups_per_item) *
                          ceil_div(problem.rows_per_group(), plan.rows_per_item);
@@ -139,7 +147,7 @@ void Tiling::split_keys(Plan& plan) const {
 
 // Large items unpack less often, and small ones share out more evenly. From the largest down, this
 // takes the size whose last thread should finish first.
-Plan Tiling::plan(int threads) const {
+Plan Tiling::plan(int threads, int64_t busy) const {
   constexpr double kUnpackRows = 6;    // as many rows take as long to multiply
   constexpr double kApartRows = 1;     // the same for reading a token's heads apart
   constexpr double kStraggling = 0.5;  // of an item, for which the last thread works alone
@@ -157,9 +165,6 @@ Plan Tiling::plan(int threads) const {
             .threads = threads,
             .rows_per_item = share_rows(item_rows)};
   plan.groups_per_item = even_share(problem.groups(), most_groups(plan.rows_per_item));
-  // Of a ragged batch, only so many sequences can be as long as the longest.
-  const int64_t busy =
-      is_decode ? problem.batches : problem.q.batches * (problem.q.tokens / problem.queries);
 
   Plan best;
   for (double least_time = INFINITY;;) {
@@ -185,7 +190,7 @@ Plan Tiling::plan(int threads) const {
   }
 }
 
-// Neighbouring items are a block's runs of keys, and then the same rows of the next groups.
+// Neighbouring items are a block's splits, and then the same rows of the next groups.
 Item Tiling::item(const Plan& plan, int64_t index) const {
   const int64_t row_blocks = ceil_div(problem.rows_per_group(), plan.rows_per_item);
   const int64_t group_blocks = ceil_div(problem.groups(), plan.groups_per_item);
@@ -203,11 +208,11 @@ Item Tiling::item(const Plan& plan, int64_t index) const {
                    problem.window(sequence, (block.rows.end - 1) / problem.group_size).end};
   const Range tiles{round_down(seen.begin, tile_keys), round_up(seen.end, tile_keys)};
   const int64_t first = seen.begin / plan.keys_per_item;
-  const int64_t run = first + index % plan.key_splits;
+  const int64_t split = first + index % plan.key_splits;
   return {block,
           {first, first + plan.key_splits},
-          run,
-          piece(run, plan.keys_per_item, sequence.keys).within(tiles)};
+          split,
+          piece(split, plan.keys_per_item, sequence.keys).within(tiles)};
 }
 
 }  // namespace kvattn::cpu

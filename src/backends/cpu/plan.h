@@ -1,8 +1,9 @@
 // How a call is cut up, and which kernels it takes.
 //
-// A work item is a block of rows against a run of keys, which it walks a tile at a time. Tiles, and
-// the leaves in which results are merged (merger.h), lie at places that follow from the problem
-// alone. So the size of items can follow the thread count without changing a bit.
+// A work item is a block of rows against a split of the keys, which it walks a tile at a time. A
+// leaf is an aligned run of tiles with an online softmax of its own; merger.h joins them. Tiles and
+// leaves follow from the problem alone, so the size of items can follow the thread count without
+// changing a bit.
 #pragma once
 
 #include "backends/cpu/arena.h"
@@ -34,19 +35,20 @@ struct RowBlock {
 // and later so that their tree has a bounded depth at any length.
 struct Leaves {
   int64_t least, usual, most;
-  int doubling_bits;  // from any position to twice that, there are at most 2^this leaves
+  int doubling_bits;  // from a position to twice that, at most 2^this leaves are below `most`
 
   [[nodiscard]] int64_t size_at(int64_t key) const {
     const auto start = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(key)));
-    return std::clamp(start >> doubling_bits, std::clamp(start / 16, least, usual), most);
+    const int64_t early = std::clamp(start / 16, least, usual);  // 16 leaves for each doubling
+    return std::clamp(start >> doubling_bits, early, most);
   }
 };
 
 struct Item {
   RowBlock block;  // may be empty
-  Range runs;      // of all the block's items
-  int64_t run = 0;
-  Range keys;  // the whole tiles of the run that the block's windows reach
+  Range splits;    // of all the block's items
+  int64_t split = 0;
+  Range keys;  // the whole tiles of the split that the block's windows reach
 };
 
 // What is decided without regard to the number of threads or keys, and so sizes the workspace.
@@ -59,7 +61,8 @@ class Tiling {
 
   Tiling(const Problem& problem, const Kernels& kernels);
 
-  [[nodiscard]] Plan plan(int threads) const;
+  // The batch has the work of `busy` sequences that are as long as the longest.
+  [[nodiscard]] Plan plan(int threads, int64_t busy) const;
   [[nodiscard]] Item item(const Plan& plan, int64_t index) const;
   [[nodiscard]] Leaves leaves(int64_t queries) const;
 

@@ -22,7 +22,8 @@ class HeadTiles {
  public:
   HeadTiles(const Tiling& tiling, Prefetcher& prefetcher, Arena& arena);
 
-  // Pads the lists of tokens, which must last until the next call. `rows` will use the tiles.
+  // Pads the lists of tokens, which must last until the next call. `rows` is how many will use the
+  // tiles.
   void start(const std::byte** keys, const std::byte** values, int count, int64_t group,
              int64_t rows);
 

@@ -56,7 +56,7 @@ class Accumulator {
   static constexpr int kStride = kTileKeys / Dots::kValues;
   // Signed bytes have too few bits alone, so a second plane has what the first lost.
   static constexpr int kPlanes = Dots::kValues == 4 && !Dots::kUnsignedRows ? 2 : 1;
-  static constexpr float kPlaneRatio = 254;
+  static_assert(kPlanes == 1 || !Dots::kBiasesLevels, "a second plane takes no offset");
 
   // In int16, as large as a tile's sum allows, with room for dither.
   [[nodiscard]] KVATTN_INLINE float weight_limit() const {

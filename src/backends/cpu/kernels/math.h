@@ -32,7 +32,7 @@ KVATTN_INLINE F32 polynomial(F32 x) {
 inline constexpr std::array kFineExp{0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
                                      0.00132647272F};
 
-// The same within 1.1e-4, for weights that will be rounded to 12 bits.
+// The same within 1.1e-4, for weights that will be rounded to integers.
 inline constexpr std::array kCoarseExp{0.693282928F, 0.242210959F, 0.0550089300F};
 
 // e^x = power * (1 + fraction * slope)
@@ -109,6 +109,9 @@ KVATTN_INLINE void for_row_shares(int rows, Run run) {
     first += share;
   }
 }
+
+// The first plane of bytes has this many times the step of the second.
+inline constexpr float kPlaneRatio = 254;
 
 // The least divisor, so that rows of zeros need no branch. Its inverse times 2^19 is finite.
 inline constexpr float kTiny = 1e-32F;

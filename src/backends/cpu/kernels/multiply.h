@@ -71,7 +71,7 @@ template <class Dots, int Rows>
 [[gnu::noinline]] void score_tile_rows(const ScoreJob& job, int first_row, int count) {
   const Tile tile = *job.keys.tile;
   const ptrdiff_t stride = job.layout.row_stride();
-  // Every format that fits bytes has blocks of one step. Knowing that saves a pass over the sums.
+  // In bytes a block always has kStepWords words. Knowing that saves a pass over the sums.
   const ptrdiff_t block_words = Dots::kValues == 4 ? kStepWords : tile.strip_words / tile.blocks;
   const bool has_scores = job.adds || tile.minima != nullptr;
   for (ptrdiff_t key = job.range.begin; key < job.range.end; key += kStrip) {

@@ -22,12 +22,12 @@ template <class Dots>
 QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int padded, float scale,
                            QueryLayout layout, float* out) {
   constexpr float kLimit = Dots::kValues == 4 ? 127 : 32767;
-  constexpr float kPlaneRatio = 254;
   constexpr int kPlanes = Dots::kValues == 4 ? 2 : 1;
   const int size = padded / layout.blocks;
   const float inverse_length = 1 / pipeline.query_length;
   const auto bias = static_cast<float>(pipeline.levels.limit);
   std::array<float, kMaxHeadSize / 32> steps;
+  float most_lost = 1;
   for (int block = 0; block < layout.blocks; ++block, row += size) {
     const float greatest = greatest_magnitude(row, size) + kTiny;
     F32 sum{};
@@ -43,14 +43,17 @@ QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int pa
     for (int plane = 0; plane < kPlanes; ++plane) {
       float* words = out + plane * layout.plane_stride();
       I32 rounded_sum{};
+      F32 lost{};
       for (int i = 0; i < size; i += kLanes) {
         const F32 values = load(row + i) * (1 / step);
         I32 rounded = round_to_ints(values);
         if (plane == 1) rounded = round_to_ints((values - to_float(rounded)) * kPlaneRatio);
         rounded_sum += rounded;
+        lost += rounded == 0 ? abs(values) : 0;
         using Narrow = std::conditional_t<Dots::kValues == 4, LaneBytes, LaneShorts>;
         write(words + (block * size + i) / Dots::kValues, __builtin_convertvector(rounded, Narrow));
       }
+      if (kPlanes == 2 && plane == 0) most_lost = std::max(most_lost, across<add>(lost)[0]);
       const float value = scale * step / (plane == 1 ? kPlaneRatio : 1);
       const float offset = Dots::kBiasesLevels ? -bias * across<add>(to_float(rounded_sum))[0] : 0;
       write(words + layout.words + 3 * block,
@@ -60,7 +63,8 @@ QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int pa
   // The sum over blocks of (step * K's scale)^2 is at most the product of their 4-norms, squared.
   const float error =
       four_norm(std::span(steps).first(layout.blocks)) * __builtin_fabsf(scale) * pipeline.noise;
-  return {error, error / kPlaneRatio};
+  // Values that round to 0 do not err at random: a key that resembles Q misses them all.
+  return {error * most_lost, error / kPlaneRatio};
 }
 
 }  // namespace

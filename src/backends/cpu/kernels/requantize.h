@@ -59,10 +59,10 @@ inline void unpack_values_int16(const UnpackJob& job) {
     decode_rows(job, first, 4, job.scratch);
     const auto greater = [](F32 most, F32 values)
                              KVATTN_LAMBDA { return max_magnitude(most, abs(values)); };
-    const F32 greatest = fold_four_rows<max_magnitude>(job.scratch, padded, F32{}, greater);
+    const F32 greatest = fold_four_rows<max_magnitude>(job.scratch, padded, splat(kTiny), greater);
     store_first<4>(tile.scales + first, greatest * (1.0F / kShortLimit));
     store_first<4>(tile.magnitudes + first, greatest * (1.0F / kShortLimit));
-    const F32 factors = float{kShortLimit} / (greatest + kTiny);
+    const F32 factors = float{kShortLimit} / greatest;
     const Quad dither{splat(kDither<kTileKeys>[first]), splat(kDither<kTileKeys>[first + 1]),
                       splat(kDither<kTileKeys>[first + 2]), splat(kDither<kTileKeys>[first + 3])};
     const float* from = job.scratch;

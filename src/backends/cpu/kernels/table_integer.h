@@ -13,7 +13,7 @@ namespace {
 template <const Format& F, int Most>
 inline constexpr BlockLevels kLevels = levels_of(F, Most);
 
-// Whether levels up to Most are within this squared error of the format's own, which is about 1e-2.
+// Whether integers up to Most give the format's levels within a relative squared error.
 template <const Format& F, int Most>
 constexpr bool fits(float error) {
   return kLevels<F, Most>.limit <= Most && table_error(F, kLevels<F, Most>.step) <= error;
@@ -26,16 +26,17 @@ template <const Format& F, class Dots, int Most>
 constexpr KeyPipeline key_pipeline() {
   constexpr Layout kLayout = layout_of(F);
   constexpr BlockLevels kOwn = kLevels<F, Most>;
-  constexpr bool kFine = kOwn.step != 1;
+  constexpr bool kWideTable = kOwn.step != 1;
   // A block's levels have at most twice this length, and typically a little less than it.
-  const float length = static_cast<float>(kOwn.limit) * (F.block_values == 32 ? 5.66F : 11.32F) / 2;
+  constexpr float kRootOfBlock = F.block_values == 32 ? 5.66F : 11.32F;
+  const float length = static_cast<float>(kOwn.limit) * kRootOfBlock / 2;
   constexpr float kRoundingError = 0.29F;  // 1 / sqrt(12)
-  return {{kArithmetic<Dots>, Dots::kValues, unpack_keys<kLayout, Dots, kFine>, kOwn,
+  return {{kArithmetic<Dots>, Dots::kValues, unpack_keys<kLayout, Dots, kWideTable>, kOwn,
            chunk_order<kLayout, key_element<kLayout, Dots::kValues>>()},
           quantize_query<Dots>,
           score_tile<Dots>,
           0x1p31F * 0.99F / (2 * length),
-          kRoundingError * length * (kFine ? 1.5F : 1)};
+          kRoundingError * length * (kWideTable ? 1.5F : 1)};  // such a table is rounded too
 }
 
 template <const Format& F, class Dots, int Most>

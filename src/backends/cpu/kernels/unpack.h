@@ -67,8 +67,8 @@ KVATTN_INLINE void unpack_scales(const UnpackJob& job, Visit visit) {
       });
 }
 
-// Turns bytes of low bits into levels, for a multiplier's Dots. Fine: a table needs both its bytes.
-template <Layout L, class Dots, bool Fine>
+// Turns bytes of low bits into levels, for a multiplier's Dots. A wide table has 16-bit levels.
+template <Layout L, class Dots, bool WideTable>
 class LevelDecoder {
  public:
   static constexpr int kWords = 4 / Dots::kValues;  // that each field makes
@@ -103,7 +103,7 @@ class LevelDecoder {
     if constexpr (Dots::kValues == 4) {
       const I8 bytes = Dots::kUnsignedRows ? with_sign(levels, signs) : levels;
       return {Dots::kBiasesLevels ? wrapping_add(bytes, limit_) : bytes};
-    } else if constexpr (Fine) {
+    } else if constexpr (WideTable) {
       const auto low = as<U16>(levels);
       const auto high = as<U16>(shuffle_bytes(high_table_, codes));
       return {as<I8>((low & 0xFF) | high << 8), as<I8>(low >> 8 | (high & 0xFF00))};
@@ -174,11 +174,11 @@ inline void unpack_key_scales(const UnpackJob& job) {
   });
 }
 
-template <Layout L, class Dots, bool Fine>
+template <Layout L, class Dots, bool WideTable>
 void unpack_keys(const UnpackJob& job) {
   constexpr int kChunkWords = L.chunk_values() / Dots::kValues;
   unpack_key_scales(job);
-  const LevelDecoder<L, Dots, Fine> decoder(job.levels);
+  const LevelDecoder<L, Dots, WideTable> decoder(job.levels);
   const Tile tile = job.tile;
   const int64_t block_bytes = job.levels.block_bytes;
   const int64_t high = job.levels.high_offset - job.levels.low_offset;

@@ -128,7 +128,7 @@ KVATTN_INLINE I8 add_where(I8 bytes, int8_t value, I8 source, I8 bit) {
   return bytes | as<I8>(_mm256_sign_epi8(raw(bit < 0 ? -values : values), raw(source & bit)));
 }
 
-// Negated where `signs` is negative, and perhaps 0 where that is.
+// Negated where `signs` is negative, and may be 0 where `signs` is 0.
 KVATTN_INLINE I8 with_sign(I8 bytes, I8 signs) {
   return as<I8>(_mm256_sign_epi8(raw(bytes), raw(signs)));
 }
