@@ -4,7 +4,7 @@
 # The sets of a family share all but loads and products, so only one of each gets the other suites.
 set(slow_tests *ErrorDoesNotGrow* *ABatchOf65536* *QuietChannels* *Threads.* *ManyCores*)
 set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Minifloats.*/ISA
-    Numbers.Rounding*/ISA Numbers.ValuesOfAnySize*/ISA)
+    Numbers.Rounding*/ISA Numbers.ValuesOfAnySize*/ISA CpuNumbers.*/ISA)
 if(CMAKE_CROSSCOMPILING)
   list(APPEND slow_tests *FourGibibytes*)  # qemu takes real memory for each reserved page
 endif()
@@ -28,13 +28,13 @@ function(add_family_runs prefix sets)
   add_run(${prefix}.conformance kvattn_tests FILTER Dispatch.*:Conformance.* TESTS 10 TARGETS ${targets}
           LABELS emulated ${ARGN})
   list(GET sets 0 isa)
-  add_run(${prefix}.${isa} kvattn_tests FILTER */${isa}-${slow_tests} TESTS 68 TARGETS "cpu ${isa}"
+  add_run(${prefix}.${isa} kvattn_tests FILTER */${isa}-${slow_tests} TESTS 71 TARGETS "cpu ${isa}"
           LABELS emulated ${ARGN})
 endfunction()
 
 function(add_own_code_run prefix isa)
   string(REPLACE ISA ${isa} filter ${own_code})
-  add_run(${prefix}.${isa} kvattn_tests FILTER ${filter}-${slow_tests} TESTS 11 TARGETS "cpu ${isa}"
+  add_run(${prefix}.${isa} kvattn_tests FILTER ${filter}-${slow_tests} TESTS 14 TARGETS "cpu ${isa}"
           LABELS emulated ${ARGN})
 endfunction()
 

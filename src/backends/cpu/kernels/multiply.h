@@ -35,7 +35,7 @@ KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, const float* st
   const float* end = rows + words;
   do {
     Dots::template step<Rows>(sums, rows, stride, strip);
-    rows += kStepWords;
+    rows = opaque(rows + kStepWords);
     strip += kStepWords * kStrip;
   } while (rows != end);
   Dots::template finish<Rows>(sums);

@@ -4,9 +4,10 @@
 
 #include <arm_neon.h>
 
-#include "backends/cpu/simd/vectors.h"
+// Keeps a value whole, in a vector register.
+#define KVATTN_PIN(value) asm("" : "+w"(value))
 
-#define KVATTN_PIN(value)
+#include "backends/cpu/simd/vectors.h"
 
 namespace kvattn::cpu {
 namespace {
@@ -96,7 +97,7 @@ struct ShortDots : DotsBase {
         rows, stride, strip,
         [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
           constexpr int kFirst = word % 4 * 2;
-          const auto words = read<I16>(own + word / 4 * 4);
+          const auto words = as<I16>(four_words<word>(own));
           const I16 apart =
               __builtin_shufflevector(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
           const I32 sum = vmlal_laneq_s16(sums[row][half], vget_low_s16(apart), words, kFirst);
@@ -124,7 +125,7 @@ struct SameSignDots : DotsBase {
           I32& sum = sums[row][half];
           if (row >= kPairedRows<Rows>) {
             constexpr int kLane = word % 4;
-            const auto words = read<I8>(own + word / 4 * 4);
+            const auto words = as<I8>(four_words<word>(own));
             sum = Unsigned
                       ? as<I32>(vdotq_laneq_u32(as<U32>(sum), as<U8>(levels), as<U8>(words), kLane))
                       : as<I32>(vdotq_laneq_s32(sum, as<I8>(levels), words, kLane));

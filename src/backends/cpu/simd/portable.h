@@ -2,9 +2,9 @@
 // for the other instruction sets too.
 #pragma once
 
-#include "backends/cpu/simd/vectors.h"
-
 #define KVATTN_PIN(value)
+
+#include "backends/cpu/simd/vectors.h"
 
 namespace kvattn::cpu {
 namespace {

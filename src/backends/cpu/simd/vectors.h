@@ -54,12 +54,11 @@ KVATTN_INLINE To as(From bits) {
   return __builtin_bit_cast(To, bits);
 }
 
-// Unlike a copy of bytes, a typed store tells the compiler that pointers stay as they are.
-KVATTN_INLINE void store(float* to, F32 value) {
-  using Unaligned [[gnu::vector_size(4 * kLanes), gnu::aligned(4)]] = float;
-  *reinterpret_cast<Unaligned*>(to) = value;
-}
-KVATTN_INLINE F32 load(const float* from) { return read<F32>(from); }
+// Unlike a copy of bytes, a typed store tells the compiler that pointers stay as they are, and a
+// typed load keeps to vector registers.
+using Unaligned [[gnu::vector_size(4 * kLanes), gnu::aligned(4)]] = float;
+KVATTN_INLINE void store(float* to, F32 value) { *reinterpret_cast<Unaligned*>(to) = value; }
+KVATTN_INLINE F32 load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 
 template <int Lanes>
 KVATTN_INLINE void store_first(float* to, F32 value) {
@@ -215,10 +214,18 @@ KVATTN_INLINE void for_each_product(const float* rows, ptrdiff_t stride, const f
   });
 }
 
-// Word I in every lane. With four lanes, multiplies can take it from a vector of words.
+// With four lanes, a multiply can take word I from this vector, at lane I % 4.
+template <int I>
+KVATTN_INLINE F32 four_words(const float* words) {
+  F32 four = load(words + I / 4 * 4);
+  KVATTN_PIN(four);
+  return four;
+}
+
+// Word I in every lane.
 template <int I>
 KVATTN_INLINE F32 splat_word(const float* words) {
-  if constexpr (kLanes == 4) return as<F32>(splat(read<I32>(words + I / 4 * 4)[I % 4]));
+  if constexpr (kLanes == 4) return splat(four_words<I>(words)[I % 4]);
   return as<F32>(splat(read<int32_t>(words + I)));
 }
 
