@@ -61,7 +61,7 @@ class Masking {
   }
 
   // Writes kTileKeys values: what slope(h) multiplies, or kHidden, also from the tile's end on.
-  KeySet fill_bias(const MaskRow& row, Range tile, float* bias) const;
+  KeySet fill_bias(const MaskRow& row, Range tile, float* out) const;
 
  private:
   [[nodiscard]] Coverage survey(const MaskRow& row, Range tile) const;

@@ -59,7 +59,7 @@ class Tiling {
   // Each item that has only part of its rows' keys needs a slot for its result.
   static constexpr int64_t kSlotsPerThread = 16;
 
-  Tiling(const Problem& problem, const Kernels& kernels);
+  Tiling(const Problem& given, const Kernels& all);
 
   // The batch has the work of `busy` sequences that are as long as the longest.
   [[nodiscard]] Plan plan(int threads, int64_t busy) const;

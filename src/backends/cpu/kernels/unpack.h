@@ -189,11 +189,10 @@ void unpack_keys(const UnpackJob& job) {
     float* to = tile.words + first / kStrip * kStrip * tile.strip_words + first % kStrip;
     const float* end = to + tile.strip_words * kStrip;
     for (int64_t low = job.rows.head_offset + job.levels.low_offset; to != end;
-         low += block_bytes) {
+         low += block_bytes, to += L.chunks() * kChunkWords * kStrip) {
       unroll<L.chunks()>([&](int chunk) KVATTN_LAMBDA {
         unpack_key_chunk<L>(decoder, rows, opaque(low + chunk * 16),
-                            low + high + chunk * 2 * L.fields(), to);
-        to += kChunkWords * kStrip;
+                            low + high + chunk * 2 * L.fields(), to + chunk * kChunkWords * kStrip);
       });
     }
   }
