@@ -82,6 +82,15 @@ template <class Dots, int Rows>
       const float* strip = opaque(tile.words + key * tile.strip_words);
       const float* scales = opaque(tile.scales + key);
       float* scores = opaque(job.scores + row * kTileKeys + key);
+      if (Dots::kValues < 4 && tile.blocks == 1 && !has_scores) {  // with no totals to spill
+        const auto sums = multiply<Dots, Rows>(queries, stride, strip, block_words);
+        const VectorPair scale = load_pair(scales);
+        unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {
+          store(scores + n / 2 * kTileKeys + n % 2 * kLanes,
+                to_float(sums[n / 2][n % 2]) * terms[n / 2 * stride] * scale[n % 2]);
+        });
+        continue;
+      }
       const float* end = terms;
       std::array<VectorPair, Rows> totals{};
       if (has_scores)
