@@ -149,7 +149,7 @@ void Tiling::split_keys(Plan& plan) const {
 // takes the size whose last thread should finish first.
 Plan Tiling::plan(int threads, int64_t busy) const {
   constexpr double kUnpackRows = 6;    // as many rows take as long to multiply
-  constexpr double kApartRows = 1;     // the same for reading a token's heads apart
+  constexpr double kApart = 1.15;      // what reading a token's heads apart does to the time
   constexpr double kStraggling = 0.5;  // of an item, for which the last thread works alone
   const int64_t rows = problem.rows_per_group();
   const auto arithmetic = [&](const Pipeline& pipeline, const View& cache) {
@@ -172,8 +172,9 @@ Plan Tiling::plan(int threads, int64_t busy) const {
     const int64_t items = plan.items / std::max<int64_t>(problem.batches, 1) * busy;
     const double rounds = static_cast<double>(ceil_div(items, threads)) + kStraggling;
     const double row_cost = static_cast<double>(plan.rows_per_item) + kUnpackRows;
-    const double time = rounds *
-                        (static_cast<double>(plan.groups_per_item) * row_cost + kApartRows) *
+    const double apart = plan.groups_per_item < problem.groups() ? kApart : 1;
+    const double time = rounds * apart *
+                        (static_cast<double>(plan.groups_per_item) * row_cost + 1) *
                         static_cast<double>(std::min(plan.keys_per_item, problem.keys + 1));
     if (time < least_time) {
       best = plan;

@@ -12,12 +12,15 @@ void Prefetcher::start(const Runs& keys, const Runs& values) {
   rate_ = lines * kWholeLine / (std::max(work_, lines * kLeastWork) + 1) + 1;
   work_ = at_ = end_ = 0;
   owed_ = 0;
+  burst_ = keys.bytes < kBurstLines * kCacheLine ? kBurstLines : 1;
   runs_ = keys;
   later_runs_ = values;
 }
 
 void Prefetcher::cross_runs() {
-  const auto ends_soon = [&] { return at_ < end_ && end_ - at_ < kBurstLines * kCacheLine; };
+  const auto ends_soon = [&] {
+    return at_ < end_ && static_cast<int64_t>(end_ - at_) < burst_ * kCacheLine;
+  };
   for (; owed_ > 0 || ends_soon(); --owed_, at_ += kCacheLine) {
     if (at_ >= end_) {
       if (runs_.count == 0) runs_ = std::exchange(later_runs_, {});

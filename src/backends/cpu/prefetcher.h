@@ -37,7 +37,7 @@ class Prefetcher {
     const uintptr_t end = at + lines * kCacheLine;
     if (end > end_) [[unlikely]] {
       owed_ += static_cast<int64_t>(lines);
-      return owed_ >= kBurstLines ? cross_runs() : void();
+      return owed_ >= burst_ ? cross_runs() : void();
     }
     at_ = end;
     for (; at != end; at += kCacheLine) prefetch(at);
@@ -58,6 +58,7 @@ class Prefetcher {
   uint64_t work_ = 0, rate_ = 0;  // the second in lines for each unit of the first
   uintptr_t at_ = 0, end_ = 0;    // of the current run
   int64_t owed_ = 0;              // lines that are due beyond it
+  int64_t burst_ = 1;
   Runs runs_, later_runs_;
 };
 
