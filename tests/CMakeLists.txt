@@ -68,7 +68,7 @@ if(NOT CMAKE_CROSSCOMPILING)
   add_run(core.conformance kvattn_tests FILTER Conformance.* TESTS 9 TARGETS "cpu portable" LABELS core kernels)
   set(elsewhere Conformance.*)
   foreach(isa ${KVATTN_BUILT_SETS})
-    add_run(core.${isa} kvattn_tests FILTER */${isa} TESTS 95 TARGETS "cpu ${isa}" IF_SET ${isa} LABELS core kernels)
+    add_run(core.${isa} kvattn_tests FILTER */${isa} TESTS 96 TARGETS "cpu ${isa}" IF_SET ${isa} LABELS core kernels)
     list(APPEND elsewhere */${isa})
   endforeach()
   if(CMAKE_CXX_FLAGS MATCHES -fsanitize)  # which would blame a GPU's driver

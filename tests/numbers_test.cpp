@@ -412,6 +412,21 @@ TEST_P(CpuNumbers, OneLoudRowOfVInATileIsWithinBound) {
   }
 }
 
+TEST_P(CpuNumbers, ACallWithFewRowsIsWithinBound) {
+  for (uint32_t seed = 0; seed < 100; ++seed) {
+    for (const int64_t heads : {1, 2, 4, 8}) {
+      const Operands operands({.heads = heads,
+                               .keys = 64,
+                               .key_size = 32,
+                               .value_size = 32,
+                               .k_format = KVA_FORMAT_Q4_0,
+                               .v_format = KVA_FORMAT_Q4_0,
+                               .seed = seed});
+      expect_within_bound(operands.attention);
+    }
+  }
+}
+
 // In one byte, all of a block of Q but its first channel rounds to 0, and just those tell keys
 // apart.
 TEST_P(CpuNumbers, SmallChannelsOfQStillCount) {

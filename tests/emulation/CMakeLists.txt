@@ -28,13 +28,13 @@ function(add_family_runs prefix sets)
   add_run(${prefix}.conformance kvattn_tests FILTER Dispatch.*:Conformance.* TESTS 10 TARGETS ${targets}
           LABELS emulated ${ARGN})
   list(GET sets 0 isa)
-  add_run(${prefix}.${isa} kvattn_tests FILTER */${isa}-${slow_tests} TESTS 71 TARGETS "cpu ${isa}"
+  add_run(${prefix}.${isa} kvattn_tests FILTER */${isa}-${slow_tests} TESTS 72 TARGETS "cpu ${isa}"
           LABELS emulated ${ARGN})
 endfunction()
 
 function(add_own_code_run prefix isa)
   string(REPLACE ISA ${isa} filter ${own_code})
-  add_run(${prefix}.${isa} kvattn_tests FILTER ${filter}-${slow_tests} TESTS 14 TARGETS "cpu ${isa}"
+  add_run(${prefix}.${isa} kvattn_tests FILTER ${filter}-${slow_tests} TESTS 15 TARGETS "cpu ${isa}"
           LABELS emulated ${ARGN})
 endfunction()
 

@@ -10,6 +10,7 @@ constexpr float kMaxByteError = 0.014F;
 constexpr float kMaxShortError = 0.007F;
 
 constexpr int64_t kFloatRows = 8;  // that are scored again at a time
+constexpr int64_t kRowsAhead = 4;  // of Q and the output, to prefetch
 
 template <bool Forward>
 void reorder(Order order, float* values, int64_t size) {
@@ -49,15 +50,14 @@ BlockAttention::BlockAttention(const Tiling& tiling, Arena& arena)
       masking_(problem_, kernels_),
       tiles_(tiling, prefetcher_, arena),
       layout_(layout_of(*tiling.keys, problem_.k.size)),
+      float_layout_(layout_of(kernels_.keys_f32, problem_.k.size)),
       value_size_(padded_size(problem_.v.size)),
       queries_(arena.take<float>(tiling.item_rows * layout_.row_stride())),
       terms_(arena.take<RowTerms>(tiling.item_rows)),
       masked_(arena.take<MaskedRows>(tiling.item_rows)),
       scores_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
       bias_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
-      query_(arena.take<float>(padded_size(problem_.k.size) +
-                               kFloatRows *
-                                   layout_of(kernels_.keys_f32, problem_.k.size).row_stride())) {}
+      query_(arena.take<float>((1 + kFloatRows) * float_layout_.row_stride())) {}
 
 Range BlockAttention::begin(const RowBlock& block, Range keys) {
   // Most masks serve all heads, and a worker takes the same rows for one group after another.
@@ -103,7 +103,6 @@ QueryErrors BlockAttention::load_query(int64_t row, const KeyPipeline& pipeline,
 }
 
 void BlockAttention::load_queries() {
-  constexpr int64_t kRowsAhead = 4;
   for (int64_t row = 0; row < block_.size(); ++row) {
     if (row + kRowsAhead < block_.size())
       prefetch_row(problem_.q.row(block_.at(problem_, row + kRowsAhead)), problem_.q.row_bytes());
@@ -245,16 +244,14 @@ void BlockAttention::refine_scores(const Panel& panel) {
   const int64_t rows = panel.rows.size();
   const auto is_within = [&](int64_t row, int plane, float limit) {
     const float error = terms_[panel.rows.begin + row].errors[plane];
-    // A key that the row does not see must have no say.
-    return error * tiles_.greatest_key() <= limit ||
-           (panel.bias[row] != nullptr &&
-            error * kernels_.greatest_visible(tiles_.key_magnitudes(), panel.bias[row],
-                                              panel.keys) <=
-                limit);
+    if (error * tiles_.greatest_key() <= limit) return true;
+    const float* bias = panel.bias[row];  // a key that the row does not see must have no say
+    return bias != nullptr &&
+           error * kernels_.greatest_visible(tiles_.key_magnitudes(), bias, panel.keys) <= limit;
   };
-  const bool is_narrow = problem_.k.format->code_bits() < 8;
+  const bool may_be_coarse = problem_.k.format->code_bits() < 8 && tiling_.averages_over(8);
   const auto needs_one_plane = [&](int64_t row) {
-    return layout_.planes == 2 && is_narrow && is_within(row, 0, kMaxByteError);
+    return layout_.planes == 2 && may_be_coarse && is_within(row, 0, kMaxByteError);
   };
   const auto needs_floats = [&](int64_t row) {
     return !is_within(row, layout_.planes - 1, kMaxShortError);
@@ -273,17 +270,15 @@ void BlockAttention::refine_scores(const Panel& panel) {
   }
   for_each_run(rows, kFloatRows, needs_floats, [&](Range run) {
     const KeyPipeline& floats = kernels_.keys_f32;
-    const QueryLayout layout = layout_of(floats, problem_.k.size);
-    float* queries = query_ + padded_size(problem_.k.size);
+    const int stride = float_layout_.row_stride();
     for (int64_t row = run.begin; row < run.end; ++row)
-      load_query(panel.rows.begin + row, floats, queries + (row - run.begin) * layout.row_stride());
-    floats.score({tiles_.float_keys(), panel.keys, static_cast<int>(run.size()), queries, layout,
-                  false, scores_ + run.begin * kTileKeys, prefetcher_});
+      load_query(panel.rows.begin + row, floats, query_ + (1 + row - run.begin) * stride);
+    floats.score({tiles_.float_keys(), panel.keys, static_cast<int>(run.size()), query_ + stride,
+                  float_layout_, false, scores_ + run.begin * kTileKeys, prefetcher_});
   });
 }
 
 void BlockAttention::write_output(const RowBlock& block, const PartialRows& rows) const {
-  constexpr int64_t kRowsAhead = 4;
   const Order order = order_of(*tiling_.values, kernels_.of(*problem_.v.format));
   const Destination destination{problem_.output, problem_.log_sum_exp, problem_.sinks};
   for (int64_t row = 0; row < block.size(); ++row) {

@@ -65,7 +65,7 @@ class BlockAttention {
   Masking masking_;
   Prefetcher prefetcher_;
   HeadTiles tiles_;
-  QueryLayout layout_;
+  QueryLayout layout_, float_layout_;
   int value_size_;
 
   float* queries_;

@@ -45,25 +45,31 @@ const KeyPipeline& choose_keys(const Problem& problem, const Kernels& kernels, b
   return is_float && is_decode ? own : kernels.keys_f32;
 }
 
-const ValuePipeline& choose_values(const Problem& problem, const Kernels& kernels, bool is_decode) {
+bool has_byte_weights(const ValuePipeline& values, const Problem& problem) {
+  return values.word_values == 4 && problem.v.format->code_bits() < 8;
+}
+
+const ValuePipeline& choose_values(const Tiling& tiling) {
+  const Problem& problem = tiling.problem;
+  const Kernels& kernels = tiling.kernels;
   const ValuePipeline& own = kernels.of(*problem.v.format).values;
-  const bool is_float = problem.v.format->is_float();
   if (!problem.exact) {
-    if (own.word_values == 4) return own;
-    const bool many_rows = has_many_rows(problem, problem.v, is_decode);
-    if (many_rows && kernels.values_int16.arithmetic != nullptr) return kernels.values_int16;
-    if (own.arithmetic != nullptr && is_decode) return own;
+    const bool is_too_coarse = has_byte_weights(own, problem) && !tiling.averages_over(4);
+    if (own.word_values == 4 && !is_too_coarse) return own;
+    const bool wants_int16 = is_too_coarse || has_many_rows(problem, problem.v, tiling.is_decode);
+    if (wants_int16 && kernels.values_int16.arithmetic != nullptr) return kernels.values_int16;
+    if (own.word_values == 2 && tiling.is_decode) return own;
   }
-  return is_float && is_decode ? own : kernels.of(formats::f32).values;
+  return problem.v.format->is_float() && tiling.is_decode ? own : kernels.of(formats::f32).values;
 }
 
 // Long tiles have less overhead, but in decode it matters more that one has room for all heads.
-int64_t choose_tile_keys(const Problem& problem, const Kernels& kernels,
-                         const ValuePipeline& values, bool is_decode) {
-  const bool has_byte_weights = values.word_values == 4 && problem.v.format->code_bits() < 8;
-  if (!is_decode) return has_byte_weights ? kShortTileKeys : kTileKeys;
+int64_t choose_tile_keys(const Tiling& tiling) {
+  const Problem& problem = tiling.problem;
+  if (!tiling.is_decode)
+    return has_byte_weights(*tiling.values, problem) ? kShortTileKeys : kTileKeys;
   const int64_t fitting = kBestTileBytes / head_bytes(problem) / problem.groups();
-  return floor_power_of_two(std::clamp<int64_t>(fitting, kernels.key_step, kShortTileKeys));
+  return floor_power_of_two(std::clamp<int64_t>(fitting, tiling.kernels.key_step, kShortTileKeys));
 }
 
 // Keeps the rows' queries and sums within a core's cache.
@@ -83,8 +89,8 @@ Tiling::Tiling(const Problem& given, const Kernels& all)
       kernels(all),
       is_decode(problem.queries <= most_decode_queries(problem.group_size)),
       keys(&choose_keys(problem, kernels, is_decode)),
-      values(&choose_values(problem, kernels, is_decode)),
-      tile_keys(choose_tile_keys(problem, kernels, *values, is_decode)),
+      values(&choose_values(*this)),
+      tile_keys(choose_tile_keys(*this)),
       row_limit_(choose_row_limit(problem)) {
   const int64_t all_rows = problem.rows_per_group() * problem.groups();
   item_rows = std::clamp<int64_t>(all_rows, 1, rows_for(problem.queries));

@@ -65,6 +65,8 @@ class Tiling {
   [[nodiscard]] Plan plan(int threads, int64_t busy) const;
   [[nodiscard]] Item item(const Plan& plan, int64_t index) const;
   [[nodiscard]] Leaves leaves(int64_t queries) const;
+  // In bytes one row may err by more than the bound on the mean, so they need rows to average over.
+  [[nodiscard]] bool averages_over(int rows) const { return !is_decode || problem.q.heads >= rows; }
 
   const Problem& problem;
   const Kernels& kernels;

@@ -37,15 +37,14 @@ Tile HeadTiles::make_tile(const Pipeline& pipeline, const View& cache, Arena& ar
   const int block = pipeline.levels.block_values;
   const int blocks = block == 0 ? 1 : static_cast<int>(cache.size / block);
   const auto per_block = [&] { return arena.take<float>(int64_t{blocks} * kTileKeys); };
+  const bool has_minima = pipeline.levels.minimum_offset != 0;
+  const bool has_shifts = has_minima && &pipeline == tiling_.values && pipeline.word_values == 4;
   return {.strip_words = padded_size(cache.size) / pipeline.word_values,
           .blocks = blocks,
           .scales = per_block(),
           .magnitudes = per_block(),
-          .minima = pipeline.levels.minimum_offset != 0 ? per_block() : nullptr,
-          .shifts = pipeline.levels.minimum_offset != 0 && &pipeline == tiling_.values &&
-                            pipeline.word_values == 4
-                        ? per_block()
-                        : nullptr};
+          .minima = has_minima ? per_block() : nullptr,
+          .shifts = has_shifts ? per_block() : nullptr};
 }
 
 void HeadTiles::start(const std::byte** keys, const std::byte** values, int count, int64_t group,
