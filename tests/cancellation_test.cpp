@@ -82,10 +82,10 @@ TEST(Cancellation, AnAppendIsAllOrNothingAndItsCallbackMayReadTheCache) {
   EXPECT_EQ(cache.length(), 2200);
 }
 
-// Only the second sequence has keys. The polling thread takes the first, and pauses so that the
-// other thread takes the second.
+// Only one sequence has keys, and there are too many for those to be split. It is the other
+// thread's first item, and the polling thread pauses so that the other takes it.
 TEST(Cancellation, PollingGoesOnWhileOnlyAnotherThreadHasWork) {
-  constexpr int kSequences = 8;
+  constexpr int kSequences = 40;
   std::atomic<int> polls = 0;
   const kva::Context context(
       {.struct_size = sizeof(kva_context_options),
@@ -102,20 +102,20 @@ TEST(Cancellation, PollingGoesOnWhileOnlyAnotherThreadHasWork) {
        .parallel_for_user = &polls});
   const Array row(KVA_FORMAT_F32, {.size = 64});
   fill_with(row.tensor(), 1);
-  const Array output(KVA_FORMAT_F32, {.batches = kSequences, .tokens = 17, .size = 64});
+  const Array output(KVA_FORMAT_F32, {.batches = kSequences, .size = 64});
   kva_tensor q = row.tensor();
   q.batches = kSequences;
-  q.tokens = 17;
   q.batch_stride = q.token_stride = 0;
   kva_tensor k = q;
-  k.tokens = int64_t{1} << 28;
+  k.tokens = int64_t{1} << 31;
   kva_attention attention = kva::attention(q, k, k, output.tensor());
-  const std::array<int64_t, kSequences> lengths{0, k.tokens};
+  std::array<int64_t, kSequences> lengths{};
+  lengths[kSequences / 2] = k.tokens;
   attention.key_lengths = kva::indices(lengths.data(), kSequences);
   ASSERT_EQ(context.plan(attention).work_items, kSequences);
   const Launch launch([&] {
     if (++polls == 2) std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    return polls > 2 * kSequences;
+    return polls > 2 * kSequences + 8;  // an empty item polls twice
   });
   EXPECT_EQ(kva_attend(context.get(), &attention, launch.get()), KVA_CANCELLED);
 }
