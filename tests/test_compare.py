@@ -14,6 +14,7 @@ FACTS = {
     "streaming": True,
     "caches": 1,
     "cache_bytes": 1e9,
+    "operations": 1e9,
     "workspace_bytes": 1 << 20,
     "error_bound": 1e-5,
 }
@@ -37,8 +38,9 @@ def stand_in():
 
 @pytest.fixture
 def result(stand_in):
-    def result(name, seconds, error, preset="llama-decode"):
-        machine = stand_in({}, [{"read": 40e9}, {"read": 30e9}])
+    def result(name, seconds, error, preset="llama-decode", int16=100e9):
+        multiply = {"f32": 25e9, "int16": int16}
+        machine = stand_in({}, [multiply, {"read": 40e9}, multiply, {"read": 30e9}])
         process = stand_in(FACTS | {"error": error}, [{"seconds": each} for each in seconds])
         contestant = Contestant(name, "q8_0", process)
         for _ in seconds:
@@ -55,9 +57,14 @@ def test_best_times_are_compared_and_a_wrong_peer_does_not_count(result):
         result("ggml", [1], 0.5),
     ]
     assert table(results).splitlines()[-1] == (
-        "| llama-decode | q8_0 | 50.00 | 20.0 GB/s | 50% of 40 | 1e-07 | 2.0 x | wrong |"
+        "| llama-decode | q8_0 | 50.00 | 20.0 GB/s | 50% | 1e-07 | 2.0 x | wrong |"
     )
     assert summary(results) == "Against ik, in 1 cells: at least 2.00 x, geometric mean 2.00 x."
+
+
+@pytest.mark.parametrize(("int16", "share"), [(100e9, 0.25), (20e9, 0.5), (0, 0.4)])
+def test_the_roofline_is_the_slower_of_reading_and_multiplying(result, int16, share):
+    assert result("kvattn", [0.1], 0, int16=int16).share_of_roofline == pytest.approx(share)
 
 
 def test_kvattn_is_held_to_its_own_bound(result):

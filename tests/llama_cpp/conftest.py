@@ -15,8 +15,9 @@ from scripts import conda_forge, models, plugin, texts
 HANG_SECONDS = 900
 CHUNK_TOKENS = 512  # llama.cpp scores the second half of each chunk
 # In a quantized cache a last-bit difference flips roundings, so llama.cpp's own result moves with
-# its BLAS code path: by 0.4% over 511 scored tokens. More chunks average that out.
-CHUNKS_BY_K_FORMAT = {"f16": 2, "q8_0": 4}
+# its BLAS code path: by 0.4% over 511 scored tokens. More chunks average that out. With V in q4_0,
+# two runs differ by 0.5% in each chunk, even if one is exact.
+CHUNKS_BY_V_FORMAT = {"f16": 2, "q8_0": 4, "q4_0": 12}
 
 
 @pytest.fixture(scope="session")
@@ -118,7 +119,7 @@ def perplexity_of(run_llama, smollm2, tmp_path_factory):
 
     def measure(launcher, k_format, v_format):
         """Returns the log too."""
-        chunks = CHUNKS_BY_K_FORMAT[k_format]
+        chunks = CHUNKS_BY_V_FORMAT[v_format]
         task = ("-m", smollm2, "-f", text, "-c", CHUNK_TOKENS, "--chunks", chunks)
         flags = ("-fa", "on", "-ctk", k_format, "-ctv", v_format)
         log = run_llama(launcher, "llama-perplexity", *task, *flags).stderr
