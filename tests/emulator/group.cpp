@@ -38,6 +38,7 @@ struct Thread {
   int index = 0;
   State state = ready;
   int barriers = 0, commits = 0;
+  int team_threads = 0;  // at its last team barrier
   WaveFunction function = nullptr;
   void* operands = nullptr;
   std::vector<Copy> copies;
@@ -48,7 +49,6 @@ struct Group {
   int index;
   std::vector<std::byte> shared;
   std::vector<Thread> threads;
-  int team_threads = 0;
   Thread* running = nullptr;
   const char* broken_rule = nullptr;
   std::vector<size_t> bytes_read;  // since the last barrier
@@ -137,8 +137,11 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
       if (lanes[0].state != Thread::ready) continue;
       run_wave(lanes);
       has_run = true;
-      if (const int team = own.team_threads;
-          team != 0 && release(Thread::at_team_barrier, wave * kernel.lanes / team * team, team))
+      const int team = lanes[0].team_threads;
+      if (lanes[0].state != Thread::at_team_barrier) continue;
+      const int first = wave * kernel.lanes / team * team;
+      if (std::ranges::count(std::span(own.threads).subspan(first, team), team, &Thread::team_threads) == team &&
+          release(Thread::at_team_barrier, first, team))
         break;
     }
     require(has_run, "some waves wait at a barrier that others never reach");
@@ -182,7 +185,7 @@ void barrier() {
 
 void team_barrier(int number, int threads) {
   require(number == 1 + thread_index() / threads, "a thread waits at another team's barrier");
-  group->team_threads = threads;
+  group->running->team_threads = threads;
   if (thread_index() % threads == 0) ++counters().barriers;
   pause(Thread::at_team_barrier);
 }

@@ -52,29 +52,48 @@ unsigned shared_address(const void* pointer) {
   return static_cast<const std::byte*>(pointer) - shared_memory();
 }
 
-// One warp's 16 rows of wgmma, with a tile in the 128-byte swizzle. It finishes at once.
-template <bool Transposed, bool Adds>
-void wgmma_m64n64k16(const Words<4>& a, uint64_t b, std::array<float, 32>& c) {
-  emulator::require(b >> 46 == 1 << 16, "a tile's descriptor has another swizzle");
-  const auto tile_at = [&](int depth, int column) -> Word {
-    const int line = Transposed ? depth : column;
-    const auto address = static_cast<int>((b & 0x3FFF) * 16 + line / 8 * (b >> 32 & 0x3FFF) * 16) +
-                         line % 8 * 128 + 2 * (Transposed ? column : depth);
-    return read<Half>(shared_memory() + (address ^ (address >> 7 & 7) << 4));
-  };
-  if (!Adds) c = {};
-  for (int first = 0; first < 64; first += 8) {
+// An entry of a tile in the 128-byte swizzle, where a line has 64 of them.
+Word tile_entry(uint64_t tile, int line, int along) {
+  emulator::require(tile >> 46 == 1 << 16, "a tile's descriptor has another swizzle");
+  const auto address =
+      static_cast<int>((tile & 0x3FFF) * 16 + line / 8 * (tile >> 32 & 0x3FFF) * 16) +
+      line % 8 * 128 + 2 * along;
+  return read<Half>(shared_memory() + (address ^ (address >> 7 & 7) << 4));
+}
+
+// One warp's 16 rows of wgmma. It finishes at once.
+template <int Columns, bool Transposed, bool Adds, class Sums>
+void wgmma(const Words<4>& a, uint64_t b, Sums c) {
+  for (int first = 0; first < Columns; first += 8) {
     Words<2> columns{};
+    std::array<float, 4> sums{};
     for (int i = 0; i < 4; ++i) {
       const auto [depth, column] = M16N8K16::b(thread_index() % 32, i);
-      columns[i / 2] |= tile_at(depth, first + column) << i % 2 * 16;
+      columns[i / 2] |= (Transposed ? tile_entry(b, depth, first + column)
+                                    : tile_entry(b, first + column, depth)) << i % 2 * 16;
+      if (Adds) sums[i] = c(first / 2 + i);
     }
-    float* sums = &c[first / 2];
-    std::ranges::copy(mma_m16n8k16(a, columns, {sums[0], sums[1], sums[2], sums[3]}), sums);
+    sums = mma_m16n8k16(a, columns, sums);
+    for (int i = 0; i < 4; ++i) c(first / 2 + i) = sums[i];
   }
 }
+template <bool Transposed, bool Adds, class Sums>
+void wgmma_m64n64k16(const Words<4>& a, uint64_t b, Sums c) {
+  wgmma<64, Transposed, Adds>(a, b, c);
+}
+template <bool Adds, class Sums>
+void wgmma_m64n32k16(uint64_t a, uint64_t b, Sums c) {
+  Words<4> rows{};
+  for (int i = 0; i < 8; ++i) {
+    const auto [row, depth] = M16N8K16::a(thread_index() % 32, i);
+    rows[i / 2] |= tile_entry(a, thread_index() / 32 % 4 * 16 + row, depth) << i % 2 * 16;
+  }
+  wgmma<32, false, Adds>(rows, b, c);
+}
 void wgmma_fence() {}
-void wgmma_commit_and_wait() {}
+void wgmma_commit() {}
+template <int Pending>
+void wgmma_wait() {}
 void pin(auto& /*value*/) {}
 void fence_proxy_async() {}
 void bar_sync(int number, int threads) {
@@ -97,6 +116,17 @@ struct Transpose {
   }
 };
 Word movmatrix(Word pair) { return with_wave(Transpose{pair}).result; }
+
+struct Shuffle {
+  uint64_t value;
+  int from;
+  uint64_t result;
+
+  static void across(Lanes<Shuffle> lanes) {
+    for (Shuffle* lane : lanes) lane->result = lanes[lane->from]->value;
+  }
+};
+uint64_t shuffle(uint64_t value, int lane) { return with_wave(Shuffle{value, lane}).result; }
 
 struct Ballot {
   bool holds;

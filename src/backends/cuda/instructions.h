@@ -29,6 +29,13 @@ KVATTN_DEVICE const Arguments& in_place(const Arguments& arguments) {
   return arguments;
 }
 
+// Returns once their results can be read. The next kernel may then be started, to wait likewise.
+KVATTN_DEVICE void await_earlier_kernels() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 KVATTN_DEVICE int thread_index() { return threadIdx.x; }
 KVATTN_DEVICE int group_index() { return blockIdx.x; }
 KVATTN_DEVICE std::byte* shared_memory() {
@@ -162,24 +169,37 @@ KVATTN_DEVICE std::array<float, 4> mma_m16n8k16(const Words<4>& a, const Words<2
   return c;
 }
 
-// Starts c = a * b, or c += a * b, for four warps together. `b` is the descriptor of a tile.
-template <bool Transposed, bool Adds>
-KVATTN_DEVICE void wgmma_m64n64k16(const Words<4>& a, uint64_t b, std::array<float, 32>& c) {
+#define KVATTN_16_SUMS(c, i)                                                                    \
+  "+f"(c(i)), "+f"(c(i + 1)), "+f"(c(i + 2)), "+f"(c(i + 3)), "+f"(c(i + 4)), "+f"(c(i + 5)),  \
+      "+f"(c(i + 6)), "+f"(c(i + 7)), "+f"(c(i + 8)), "+f"(c(i + 9)), "+f"(c(i + 10)),          \
+      "+f"(c(i + 11)), "+f"(c(i + 12)), "+f"(c(i + 13)), "+f"(c(i + 14)), "+f"(c(i + 15))
+
+// These start c = a * b, or c += a * b, for four warps together. An operand of 64 bits is the
+// descriptor of a tile, and c(i) is the lane's i-th sum.
+template <bool Transposed, bool Adds, class Sums>
+KVATTN_DEVICE void wgmma_m64n64k16(const Words<4>& a, uint64_t b, Sums c) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
       "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]),
-        "+f"(c[7]), "+f"(c[8]), "+f"(c[9]), "+f"(c[10]), "+f"(c[11]), "+f"(c[12]), "+f"(c[13]),
-        "+f"(c[14]), "+f"(c[15]), "+f"(c[16]), "+f"(c[17]), "+f"(c[18]), "+f"(c[19]), "+f"(c[20]),
-        "+f"(c[21]), "+f"(c[22]), "+f"(c[23]), "+f"(c[24]), "+f"(c[25]), "+f"(c[26]), "+f"(c[27]),
-        "+f"(c[28]), "+f"(c[29]), "+f"(c[30]), "+f"(c[31])
+      : KVATTN_16_SUMS(c, 0), KVATTN_16_SUMS(c, 16)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Adds}), "n"(int{Transposed}));
 }
+template <bool Adds, class Sums>
+KVATTN_DEVICE void wgmma_m64n32k16(uint64_t a, uint64_t b, Sums c) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+      "%16, %17, %18, 1, 1, 0, 0;"
+      : KVATTN_16_SUMS(c, 0)
+      : "l"(a), "l"(b), "n"(int{Adds}));
+}
 KVATTN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-KVATTN_DEVICE void wgmma_commit_and_wait() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+KVATTN_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+KVATTN_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 // Keeps the compiler from moving a use of the register across a fence or a wait.
 KVATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -206,9 +226,9 @@ KVATTN_DEVICE Word movmatrix(Word pair) {
 }
 
 // Copies `count` bytes from global to shared memory, past the first-level cache, and zeros up
-// to 16.
+// to 16. The second-level cache fetches the whole line, whose other rows are soon wanted too.
 KVATTN_DEVICE void cp_async(std::byte* to, const std::byte* from, int count) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(count)
                : "memory");
 }
@@ -217,6 +237,7 @@ template <int Pending>
 KVATTN_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+KVATTN_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
 KVATTN_DEVICE Word ballot(bool holds) { return __ballot_sync(kWholeWarp, holds); }
 KVATTN_DEVICE void sync_warp() { __syncwarp(); }
 

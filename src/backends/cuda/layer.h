@@ -7,6 +7,8 @@ namespace kvattn::simt {
 namespace {
 
 inline constexpr bool kLoadsNeedAlignment = true;
+// Whether a load can be left out in some lanes without a branch.
+inline constexpr bool kPredicatesLoads = true;
 
 // From any even address.
 template <int Count>
@@ -43,6 +45,11 @@ struct AsyncCopies {
     sync_warp();
   }
   static KVATTN_DEVICE void sync_wave() { sync_warp(); }
+  // A bit for each lane.
+  static KVATTN_DEVICE Word vote(bool holds) { return ballot(holds); }
+  static KVATTN_DEVICE const std::byte* from_lane(const std::byte* address, int lane) {
+    return std::bit_cast<const std::byte*>(shuffle(std::bit_cast<uint64_t>(address), lane));
+  }
 };
 
 // Two mma.sync of 16 x 8 make a block. With g = lane / 4 and t = lane % 4, a lane holds rows g and
@@ -93,95 +100,105 @@ struct Mma : AsyncCopies {
 };
 
 // Four waves multiply together, each with a block of rows that it holds as Mma does. The other
-// operand is a tile in shared memory, in panels of 64 dimensions. Within a panel, a key's row has
-// its 16-byte pieces swizzled: piece i lies at i ^ key % 8.
+// operand is a tile in shared memory, in panels of 64 dimensions. Within a panel, a row has its
+// 16-byte pieces swizzled: piece i lies at i ^ row % 8.
 struct Wgmma : Mma {
-  static constexpr int kPanel = 64, kKeys = 64, kRowsTogether = 64;
+  static constexpr int kPanel = 64, kRowsTogether = 64;
 
-  static KVATTN_DEVICE int offset_in_tile(unsigned key, unsigned dim) {
-    return static_cast<int>((dim / kPanel * kKeys + key) * kPanel + (dim % kPanel ^ key % 8 * 8));
+  template <int TileRows>
+  static KVATTN_DEVICE int offset_in_tile(unsigned row, unsigned dim) {
+    return static_cast<int>((dim / kPanel * TileRows + row) * kPanel + (dim % kPanel ^ row % 8 * 8));
   }
   // By each thread that has written to a tile, ahead of the barrier.
   static KVATTN_DEVICE void publish_tile() { fence_proxy_async(); }
 
+  // These three start products, whose registers must be left alone until finish().
   template <size_t DimBlocks>
-  static KVATTN_DEVICE void score(const std::array<Rows, DimBlocks>& queries, const Half* keys,
-                                  std::array<Sums, kKeys / kBlock>& scores) {
+  static KVATTN_DEVICE void start_scores(const std::array<Rows, DimBlocks>& queries,
+                                         const Half* keys, std::array<Sums, 4>& scores) {
     const uint64_t tile = describe(keys);
-    Panel sums;
     wgmma_fence();
-    wgmma_m64n64k16<false, false>(queries[0], tile, sums);
+    wgmma_m64n64k16<false, false>(queries[0], tile, panel_of(scores));
     KVATTN_UNROLL
     for (int i = 1; i < int{DimBlocks}; ++i)
-      wgmma_m64n64k16<false, true>(queries[i], advanced(tile, 0, i * kBlock), sums);
-    wgmma_commit_and_wait();
-    for_panel(scores, 0, sums, [](float& score, float& sum) KVATTN_LAMBDA {
-      pin(sum);
-      score = sum;
-    });
+      wgmma_m64n64k16<false, true>(queries[i], advanced<64>(tile, 0, i * kBlock), panel_of(scores));
+    wgmma_commit();
   }
 
-  template <size_t DimBlocks>
-  static KVATTN_DEVICE void add_values(std::array<Rows, kKeys / kBlock> weights, const Half* values,
-                                       std::array<Sums, DimBlocks>& sums) {
+  template <int QueryRows, int Size>
+  static KVATTN_DEVICE void start_scores(const Half* queries, const Half* keys,
+                                         std::array<Sums, 2>& scores) {
+    const uint64_t left = describe(queries);
+    const uint64_t right = describe(keys);
+    wgmma_fence();
+    wgmma_m64n32k16<false>(left, right, panel_of(scores));
+    KVATTN_UNROLL
+    for (int dim = kBlock; dim < Size; dim += kBlock) {
+      wgmma_m64n32k16<true>(advanced<QueryRows>(left, 0, dim), advanced<32>(right, 0, dim),
+                            panel_of(scores));
+    }
+    wgmma_commit();
+  }
+
+  template <size_t KeyBlocks, size_t DimBlocks>
+  static KVATTN_DEVICE void start_values(std::array<Rows, KeyBlocks>& weights, const Half* values,
+                                         std::array<Sums, DimBlocks>& sums) {
     constexpr int kPanels = DimBlocks * kBlock / kPanel;
     const uint64_t tile = describe(values);
     KVATTN_UNROLL
-    for (int i = 0; i < kKeys / kBlock * 4; ++i) pin(weights[i / 4][i % 4]);
-    std::array<Panel, kPanels> panels;
-    KVATTN_UNROLL
-    for (int i = 0; i < kPanels; ++i) {
-      for_panel(sums, i, panels[i], [](float& sum, float& copy) KVATTN_LAMBDA {
-        copy = sum;
-        pin(copy);
-      });
-    }
+    for (int i = 0; i < int{KeyBlocks} * 4; ++i) pin(weights[i / 4][i % 4]);
+    pin_all(sums);
     wgmma_fence();
     KVATTN_UNROLL
-    for (int i = 0; i < kKeys / kBlock * kPanels; ++i) {
-      wgmma_m64n64k16<true, true>(weights[i / kPanels],
-                                  advanced(tile, i / kPanels * kBlock, i % kPanels * kPanel),
-                                  panels[i % kPanels]);
+    for (int i = 0; i < int{KeyBlocks} * kPanels; ++i) {
+      wgmma_m64n64k16<true, true>(
+          weights[i / kPanels],
+          advanced<KeyBlocks * kBlock>(tile, i / kPanels * kBlock, i % kPanels * kPanel),
+          panel_of(sums, i % kPanels));
     }
-    wgmma_commit_and_wait();
-    KVATTN_UNROLL
-    for (int i = 0; i < kPanels; ++i) {
-      for_panel(sums, i, panels[i], [](float& sum, float& copy) KVATTN_LAMBDA {
-        pin(copy);
-        sum = copy;
-      });
-    }
+    wgmma_commit();
+  }
+
+  // Waits for all but the latest `Pending` starts, which completes these sums.
+  template <int Pending, size_t Blocks>
+  static KVATTN_DEVICE void finish(std::array<Sums, Blocks>& sums) {
+    wgmma_wait<Pending>();
+    pin_all(sums);
   }
 
   // Unlike barrier(), this may be reached in different places by different teams.
   static KVATTN_DEVICE void group_barrier(int threads) { bar_sync(0, threads); }
   static KVATTN_DEVICE void team_barrier(int team, int threads) { bar_sync(1 + team, threads); }
-  // Each thread of two teams starts with 128.
+  // Each thread starts with 128.
   template <int Count>
   static KVATTN_DEVICE void set_registers() {
     setmaxnreg<Count, (Count > 128)>();
   }
 
  private:
-  using Panel = std::array<float, kPanel / 2>;
-
-  // In units of 16 bytes: the address, then the step to the next 8 keys. The top bits ask for the
+  // In units of 16 bytes: the address, then the step to the next 8 rows. The top bits ask for the
   // swizzle.
   static KVATTN_DEVICE uint64_t describe(const Half* tile) {
     return uint64_t{1} << 62 | uint64_t{kPanel} << 32 | uint64_t{1} << 16 |
            shared_address(tile) / 16;
   }
-  static KVATTN_DEVICE uint64_t advanced(uint64_t tile, int key, int dim) {
+  template <int TileRows>
+  static KVATTN_DEVICE uint64_t advanced(uint64_t tile, int row, int dim) {
     return (tile & ~uint64_t{UINT32_MAX}) |
-           (static_cast<Word>(tile) + offset_in_tile(key, dim) / 8);
+           (static_cast<Word>(tile) + offset_in_tile<TileRows>(row, dim) / 8);
   }
 
-  // Pairs a panel's four blocks of sums with the instruction's registers.
-  template <class Blocks, class Visit>
-  static KVATTN_DEVICE void for_panel(Blocks& blocks, int panel, Panel& flat, Visit visit) {
+  // A panel's blocks of sums, in the order of the instruction's registers.
+  template <size_t Blocks>
+  static KVATTN_DEVICE auto panel_of(std::array<Sums, Blocks>& blocks, int panel = 0) {
+    return [&blocks, panel](int i) KVATTN_LAMBDA -> float& {
+      return blocks[4 * panel + i / 8][i / 2 % 2][i / 4 % 2 * 2 + i % 2];
+    };
+  }
+  template <size_t Blocks>
+  static KVATTN_DEVICE void pin_all(std::array<Sums, Blocks>& blocks) {
     KVATTN_UNROLL
-    for (int i = 0; i < kPanel / 2; ++i)
-      visit(blocks[4 * panel + i / 8][i / 2 % 2][i / 4 % 2 * 2 + i % 2], flat[i]);
+    for (int i = 0; i < int{Blocks} * 8; ++i) pin(panel_of(blocks)(i));
   }
 };
 
@@ -205,8 +222,6 @@ struct TransposedMma : AsyncCopies {
       value = combine(value, shuffle_xor(value, lanes));
     return value;
   }
-  // A bit for each lane.
-  static KVATTN_DEVICE Word vote(bool holds) { return ballot(holds); }
 
   static KVATTN_DEVICE Rows to_rows(const Sums& sums, int /*lane*/) {
     return {{movmatrix(pack_halves(sums[0][0], sums[1][0])),

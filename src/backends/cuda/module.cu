@@ -25,6 +25,7 @@ struct Nvidia {
     facts.family = device.major == 9   ? Family::wgmma
                    : device.major >= 8 ? Family::mma
                                        : Family::tiled;
+    facts.kernels_wait = facts.family == Family::wgmma;
     facts.shared_bytes = static_cast<int>(device.sharedMemPerBlockOptin);
     // Code also runs on later devices of its major version.
     facts.lacks_code = true;
@@ -47,6 +48,16 @@ struct Nvidia {
   static int leave_device() {
     static const auto set = driver_function<void*>("cuCtxSetCurrent");
     return set == nullptr ? 0 : set(nullptr);
+  }
+
+  static cudaError_t launch(const void* function, const Launch& launch, cudaStream_t stream) {
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(launch.groups), dim3(launch.threads),
+                                    static_cast<size_t>(launch.shared_bytes), stream, &early,
+                                    launch.may_start_early ? 1U : 0U};
+    void* arguments = const_cast<void*>(launch.arguments);
+    return cudaLaunchKernelExC(&config, function, &arguments);
   }
 
   // A kernel gets more than 48 KiB only if it has asked.

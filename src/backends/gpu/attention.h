@@ -9,7 +9,7 @@ namespace kvattn::gpu {
 inline constexpr int64_t kMaxSize = 576;
 // With no more rows to a group of heads than this, the limit is memory.
 inline constexpr int64_t kMaxDecodeRows = 16;
-// With fewer keys, a split would spend more time on Q and its results than on them.
+// With fewer keys, a split of most kernels would spend more time on Q and its results than on them.
 inline constexpr int64_t kLeastSplitKeys = 256;
 inline constexpr int64_t kMaxWorkspaceBytes = 16 << 20;
 
@@ -26,6 +26,7 @@ struct AttentionKernel {
   bool is_decode;
   int rows, keys, size;     // of a tile
   int span;                 // the most keys that a group takes in one launch
+  int64_t least_split_keys = kLeastSplitKeys;
   int64_t resident_groups;  // how many the whole device runs at once
   int64_t launch_operations;
 };

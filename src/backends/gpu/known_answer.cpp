@@ -51,7 +51,8 @@ class Question {
     return output_in(memory);
   }
 
-  [[nodiscard]] std::vector<float> answer(const Gpu& gpu, const AttentionKernel& kernel) const {
+  [[nodiscard]] std::vector<float> answer(const Gpu& gpu, AttentionKernel kernel) const {
+    kernel.least_split_keys = kLeastSplitKeys;  // so that a split has several tiles
     // On a queue of its own, since the caller's may be busy.
     const auto destroy = [&](void* queue) noexcept {
       try {

@@ -40,6 +40,8 @@ KVATTN_DEVICE const Arguments& in_place(const Arguments& /*arguments*/) {
   return *(const Arguments*)segment;  // only a C cast changes the address space
 }
 
+KVATTN_DEVICE void await_earlier_kernels() {}  // none is started ahead of time
+
 KVATTN_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
 KVATTN_DEVICE int group_index() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
 KVATTN_DEVICE std::byte* shared_memory() {

@@ -17,6 +17,7 @@ namespace kvattn::simt {
 namespace {
 
 inline constexpr bool kLoadsNeedAlignment = false;
+inline constexpr bool kPredicatesLoads = false;
 
 // From any even address.
 template <int Count>

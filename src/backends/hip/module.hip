@@ -48,6 +48,11 @@ struct Amd {
 
   static bool thread_has_device() { return true; }
   static int leave_device() { return 0; }
+  static hipError_t launch(const void* function, const Launch& launch, hipStream_t stream) {
+    void* arguments = const_cast<void*>(launch.arguments);
+    return hipLaunchKernel(function, dim3(launch.groups), dim3(launch.threads), &arguments,
+                           launch.shared_bytes, stream);
+  }
   static hipError_t allow_all_shared_memory(const void* /*function*/) { return hipSuccess; }
 };
 

@@ -13,10 +13,25 @@ using gpu::Items, gpu::Operand, gpu::Refusal, gpu::RowRange, gpu::Sequences;
 using gpu::kSlotHeader, gpu::kUnit, gpu::kUtilityThreads, gpu::MergeSplitsArguments;
 // NOLINTEND(misc-unused-using-decls)
 
-// The shared memory that cache rows are copied to; see kernels/staging.h.
+enum class Side { keys, values };
+
+// How the rows of K or of V are copied to shared memory; see kernels/staging.h.
+inline constexpr int kPiece = 16;
+struct RowCopies {
+  int lane_bits;       // 2^lane_bits lanes share out a row's pieces
+  int padded_bytes;    // of a row, with its zeros
+  int64_t step_bytes;  // from a lane's row to its next one
+  int are_alike;       // if a lane's rows of a tile are always that far apart, and aligned alike
+  int need_aligning;
+};
+
 struct StagingShape {
-  int buffers;  // of a tile each
-  int row_bytes;
+  int pitch;  // from one staged row to the next
+  RowCopies keys, values;
+
+  [[nodiscard]] constexpr const RowCopies& of(Side side) const {
+    return side == Side::keys ? keys : values;
+  }
 };
 
 struct AttentionArguments : gpu::AttentionArguments {

@@ -17,26 +17,34 @@ int staged_row_bytes(const gpu::Operand& cache) {
   return static_cast<int>(round_up(bytes + 14, 16) | 16);
 }
 
-int shared_bytes(const Tiling& tiling, const StagingShape& staging) {
+int staging_pitch(const gpu::Operand& k, const gpu::Operand& v) {
+  return std::max(staged_row_bytes(k), staged_row_bytes(v));
+}
+
+RowCopies row_copies(const Tiling& tiling, const gpu::Cache& cache, const Sequences& sequences) {
+  const Format& format = *kFormats[cache.format - 1];
+  const auto padded = static_cast<int>(format.row_bytes(round_up(cache.size, kRun)));
+  const auto pieces = static_cast<unsigned>(ceil_div(padded + kPiece - cache.alignment, kPiece));
+  const int keys = tiling.staged_keys();
+  const int lanes = std::clamp<int>(std::bit_ceil(pieces),
+                                    tiling.lanes() * tiling.copies_together() / keys, tiling.lanes());
+  const int64_t step = tiling.lanes() / lanes * cache.token_stride;
+  const bool in_one_page = sequences.block_table.data == nullptr || sequences.page_tokens % keys == 0;
+  return {.lane_bits = std::countr_zero<unsigned>(lanes),
+          .padded_bytes = padded,
+          .step_bytes = step,
+          .are_alike = in_one_page && step % kPiece == 0 ? 1 : 0,
+          .need_aligning = format.is_float() && cache.alignment < kPiece ? 1 : 0};
+}
+
+int shared_bytes(const Tiling& tiling, int pitch) {
   const SharedLayout layout(tiling);
-  return std::max(layout.staging + staging.buffers * tiling.keys * staging.row_bytes,
+  return std::max(layout.staging + tiling.staging_buffers() * tiling.keys * pitch,
                   layout.results + layout.result_bytes);
 }
 
-// Memory stays busy only with enough bytes on their way. So decode gets two tiles of each of K and
-// V, unless a multiprocessor would then run fewer groups.
-StagingShape staging_of(const Tiling& tiling, const DeviceFacts& device, const gpu::Operand& k,
-                        const gpu::Operand& v) {
-  const int row_bytes = std::max(staged_row_bytes(k), staged_row_bytes(v));
-  if (!tiling.is_direct()) return {tiling.stages() ? tiling.teams() : 0, row_bytes};
-  const StagingShape deep{kMaxStagingBuffers, row_bytes};
-  const bool fits = tiling.least_groups() * shared_bytes(tiling, deep) <= device.shared_bytes;
-  return fits ? deep : StagingShape{2, row_bytes};
-}
-
-int shared_bytes(const Tiling& tiling, const DeviceFacts& device, const Problem& problem) {
-  return shared_bytes(
-      tiling, staging_of(tiling, device, gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
+int shared_bytes(const Tiling& tiling, const Problem& problem) {
+  return shared_bytes(tiling, staging_pitch(gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
 }
 
 const char* kernel_name(int kernel) {
@@ -126,13 +134,13 @@ bool Gpu::suits(const Tiling& tiling, const Problem& problem) const {
   const int64_t rows = problem.rows_per_group();
   return tiling.size >= std::max(problem.k.size, problem.v.size) &&
          (tiling.is_decode() ? rows <= tiling.rows() : rows > gpu::kMaxDecodeRows) &&
-         shared_bytes(tiling, facts_, problem) <= facts_.shared_bytes;
+         shared_bytes(tiling, problem) <= facts_.shared_bytes;
 }
 
 gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
   const Tiling& tiling = kTilings[kernel];
   Occupancy known = occupancies_[kernel];
-  if (const int bytes = shared_bytes(tiling, facts_, problem); known.shared_bytes != bytes) {
+  if (const int bytes = shared_bytes(tiling, problem); known.shared_bytes != bytes) {
     known.shared_bytes = bytes;
     const Launch shape{kernel, 1, tiling.threads(), bytes};
     on_device("load a kernel", [&] { return driver_.occupancy(shape, &known.groups); });
@@ -148,6 +156,7 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
           .keys = tiling.keys,
           .size = tiling.size,
           .span = tiling.span(),
+          .least_split_keys = tiling.is_direct() ? std::max(tiling.keys, 8 * tiling.rows()) : gpu::kLeastSplitKeys,
           .resident_groups = std::max(known.groups, 1) * facts_.units,
           .launch_operations = facts_.units * (tiling.in_halves() ? gpu::kUnitMatrixOperations
                                                                   : gpu::kUnitPlainOperations)};
@@ -156,11 +165,15 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
 void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
                  const gpu::Submission& to) const {
   const Tiling& tiling = kTilings[kernel];
-  AttentionArguments staged{call, staging_of(tiling, facts_, call.k, call.v)};
+  AttentionArguments staged{call, {staging_pitch(call.k, call.v)}};
+  if (tiling.stages()) {
+    staged.staging.keys = row_copies(tiling, call.k, call.sequences);
+    staged.staging.values = row_copies(tiling, call.v, call.sequences);
+  }
   // Rows are decoded in whole runs, and V's last one must not take in more of K.
   if (call.v.size % kRun != 0 && call.v.size != call.k.size) staged.values_in_keys = 0;
-  const Launch shape{kernel,  groups,       tiling.threads(), shared_bytes(tiling, staged.staging),
-                     &staged, sizeof staged};
+  const Launch shape{kernel,  groups,       tiling.threads(), shared_bytes(tiling, staged.staging.pitch),
+                     &staged, sizeof staged, facts_.kernels_wait};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 
@@ -171,7 +184,7 @@ void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments,
                      kUtilityThreads,
                      gpu::kUtilitySharedBytes,
                      arguments,
-                     bytes};
+ bytes, facts_.kernels_wait};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 

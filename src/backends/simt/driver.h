@@ -13,6 +13,8 @@ struct DeviceFacts {
   int shared_bytes;  // the most that one group can have
   bool reads_host_memory;
   bool lacks_code;  // if the module was built for other targets
+  // Whether kernels themselves wait for the ones before them, and so can be started ahead of time.
+  bool kernels_wait;
 };
 
 struct Launch {
@@ -20,6 +22,7 @@ struct Launch {
   int groups, threads, shared_bytes;
   const void* arguments;
   size_t argument_bytes;
+  bool may_start_early;  // see DeviceFacts
 };
 
 // All but the first five act on the calling thread's current device.

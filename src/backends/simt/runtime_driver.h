@@ -22,6 +22,7 @@ bool is_built_for(const std::string& target) {
 template <int Number>
 KVATTN_KERNEL(KernelAt<Number>)
 void kernel(KVATTN_BY_VALUE const typename KernelAt<Number>::Arguments arguments) {
+  await_earlier_kernels();
   if constexpr (is_compiled(KernelAt<Number>::kFamily))
     KernelAt<Number>::Type::run(in_place(arguments));
 }
@@ -86,10 +87,7 @@ class RuntimeDriver final : public Driver {
   }
 
   Code launch(const Launch& launch, void* queue) noexcept override {
-    void* arguments = const_cast<void*>(launch.arguments);
-    return settled(KVATTN_RUNTIME(LaunchKernel)(kernels_[launch.kernel], dim3(launch.groups),
-                                                dim3(launch.threads), &arguments,
-                                                launch.shared_bytes, static_cast<Stream>(queue)));
+    return settled(Vendor::launch(kernels_[launch.kernel], launch, static_cast<Stream>(queue)));
   }
   Code copy(void* to, const void* from, int64_t bytes, void* queue) noexcept override {
     return settled(KVATTN_RUNTIME(MemcpyAsync)(to, from, bytes, KVATTN_RUNTIME(MemcpyDefault),

@@ -45,7 +45,7 @@ struct Tiling {
 
   [[nodiscard]] constexpr bool is_direct() const { return path == Path::direct; }
   [[nodiscard]] constexpr int block_rows() const { return is_direct() ? 8 : kBlock; }
-  // A second team of as many threads then decodes the tiles; see kernels/specialized.h.
+  // As many threads again then decode the tiles; see kernels/specialized.h.
   [[nodiscard]] constexpr bool is_specialized() const { return family == Family::wgmma; }
   [[nodiscard]] constexpr int teams() const { return is_specialized() ? 2 : 1; }
   [[nodiscard]] constexpr int lanes() const { return family == Family::mfma ? 64 : 32; }
@@ -60,7 +60,7 @@ struct Tiling {
     return size * row_blocks <= 128 ? 4 : size * row_blocks <= 256 ? 3 : 2;
   }
   // The most keys that a group takes in one launch.
-  [[nodiscard]] constexpr int span() const { return is_decode() ? 8192 : 32768; }
+  [[nodiscard]] constexpr int span() const { return is_direct() ? 4096 : is_decode() ? 8192 : 32768; }
 
   [[nodiscard]] constexpr bool in_halves() const { return family != Family::tiled; }
   // AMD has no load that transposes, so V is stored that way.
@@ -69,12 +69,19 @@ struct Tiling {
   }
   // Whether cache bytes wait in shared memory to be decoded, or else in registers.
   [[nodiscard]] constexpr bool stages() const { return is_nvidias(family); }
+  // Of a tile each: one that K and V take turns in, one for each, or two for each.
+  [[nodiscard]] constexpr int staging_buffers() const {
+    return !stages() ? 0 : is_specialized() ? 4 : is_direct() ? 2 : 1;
+  }
+  // One wave's share of a tile, and how many of its copies are issued without a branch between.
+  [[nodiscard]] constexpr int staged_keys() const { return keys / waves() * teams(); }
+  [[nodiscard]] constexpr int copies_together() const { return std::clamp(staged_keys() / 4, 1, 4); }
   [[nodiscard]] constexpr int element_bytes() const { return in_halves() ? 2 : 4; }
   // In elements. 16 spare bytes put neighbouring rows in different banks.
   [[nodiscard]] constexpr int stride(int elements) const { return elements + 16 / element_bytes(); }
   // The direct path keeps a row of Q as the sum of two, and reads 64 bytes of it at a time.
   [[nodiscard]] constexpr int query_stride() const {
-    return is_direct() ? 2 * size + kRun : stride(size);
+    return is_direct() ? 2 * size + kRun : is_specialized() && shared_queries ? size : stride(size);
   }
 };
 
@@ -84,16 +91,17 @@ struct Tiling {
 // clang-format off
 inline constexpr std::array kTilings{
     //     family          size keys  waves: rows keys dims   row blocks
-    Tiling{Family::mma,      64,  64,        1,   4,   1,     1, true, Path::direct},
-    Tiling{Family::mma,      64,  64,        1,   4,   1,     4, true, Path::direct},
-    Tiling{Family::mma,     128,  64,        1,   4,   1,     1, true, Path::direct},
-    Tiling{Family::mma,     128,  64,        1,   4,   1,     2, true, Path::direct},
-    Tiling{Family::mma,     128,  64,        1,   4,   1,     4, true, Path::direct},
+    Tiling{Family::mma,      64, 128,        1,   4,   1,     1, true, Path::direct},
+    Tiling{Family::mma,      64, 128,        1,   4,   1,     4, true, Path::direct},
+    Tiling{Family::mma,     128, 128,        1,   4,   1,     1, true, Path::direct},
+    Tiling{Family::mma,     128, 128,        1,   4,   1,     2, true, Path::direct},
+    Tiling{Family::mma,     128, 128,        1,   4,   1,     4, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     1, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     2, true, Path::direct},
     Tiling{Family::mma,     576,  16,        1,   1,   4},
     Tiling{Family::wgmma,    64,  64,        8,   1,   1},
     Tiling{Family::wgmma,   128,  64,        8,   1,   1},
+    Tiling{Family::wgmma,   256,  32,        8,   1,   1,     1, true},
     Tiling{Family::mma,      64,  64,        4,   1,   1,     2, true},
     Tiling{Family::mma,     128,  64,        4,   2,   1,     2, true},
     Tiling{Family::mma,     128,  64,        8,   1,   1},
@@ -137,20 +145,19 @@ inline constexpr std::array kTilings{
 };
 // clang-format on
 
-inline constexpr int kMaxStagingBuffers = 4;
-
 // Offsets in bytes. Parts that are never needed together overlap:
 //
 //   in halves   | K | V, or the exchange | Q, if shared |
 //   in f32      | K or V | the exchange |
 //   direct      | Q |
-//   specialized | K | V | K | V |
+//   specialized | K | V | K | V | Q, if shared |
 //
 // Q on its way to registers, and the sums on their way out, borrow all of that as `scratch`. On the
 // direct path, the sums borrow the staging area.
 struct SharedLayout {
   int values = 0, exchange = 0, queries = 0, scratch_bytes = 0, results = 0, result_bytes = 0;
-  int terms = 0, seen = 0, open = 0, reference = 0, query_peaks = 0, notes = 0, staged_at = 0;
+  int terms = 0, seen = 0, open = 0, reference = 0, query_peaks = 0, notes = 0;
+  int handoffs = 0, staged_at = 0;
   int staging = 0;  // comes last, since its size follows the formats
 
   constexpr explicit SharedLayout(const Tiling& tiling) {
@@ -174,10 +181,13 @@ struct SharedLayout {
     seen = terms + tiling.rows() * kRowTermsBytes;
     open = seen + tiling.span() / 8;
     reference = open + tiling.span() / 8;
-    query_peaks = reference + tiling.size * 2;
-    notes = query_peaks + tiling.size * 2;
-    staged_at = notes + (tiling.is_specialized() ? 96 : 32);
-    staging = staged_at + (tiling.stages() ? kMaxStagingBuffers * tiling.keys * 4 : 0);
+    const int channel_bytes = tiling.is_direct() ? 0 : tiling.size * 2;
+    query_peaks = reference + channel_bytes;
+    notes = query_peaks + channel_bytes;
+    handoffs = notes + 32;
+    staged_at = handoffs + (tiling.is_specialized() ? 16 + 2 * (32 + tiling.rows() * 4) : 0);
+    staging = staged_at + tiling.staging_buffers() * tiling.keys * 4;
+    if (tiling.stages()) staging = static_cast<int>(round_up(staging, 128));
     results = tiling.is_direct() ? staging : 0;
     result_bytes = tiling.is_direct() ? result_block_bytes(tiling) : scratch_bytes;
   }

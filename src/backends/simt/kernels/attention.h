@@ -44,7 +44,7 @@ class Attention {
     Queries<G> queries;
     int tile = span.seen_tile_from(0);
     if (tile < span.tiles()) {
-      tiles.request_keys(tile);
+      tiles.template request<Side::keys>(tile);
       queries.load(call, place, item);
     }
 
@@ -53,8 +53,8 @@ class Attention {
     Softmax<G> softmax(call, place);
     Sums sums{};
     while (tile < span.tiles()) {
-      tiles.decode_keys(item, tile, [] {});
-      tiles.request_values(tile);
+      tiles.decode_keys(item, tile, [](int row) KVATTN_LAMBDA -> float& { return G::terms()[row].reference_logit; });
+      tiles.template request<Side::values>(tile);
       Scores scores{};
       if (has_rows) score(place, queries, scores);
       if constexpr (G::kDimWaves > 1) add_partners(place, scores);
@@ -75,7 +75,7 @@ class Attention {
       }
 
       tile = span.seen_tile_from(tile + 1);
-      if (tile < span.tiles()) tiles.request_keys(tile);
+      if (tile < span.tiles()) tiles.template request<Side::keys>(tile);
       Softmax<G>::rescale(keep, shrink, sums);
       if (has_rows) add_values(place, weights, sums);
       if constexpr (!G::kInHalves) barrier();  // K takes V's place

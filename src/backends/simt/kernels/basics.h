@@ -109,6 +109,21 @@ KVATTN_DEVICE void store_float(kva_format format, std::byte* row, int64_t index,
   }
 }
 
+// From `first` on, but no more than `count`.
+KVATTN_DEVICE void store_floats(kva_format format, std::byte* row, int first, int count,
+                                const std::array<float, 4>& four) {
+  if (count >= 4 && format == KVA_FORMAT_F32 && misalignment(row, 16) == 0) {
+    store(row + 4 * first, std::bit_cast<Words<4>>(four));
+  } else if (count >= 4 && format == KVA_FORMAT_F16 && misalignment(row, 8) == 0) {
+    store(row + 2 * first, Words<2>{{pack_halves(four[0], four[1]), pack_halves(four[2], four[3])}});
+  } else {
+    KVATTN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) store_float(format, row, first + i, four[i]);
+    }
+  }
+}
+
 KVATTN_DEVICE float load_scalar(const Operand& scalars, int64_t batch, int64_t head,
                                 int64_t token) {
   return load_float(KVA_FORMAT_F32, scalars.row(batch, head, token), 0);

@@ -1,8 +1,8 @@
 // Flash attention for a few rows, where the limit is memory.
 //
-// Each wave takes 16 keys of every tile, and has a softmax of its own, so the main loop has no
-// barrier. K and V take turns in a ring of staging buffers. One is requested again as soon as it
-// has been read, so all the others are on their way meanwhile.
+// Each wave takes its own keys of every tile, and has a softmax of its own, so the main loop has no
+// barrier. K and V have a staging buffer each, which is requested again as soon as it has been
+// read. More bytes in flight make an H100 no faster.
 #pragma once
 
 #include "backends/simt/kernels/direct_keys.h"
@@ -21,7 +21,7 @@ class Decode {
   using Arguments = AttentionArguments;
 
   static KVATTN_DEVICE void run(const Arguments& call) {
-    static_assert(G::kKeys == G::kWaves * kBlock && G::kKeyWaves == G::kWaves);
+    static_assert( G::kKeyWaves == G::kWaves);
     if (is_refused(call.refusal)) return;
     const Place<G> place;
     const Item item(call.items, group_index() % call.items.count);
@@ -32,16 +32,11 @@ class Decode {
     span.survey(call, item);
     barrier();
 
-    const CacheHead keys(call.k, call.sequences, item);
-    const CacheHead values(call.v, call.sequences, item);
+    const CacheHead keys(call, Side::keys, item);
+    const CacheHead values(call, Side::values, item);
     int tile = span.seen_tile_from(0);
-    int requested = tile;  // the next to be
-    KVATTN_ROLLED
-    for (int buffer = 0; buffer < call.staging.buffers; buffer += 2) {
-      Staging<G>::request(call, place, keys, span, requested, buffer);
-      Staging<G>::request(call, place, values, span, requested, buffer + 1);
-      requested = span.seen_tile_from(requested + 1);
-    }
+    Staging<G>::request(call, place, keys, span, tile, kKeyBuffer);
+    Staging<G>::request(call, place, values, span, tile, kValueBuffer);
     Queries<G>().load(call, place, item);
     const float query_factor =
         max_over_lanes<G::kLanes>(magnitude(G::terms()[place.lane() % G::kRows].factor));
@@ -49,38 +44,29 @@ class Decode {
     Softmax<G> softmax(call, place);
     DirectValues<G> products(call.v, place);
     typename DirectValues<G>::Sums sums{};
-    for (int buffer = 0; tile < span.tiles(); buffer = (buffer + 2) & (call.staging.buffers - 1)) {
-      wait(call, place, call.k, buffer);
-      auto scores = DirectKeys<G>(place, buffer).score(call.k, query_factor);
-      Staging<G>::request(call, place, keys, span, requested, buffer);
+    while (tile < span.tiles()) {
+      const int next = span.seen_tile_from(tile + 1);
+      Staging<G>::wait(call, place, keys, kKeyBuffer);
+      auto scores = DirectKeys<G>(place, kKeyBuffer).score(call.k, query_factor);
+      Staging<G>::request(call, place, keys, span, next, kKeyBuffer);
       softmax.to_logits(scores, power_of_two(DirectKeys<G>::score_shift(call.k, query_factor)),
                         span.first_key(tile), Span<G>::is_open(tile));
       const auto keep = softmax.to_weights(scores);
       const auto weights = softmax.to_rows(scores);
 
-      wait(call, place, call.v, buffer + 1);
+      Staging<G>::wait(call, place, values, kValueBuffer);
       const float shrink = products.fit(
-          buffer + 1, [&](int key) KVATTN_LAMBDA { softmax.spoil(span.first_key(tile) + key); });
+          kValueBuffer, [&](int key) KVATTN_LAMBDA { softmax.spoil(span.first_key(tile) + key); });
       Softmax<G>::rescale(keep, shrink, sums);
-      products.add(buffer + 1, weights, sums);
-      Staging<G>::request(call, place, values, span, requested, buffer + 1);
-
-      requested = span.seen_tile_from(requested + 1);
-      tile = span.seen_tile_from(tile + 1);
+      products.add(kValueBuffer, weights, sums);
+      Staging<G>::request(call, place, values, span, next, kValueBuffer);
+      tile = next;
     }
     Results<G>::write(call, place, item, softmax, sums, products.unit());
   }
 
  private:
-  static KVATTN_DEVICE void wait(const Arguments& call, const Place<G>& place, const Cache& cache,
-                                 int buffer) {
-    if (call.staging.buffers == kMaxStagingBuffers) {
-      G::Matrix::template wait_for_copies<kMaxStagingBuffers - 1>();
-    } else {
-      G::Matrix::template wait_for_copies<1>();
-    }
-    Staging<G>::align(call, place, cache, buffer);
-  }
+  static constexpr int kKeyBuffer = 0, kValueBuffer = 1;
 };
 
 }  // namespace

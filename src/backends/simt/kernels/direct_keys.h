@@ -1,9 +1,9 @@
-// Q.K for the decode kernel, from a wave's 16 staged keys straight to the matrix unit.
+// Q.K for the decode kernel, from a wave's staged keys straight to the matrix unit.
 //
 // Nothing is rounded that would matter, so there is no reference key. Q is the sum of two rows of
 // f16. K goes in as its levels, and each run's product is scaled afterwards, in f32.
 //
-// With g = lane / 4 and t = lane % 4, a lane decodes unit t of each run of keys g and g + 8. That
+// With g = lane / 4 and t = lane % 4, a lane decodes unit t of each run of a block's keys g and g + 8. That
 // puts a run's dimensions in another order, and Q is read in the same one.
 #pragma once
 
@@ -17,6 +17,7 @@ template <class G>
 class DirectKeys {
   using Matrix = typename G::Matrix;
   using Scores = typename Softmax<G>::Scores;
+  using Products = std::array<typename Matrix::Sums, G::kRowBlocks>;  // with one block of keys
   template <class T>
   using PerKey = std::array<T, 2>;
 
@@ -24,8 +25,9 @@ class DirectKeys {
   KVATTN_DEVICE DirectKeys(const Place<G>& place, int buffer) {
     const int lane = place.lane();
     quad_ = lane % 4;
-    rows_ = {Staging<G>::row(buffer, place.first_key + lane / 4),
-             Staging<G>::row(buffer, place.first_key + lane / 4 + 8)};
+    KVATTN_UNROLL
+    for (int i = 0; i < 2 * G::kKeyBlocks; ++i)
+      rows_[i / 2][i % 2] = Staging<G>::row(buffer, place.first_key + lane / 4 + 8 * i);
     query_ = G::queries() + lane / 4 * G::kQueryStride + quad_ * kUnit;
   }
 
@@ -59,14 +61,19 @@ class DirectKeys {
   // and the output 1e-5.
   static constexpr float kMostRoundedLogit = 64;
 
-  template <int Id>
-  [[nodiscard]] KVATTN_DEVICE PerKey<Raw> fetch(int run) const {
-    return {Units<Id>::staged(rows_[0], 4 * run | quad_),
-            Units<Id>::staged(rows_[1], 4 * run | quad_)};
+  // Calls use(block, raws) for one run of each block of keys.
+  template <int Id, class Use>
+  KVATTN_DEVICE void for_blocks(int run, Use use) const {
+    KVATTN_UNROLL
+    for (int block = 0; block < G::kKeyBlocks; ++block) {
+      use(block, PerKey<Raw>{Units<Id>::staged(rows_[block][0], 4 * run | quad_),
+                             Units<Id>::staged(rows_[block][1], 4 * run | quad_)});
+    }
   }
 
-  // Adds Q times one run of the keys.
-  KVATTN_DEVICE void multiply(int run, const PerKey<Halves>& keys, Scores& sums,
+  // Adds Q times one run of a block of keys to sums_of(row block).
+  template <class SumsOf>
+  KVATTN_DEVICE void multiply(int run, const PerKey<Halves>& keys, SumsOf sums_of,
                               int query_parts = 2) const {
     KVATTN_UNROLL
     for (int block = 0; block < G::kRowBlocks; ++block) {
@@ -78,18 +85,26 @@ class DirectKeys {
         for (int i = 0; i < 4; i += 2) {
           Matrix::multiply({{query[i], query[i + 1]}},
                            {{keys[0][i], keys[1][i], keys[0][i + 1], keys[1][i + 1]}},
-                           sums[block][0]);
+                           sums_of(block));
         }
       }
     }
   }
+  static KVATTN_DEVICE auto into(Products& products) {
+    return [&](int block) KVATTN_LAMBDA -> typename Matrix::Sums& { return products[block]; };
+  }
+  static KVATTN_DEVICE auto into(Scores& scores, int key_block) {
+    return [&scores, key_block](int block) KVATTN_LAMBDA -> typename Matrix::Sums& { return scores[block][key_block]; };
+  }
 
-  static KVATTN_DEVICE void add_scaled(const Scores& products, const PerKey<float>& scales,
-                                       Scores& scores) {
+  static KVATTN_DEVICE void add_scaled(const Products& products, const PerKey<float>& scales,
+                                       int key_block, Scores& scores) {
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      for_columns(scores[block], i, [&](float& score, int, int key) KVATTN_LAMBDA {
-        score = mul_add(products[block][0][i][key], scales[key], score);
-      });
+      KVATTN_UNROLL
+      for (int key = 0; key < 2; ++key) {
+        float& score = scores[block][key_block][i][key];
+        score = mul_add(products[block][i][key], scales[key], score);
+      }
     });
   }
 
@@ -98,8 +113,9 @@ class DirectKeys {
   KVATTN_DEVICE void add_halves(int runs, Scores& scores) const {
     KVATTN_ROLLED
     for (int run = 0; run < runs; ++run) {
-      const PerKey<Raw> raws = fetch<Id>(run);
-      multiply(run, {Units<Id>::halves(raws[0]), Units<Id>::halves(raws[1])}, scores);
+      for_blocks<Id>(run, [&](int block, const PerKey<Raw>& raws) KVATTN_LAMBDA {
+        multiply(run, {Units<Id>::halves(raws[0]), Units<Id>::halves(raws[1])}, into(scores, block));
+      });
     }
   }
 
@@ -107,18 +123,19 @@ class DirectKeys {
   KVATTN_DEVICE void add_levels(int runs, Scores& scores) const {
     using Decoder = Units<Id>;
     const auto add_run = [&](int run) KVATTN_LAMBDA {
-      const PerKey<Raw> raws = fetch<Id>(run);
-      const int unit = 4 * run | quad_;
-      Scores products{};
-      multiply(run, {Decoder::levels(raws[0], unit), Decoder::levels(raws[1], unit)}, products);
-      add_scaled(products, {Decoder::scale(raws[0]), Decoder::scale(raws[1])}, scores);
-      if constexpr (Decoder::kHasMinimum) {
-        const Word first = Decoder::minimum(raws[0]);
-        const Word second = Decoder::minimum(raws[1]);
-        multiply(run,
-                 {Halves{{first, first, first, first}}, Halves{{second, second, second, second}}},
-                 scores);
-      }
+      for_blocks<Id>(run, [&](int block, const PerKey<Raw>& raws) KVATTN_LAMBDA {
+        const int unit = 4 * run | quad_;
+        Products products{};
+        multiply(run, {Decoder::levels(raws[0], unit), Decoder::levels(raws[1], unit)}, into(products));
+        add_scaled(products, {Decoder::scale(raws[0]), Decoder::scale(raws[1])}, block, scores);
+        if constexpr (Decoder::kHasMinimum) {
+          const Word first = Decoder::minimum(raws[0]);
+          const Word second = Decoder::minimum(raws[1]);
+          multiply(run,
+                   {Halves{{first, first, first, first}}, Halves{{second, second, second, second}}},
+                   into(scores, block));
+        }
+      });
     };
     // Unrolled, the runs overlap, which takes registers.
     constexpr int kTogether = G::kRowBlocks <= 2 ? 2 : 1;
@@ -138,23 +155,24 @@ class DirectKeys {
   KVATTN_DEVICE void add_floats(int runs, int result_shift, Scores& scores) const {
     KVATTN_ROLLED
     for (int run = 0; run < runs; ++run) {
-      const PerKey<Raw> raws = fetch<Id>(run);
-      PerKey<Halves> rounded;
-      PerKey<Halves> rest;
-      PerKey<float> scales;
-      KVATTN_UNROLL
-      for (int key = 0; key < 2; ++key) {
-        const float peak = max_over_lanes<4>(std::bit_cast<float>(Units<Id>::peak_bits(raws[key])));
-        const int shift = greatest(exponent_of(magnitude_bits(peak)) - kOverflowExponent, -126);
-        const Floats values = Units<Id>::to_floats(raws[key], 4 * run | quad_);
-        rounded[key] = narrowed(values, power_of_two(-shift));
-        rest[key] = residual(values, power_of_two(-shift), rounded[key]);
-        scales[key] = power_of_two(shift - result_shift);
-      }
-      Scores products{};
-      if constexpr (Id != KVA_FORMAT_BF16) multiply(run, rest, products, 1);
-      multiply(run, rounded, products);
-      add_scaled(products, scales, scores);
+      for_blocks<Id>(run, [&](int block, const PerKey<Raw>& raws) KVATTN_LAMBDA {
+        PerKey<Halves> rounded;
+        PerKey<Halves> rest;
+        PerKey<float> scales;
+        KVATTN_UNROLL
+        for (int key = 0; key < 2; ++key) {
+          const float peak = max_over_lanes<4>(std::bit_cast<float>(Units<Id>::peak_bits(raws[key])));
+          const int shift = greatest(exponent_of(magnitude_bits(peak)) - kOverflowExponent, -126);
+          const Floats values = Units<Id>::to_floats(raws[key], 4 * run | quad_);
+          rounded[key] = narrowed(values, power_of_two(-shift));
+          rest[key] = residual(values, power_of_two(-shift), rounded[key]);
+          scales[key] = power_of_two(shift - result_shift);
+        }
+        Products products{};
+        if constexpr (Id != KVA_FORMAT_BF16) multiply(run, rest, into(products), 1);
+        multiply(run, rounded, into(products));
+        add_scaled(products, scales, block, scores);
+      });
     }
   }
 
@@ -164,15 +182,16 @@ class DirectKeys {
     float length = 0;
     KVATTN_ROLLED
     for (int run = 0; run < runs; run += Units<Id>::kBlockUnits / 4) {
-      KVATTN_UNROLL
-      for (const Raw& raw : fetch<Id>(run))
-        length = max_number(length, magnitude(Units<Id>::scale(raw)));
+      for_blocks<Id>(run, [&](int /*block*/, const PerKey<Raw>& raws) KVATTN_LAMBDA {
+        KVATTN_UNROLL
+        for (const Raw& raw : raws) length = max_number(length, magnitude(Units<Id>::scale(raw)));
+      });
     }
     return Matrix::vote(length * query_factor * 64 > kMostRoundedLogit) != 0;
   }
 
   int quad_;
-  PerKey<const std::byte*> rows_;
+  std::array<PerKey<const std::byte*>, G::kKeyBlocks> rows_;
   const Half* query_;
 };
 

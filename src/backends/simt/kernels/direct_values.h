@@ -1,7 +1,7 @@
-// P.V for the decode kernel, from a wave's 16 staged keys straight to the matrix unit.
+// P.V for the decode kernel, from a wave's staged keys straight to the matrix unit.
 //
 // V is rounded to f16, times 2^-shift. Each wave has a shift of its own, which grows whenever a
-// tile would overflow. With g = lane / 4 and t = lane % 4, a lane decodes one unit in eight of keys
+// tile would overflow. With g = lane / 4 and t = lane % 4, a lane decodes one unit in eight of a block's keys
 // 2t, 2t + 1, 2t + 8 and 2t + 9; G::value_position() says where that puts a dimension.
 #pragma once
 
@@ -14,6 +14,7 @@ namespace {
 template <class G>
 class DirectValues {
   using Matrix = typename G::Matrix;
+  static constexpr int kWaveKeys = Staging<G>::kWaveKeys, kKeyLanes = G::kLanes / kWaveKeys;
 
  public:
   using Sums = typename G::template Sums<G::kDimBlocks>;
@@ -29,27 +30,33 @@ class DirectValues {
   template <class Spoil>
   KVATTN_DEVICE float fit(int buffer, Spoil spoil) {
     const int lane = place_.lane();
-    std::byte* row = Staging<G>::row(buffer, place_.first_key + lane % kBlock);
+    std::byte* row = Staging<G>::row(buffer, place_.first_key + lane % kWaveKeys);
     Word peak = 0;
     with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
-      constexpr int kStep = Units<Id>::kBlockUnits;
-      KVATTN_ROLLED
-      for (int unit = lane / kBlock * kStep; unit * kUnit < cache_.size; unit += 2 * kStep)
-        peak = greatest(peak, Units<Id>::peak_bits(Units<Id>::staged(row, unit)));
+      // Beyond the row, the last run or block repeats.
+      constexpr int kBlockUnits = Units<Id>::kBlockUnits, kUnits = std::max(kBlockUnits, kRun / kUnit);
+      const int last = (cache_.size - 1) / (kUnits * kUnit);
+      KVATTN_UNROLL
+      for (int first = 0; first * kUnits < G::kUnits; first += kKeyLanes) {
+        const int unit = least(first + lane / kWaveKeys, last) * kUnits;
+        KVATTN_UNROLL
+        for (int i = 0; i < kUnits; i += kBlockUnits)
+          peak = greatest(peak, Units<Id>::peak_bits(Units<Id>::staged(row, unit | i)));
+      }
     });
     if (Matrix::vote(exponent_of(peak) >= least(shift_ + kOverflowExponent, 128)) == 0) return 1;
 
     Word faulty = Matrix::vote(exponent_of(peak) >= 128);
-    faulty |= faulty >> kBlock;
+    if constexpr (kKeyLanes == 2) faulty |= faulty >> kWaveKeys;
     Matrix::sync_wave();
-    if ((faulty >> lane % kBlock & 1) != 0) {
+    if ((faulty >> lane % kWaveKeys & 1) != 0) {
       peak = 0;
       KVATTN_ROLLED
-      for (int at = lane / kBlock * 2; at < cache_.row_bytes; at += 4) store(row + at, Half{0});
+      for (int at = lane / kWaveKeys * 2; at < cache_.row_bytes; at += 2 * kKeyLanes) store(row + at, Half{0});
     }
     Matrix::sync_wave();
     KVATTN_ROLLED
-    for (int key = 0; key < kBlock; ++key) {
+    for (int key = 0; key < kWaveKeys; ++key) {
       if ((faulty >> key & 1) != 0) spoil(place_.first_key + key);
     }
     const int exponent =
@@ -63,19 +70,20 @@ class DirectValues {
   KVATTN_DEVICE void add(int buffer, const typename Softmax<G>::Weights& weights,
                          Sums& sums) const {
     const int lane = place_.lane();
-    std::array<const std::byte*, 4> rows;
+    std::array<const std::byte*, 4 * G::kKeyBlocks> rows;
     KVATTN_UNROLL
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4 * G::kKeyBlocks; ++i)
       rows[i] = Staging<G>::row(buffer, place_.first_key + lane % 4 * 2 + i % 2 + i / 2 * 8);
     const float factor = power_of_two(-shift_);
     with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
       KVATTN_UNROLL
-      for (int step = 0; step < G::kSize / 64; ++step) {
+      for (int part = 0; part < G::kKeyBlocks * kSteps; ++part) {
+        const int key_block = part / kSteps, step = part % kSteps;
         const int unit = value_unit(step, lane / 4);
         std::array<Halves, 4> keys;
         KVATTN_UNROLL
         for (int i = 0; i < 4; ++i)
-          keys[i] = Units<Id>::to_halves(Units<Id>::staged(rows[i], unit), unit, factor, {});
+          keys[i] = Units<Id>::to_halves(Units<Id>::staged(rows[4 * key_block + i], unit), unit, factor, {});
         KVATTN_UNROLL
         for (int pair = 0; pair < kUnit / 2; ++pair) {
           const typename Matrix::Columns columns{{low_shorts(keys[0][pair], keys[1][pair]),
@@ -84,13 +92,15 @@ class DirectValues {
                                                   high_shorts(keys[2][pair], keys[3][pair])}};
           KVATTN_UNROLL
           for (int block = 0; block < G::kRowBlocks; ++block)
-            Matrix::multiply(weights[block][0], columns, sums[block][4 * step + pair]);
+            Matrix::multiply(weights[block][key_block], columns, sums[block][4 * step + pair]);
         }
       }
     });
   }
 
  private:
+  static constexpr int kSteps = G::kSize / 64;
+
   // Two steps take units of one run, which share a scale and, in some formats, their bytes. Beyond
   // the row, the last run repeats, into sums that nothing reads.
   [[nodiscard]] KVATTN_DEVICE int value_unit(int step, int column) const {

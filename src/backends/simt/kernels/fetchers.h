@@ -61,7 +61,7 @@ class RegisterFetcher {
   }
 
   KVATTN_DEVICE void wait(const AttentionArguments& /*call*/, const Place<G>& /*place*/,
-                          const Cache& /*cache*/, int /*buffer*/) const {}
+                          const CacheHead& /*head*/, int /*buffer*/) const {}
 
  private:
   static constexpr int kSlots = (Slot::kCount + G::kThreads - 1) / G::kThreads;
@@ -87,22 +87,28 @@ class StagingFetcher {
     const int lane = place.lane();
     const int key = place.wave * kWaveKeys + lane % kWaveKeys;
     const std::byte* row = Staging<G>::row(buffer, key);
-    KVATTN_ROLLED
-    for (int run = lane / kWaveKeys; run < G::kSize / kRun; run += G::kLanes / kWaveKeys) {
+    constexpr int kRuns = G::kSize / kRun, kStep = G::kLanes / kWaveKeys;
+    const auto use_run = [&](int run) KVATTN_LAMBDA {
       const bool is_padding = run * kRun >= cache.size;
       std::array<std::array<Raw, 1>, kRunUnits> raws;
       KVATTN_UNROLL
       for (int i = 0; i < kRunUnits; ++i)
-        raws[i][0] = Units<Id>::staged(row, (is_padding ? 0 : run) * kRunUnits + i);
+        raws[i][0] = Units<Id>::staged(row, (is_padding ? 0 : run) * kRunUnits | i);
       KVATTN_UNROLL
-      for (int i = 0; i < kRunUnits; ++i) use(key, run * kRunUnits + i, raws[i], is_padding);
+      for (int i = 0; i < kRunUnits; ++i) use(key, run * kRunUnits | i, raws[i], is_padding);
+    };
+    if constexpr (G::kSpecialized) {
+      KVATTN_UNROLL
+      for (int first = 0; first < kRuns; first += kStep) use_run(first | lane / kWaveKeys);
+    } else {
+      KVATTN_ROLLED
+      for (int run = lane / kWaveKeys; run < kRuns; run += kStep) use_run(run);
     }
   }
 
-  KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, const Cache& cache,
-                          int buffer) const {
-    G::Matrix::template wait_for_copies<G::kSpecialized ? 1 : 0>();
-    Staging<G>::align(call, place, cache, buffer);
+  KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, const CacheHead& head,
+ int buffer) const {
+    Staging<G>::wait(call, place, head, buffer);
   }
 };
 

@@ -33,7 +33,8 @@ struct Notes {
   std::array<Word, 4> faulty_keys;
 };
 
-template <int Index>
+// Of a team of waves: the whole group, unless the kernel is specialized.
+template <int Index, int Waves = kTilings[Index].waves()>
 struct Geometry {
   static constexpr Tiling kTiling = kTilings[Index];
   static constexpr SharedLayout kLayout{kTiling};
@@ -41,7 +42,7 @@ struct Geometry {
   using Element = typename Matrix::Element;
 
   static constexpr int kSize = kTiling.size, kKeys = kTiling.keys, kRows = kTiling.rows();
-  static constexpr int kLanes = kTiling.lanes(), kWaves = kTiling.waves();
+  static constexpr int kLanes = kTiling.lanes(), kWaves = Waves;
   static constexpr int kThreads = kWaves * kLanes;  // of a team
   static constexpr bool kSpecialized = kTiling.is_specialized();
   static constexpr int kKeyWaves = kTiling.key_waves, kDimWaves = kTiling.dim_waves;
@@ -70,7 +71,7 @@ struct Geometry {
   static_assert(kLanes == Matrix::kLanes && kKeyBlocks * kKeyWaves * kBlock == kKeys &&
                 kDimBlocks * kDimWaves * kBlock == kSize);
   static_assert(kKeys <= 8 * sizeof(Notes::faulty_keys) &&
-                sizeof(Notes) <= kLayout.staged_at - kLayout.notes);
+ sizeof(Notes) <= kLayout.handoffs - kLayout.notes);
 
   // Among the threads of the team.
   static KVATTN_DEVICE int thread() {
@@ -101,12 +102,19 @@ struct Geometry {
   // In a tile that is not transposed.
   static KVATTN_DEVICE int offset_in_tile(int key, int dim) {
     if constexpr (kSpecialized) {
-      return Matrix::offset_in_tile(key, dim);
+      return Matrix::template offset_in_tile<kKeys>(key, dim);
     } else {
       return key * kStride + dim;
     }
   }
   static KVATTN_DEVICE Element* queries() { return at<Element, kLayout.queries>(); }
+  static KVATTN_DEVICE int query_offset(int row, int dim) {
+    if constexpr (kSpecialized && kSharedQueries) {
+      return Matrix::template offset_in_tile<kRows>(row, dim);
+    } else {
+      return row * kQueryStride + dim;
+    }
+  }
   static KVATTN_DEVICE float* exchange() { return at<float, kLayout.exchange>(); }
   static KVATTN_DEVICE float* results() { return at<float, kLayout.results>(); }
   static KVATTN_DEVICE RowTerms* terms() { return at<RowTerms, kLayout.terms>(); }

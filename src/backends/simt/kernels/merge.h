@@ -34,8 +34,8 @@ KVATTN_DEVICE void store_log_sum_exp(const Weight& whole, const Destination& to,
 }
 
 // A group of threads finishes one row, which may take the place of one of its parts. A thread has
-// the loads of `Together` parts in flight at once.
-template <int Together, class WeightOf, class ValueOf>
+// the loads of up to `Batches` times kBatch parts in flight at once.
+template <int Batches, int kBatch, class WeightOf, class ValueOf>
 KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, const Destination& to,
                              const RowIndex& at) {
   auto* weights = shared_at<Weight>(0);
@@ -53,21 +53,27 @@ KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, co
     whole.total += total_at(weights[part], whole.peak);
   whole.total = sum_over_lanes<kLanes>(whole.total);
   whole = with_sink(whole, to, at);
-  if (thread < count) shares[thread] = share_of(weights[thread], whole);
+  // An empty part may hold anything.
+  constexpr float kEmpty = -1;
+  shares[thread] = thread < count && weights[thread].total != 0 ? share_of(weights[thread], whole) : kEmpty;
   barrier();
   for (int dim = thread; dim < to.output.size; dim += kUtilityThreads) {
     float sum = 0;
     KVATTN_ROLLED
-    for (int first = 0; first < count; first += Together) {
-      std::array<float, Together> values;
-      KVATTN_UNROLL
-      for (int i = 0; i < Together; ++i) values[i] = value_of(least(first + i, count - 1), dim);
-      KVATTN_UNROLL
-      for (int i = 0; i < Together; ++i) {
-        // An empty part may hold anything.
-        if (first + i < count && weights[first + i].total != 0)
-          sum = mul_add(values[i], shares[first + i], sum);
-      }
+    for (int first = 0; first < count; first += Batches * kBatch) {
+      const auto for_parts = [&](auto visit) KVATTN_LAMBDA {
+        KVATTN_UNROLL
+        for (int batch = 0; batch < Batches * kBatch; batch += kBatch) {
+          KVATTN_UNROLL
+          for (int i = batch; i < batch + kBatch && first + batch < count; ++i) visit(i);
+        }
+      };
+      std::array<float, Batches * kBatch> values{};
+      for_parts([&](int i) KVATTN_LAMBDA { values[i] = value_of(least(first + i, count - 1), dim); });
+      for_parts([&](int i) KVATTN_LAMBDA {
+        const float share = shares[first + i];
+        sum = share == kEmpty ? sum : mul_add(values[i], share, sum);
+      });
     }
     store_float(to.output.format, to.output.row(at.batch, at.head, at.token), dim, sum);
   }
@@ -84,10 +90,12 @@ struct MergeSplits {
     if (is_refused(call.refusal)) return;
     const Item item(items, number);
     if (row >= item.rows) return;
-    const auto slot = [&](int split) KVATTN_LAMBDA {
-      return slot_row(items, split * items.count + number, row, call.destination.output.size);
-    };
-    merge_row<16>(
+    const int size = call.destination.output.size;
+    const float* first = slot_row(items, number, row, size);
+    // The workspace is small, so 32 bits are enough.
+    const auto step = static_cast<unsigned>(items.count * items.item_rows * (kSlotHeader + size));
+    const auto slot = [&](unsigned split) KVATTN_LAMBDA { return first + split * step; };
+    merge_row<4, 8>(
         items.splits,
         [&](int split) KVATTN_LAMBDA {
           return Weight{load<float>(slot(split)), load<float>(slot(split) + 1)};
@@ -103,7 +111,7 @@ struct MergeParts {
 
   static KVATTN_DEVICE void run(const Arguments& call) {
     const RowIndex at = row_at(call.rows, group_index());
-    merge_row<1>(
+    merge_row<1, 1>(
         call.count,
         [&](int part) KVATTN_LAMBDA {
           const float peak = load_scalar(call.log_sum_exps[part], at.batch, at.head, at.token);

@@ -11,26 +11,36 @@ class Queries {
   using Matrix = typename G::Matrix;
 
  public:
+  // How many rows fit in shared memory.
+  static constexpr int kRoundRows = std::min<int>(
+      G::kRows, std::bit_floor(G::kScratchBytes / G::kQueryStride / sizeof(typename G::Element)));
+
   // Also sets the rows' factors and G::query_peaks(). It may borrow the tiles' memory.
   KVATTN_DEVICE void load(const AttentionArguments& call, const Place<G>& place, const Item& item) {
     KVATTN_ROLLED
     for (int first = 0; first < item.rows; first += kRoundRows) {
-      KVATTN_ROLLED
-      for (int row = G::thread() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
-        stage_row(call, item, first + row, G::queries() + row * G::kQueryStride);
-      G::sync();
-      if constexpr (G::kInHalves && !G::kIsDirect)
-        note_peaks(first, least(kRoundRows, item.rows - first));
+      stage(call, item, first);
       if constexpr (!G::kSharedQueries) {
-        if (place.first_row / kRoundRows * kRoundRows == first) {
-          KVATTN_UNROLL
-          for (int i = 0; i < G::kRowBlocks * G::kDimBlocks; ++i) {
-            held_[i / G::kDimBlocks][i % G::kDimBlocks] =
-                from_shared(place, place.lane(), i / G::kDimBlocks, i % G::kDimBlocks);
-          }
-        }
+        if (place.first_row / kRoundRows * kRoundRows == first) hold(place);
         G::sync();
       }
+    }
+  }
+
+  // Its two steps: a round of rows goes to shared memory, and from there to registers.
+  static KVATTN_DEVICE void stage(const AttentionArguments& call, const Item& item, int first) {
+    KVATTN_ROLLED
+    for (int row = G::thread() / kRowLanes; row < kRoundRows; row += G::kThreads / kRowLanes)
+      stage_row(call, item, first + row, row);
+    G::sync();
+    if constexpr (G::kInHalves && !G::kIsDirect)
+      note_peaks(first, least(kRoundRows, item.rows - first));
+  }
+  KVATTN_DEVICE void hold(const Place<G>& place) {
+    KVATTN_UNROLL
+    for (int i = 0; i < G::kRowBlocks * G::kDimBlocks; ++i) {
+      held_[i / G::kDimBlocks][i % G::kDimBlocks] =
+          from_shared(place, place.lane(), i / G::kDimBlocks, i % G::kDimBlocks);
     }
   }
 
@@ -43,26 +53,30 @@ class Queries {
   [[nodiscard]] KVATTN_DEVICE const auto& held() const { return held_; }
 
   // Notes for each row, in f32, what taking the reference off K takes off its logits.
-  static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
-                                        float key_unit) {
+  template <class Destination>
+  static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item, float key_unit, Destination reference_logit) {
     KVATTN_ROLLED
     for (int row = G::fresh_thread() / kRowLanes; row < G::kRows; row += G::kThreads / kRowLanes) {
+      const RowIndex at = item.at(call.items, row);
+      const std::byte* query = call.q.row(at.batch, at.head, at.token);
       float product = 0;
-      for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
+      KVATTN_ROLLED
+      for (int unit = G::fresh_thread() % kRowLanes; unit < G::kUnits; unit += kRowLanes) {
+        const Floats values = load_floats(call.q.format, query, unit, call.q.size);
         const Floats reference = widened(simt::load<Halves>(G::reference() + unit * kUnit));
         KVATTN_UNROLL
         for (int i = 0; i < kUnit; ++i)
           product = mul_add(values[i], reference[i] * key_unit, product);
-      });
+      }
       product = sum_over_lanes<kRowLanes>(product);
-      if (G::thread() % kRowLanes == 0) G::terms()[row].reference_logit = -call.scale * product;
+      if (G::thread() % kRowLanes == 0) reference_logit(row) = -call.scale * product;
     }
   }
 
  private:
-  static constexpr int kRowLanes = G::kIsDirect ? std::min(G::kUnits, 16) : G::kLanes / 8;
-  static constexpr int kRoundRows = std::min<int>(
-      G::kRows, std::bit_floor(G::kScratchBytes / G::kQueryStride / sizeof(typename G::Element)));
+  static constexpr int kRowLanes =
+      G::kIsDirect ? std::min(G::kUnits, 16) : std::max<int>(G::kLanes / 8, std::bit_floor(G::kUnits / 4U));
+  static constexpr int kLaneUnits = (G::kUnits + kRowLanes - 1) / kRowLanes;
   static_assert(kRoundRows >= G::kRowBlocks * G::kBlockRows);
 
   static KVATTN_DEVICE typename Matrix::Rows from_shared(const Place<G>& place, int lane,
@@ -77,54 +91,66 @@ class Queries {
     KVATTN_ROLLED
     for (int dim = G::fresh_thread(); dim < G::kSize; dim += G::kThreads) {
       auto peak = std::bit_cast<float>(Word{G::query_peaks()[dim]} << 16);
-      for (int row = 0; row < rows; ++row) {
-        const float value = low_half(G::queries()[row * G::kStride + dim]);
-        peak = max_number(peak, magnitude(value * G::terms()[first + row].factor));
+      KVATTN_ROLLED
+      for (int eight = 0; eight < rows; eight += 8) {  // spare rows repeat the last one
+        KVATTN_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const float value = low_half(G::queries()[G::query_offset(eight | i, dim)]);
+          peak = max_number(peak, magnitude(value * G::terms()[first + eight + i].factor));
+        }
       }
       G::query_peaks()[dim] = static_cast<Half>(std::bit_cast<Word>(peak) >> 16);
     }
   }
 
-  // kRowLanes threads share out the units of a row of Q.
-  template <class Visit>
-  static KVATTN_DEVICE void for_units(const AttentionArguments& call, const Item& item, int row,
-                                      Visit visit) {
-    const RowIndex at = item.at(call.items, row);
-    const std::byte* query = call.q.row(at.batch, at.head, at.token);
-    KVATTN_ROLLED
-    for (int unit = G::fresh_thread() % kRowLanes; unit < G::kUnits; unit += kRowLanes)
-      visit(unit, load_floats(call.q.format, query, unit, call.q.size));
-  }
-
+  // kRowLanes threads share out the units of a row.
+  //
   // In f16, a row is scaled by a power of two of its own, to a peak of about 2^5. That leaves 19
   // bits of range below it, and its factor far from the limits of f32. A row of f32, which is
   // rounded anyway, is stretched to a peak of 2^6: its greatest values then lose the least.
   static KVATTN_DEVICE void stage_row(const AttentionArguments& call, const Item& item, int row,
-                                      typename G::Element* to) {
+                                      int staged_row) {
+    // All of the lane's loads are in flight together.
+    const RowIndex at = item.at(call.items, row);
+    const std::byte* query = call.q.row(at.batch, at.head, at.token);
+    const int first = G::fresh_thread() % kRowLanes;
+    std::array<Floats, kLaneUnits> units;
+    with_float_format(call.q.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+      std::array<Raw, kLaneUnits> raws;
+      KVATTN_UNROLL
+      for (int i = 0; i < kLaneUnits; ++i)
+        raws[i] = FloatUnits<Id>::fetch(query, first + i * kRowLanes, call.q.size);
+      KVATTN_UNROLL
+      for (int i = 0; i < kLaneUnits; ++i) units[i] = FloatUnits<Id>::to_floats(raws[i]);
+    });
     int shift = 0;
     float significand = 1;
     if constexpr (G::kInHalves) {
       float peak = 0;
-      for_units(call, item, row, [&](int /*unit*/, const Floats& values) KVATTN_LAMBDA {
-        KVATTN_UNROLL
-        for (const float value : values) peak = max_number(peak, magnitude(value));
-      });
+      KVATTN_UNROLL
+      for (int i = 0; i < kLaneUnits * kUnit; ++i)
+        peak = max_number(peak, magnitude(units[i / kUnit][i % kUnit]));
       peak = max_over_lanes<kRowLanes>(peak);
       shift = clamped(exponent_of(magnitude_bits(peak)) - 5, -120, 120);
       if (call.q.format == KVA_FORMAT_F32)
         significand = std::bit_cast<float>((magnitude_bits(peak) & 0x007FFFFF) | 0x3F000000);
     }
-    for_units(call, item, row, [&](int unit, const Floats& values) KVATTN_LAMBDA {
+    KVATTN_UNROLL
+    for (int i = 0; i < kLaneUnits; ++i) {
+      const int unit = first + i * kRowLanes;
+      const Floats& values = units[i];
+      if (G::kUnits % kRowLanes != 0 && unit >= G::kUnits) break;
+      auto* to = G::queries() + G::query_offset(staged_row, unit * kUnit);
       if constexpr (G::kInHalves) {
         const float factor = power_of_two(-shift) * reciprocal(significand);
         const Halves halves = narrowed(values, factor);
-        store(to + unit * kUnit, halves);
+        store(to, halves);
         if constexpr (G::kIsDirect)
-          store(to + G::kSize + unit * kUnit, residual(values, factor, halves));
+          store(to + G::kSize, residual(values, factor, halves));
       } else {
-        store(to + unit * kUnit, std::bit_cast<Words<kUnit>>(values));
+        store(to, std::bit_cast<Words<kUnit>>(values));
       }
-    });
+    }
     if (G::thread() % kRowLanes == 0)
       G::terms()[row].factor = call.scale * power_of_two(shift) * significand;
   }

@@ -45,7 +45,8 @@ class Results {
   }
 
  private:
-  static constexpr int kRowLanes = 16;
+  // Each takes four dimensions at a time.
+  static constexpr int kRowLanes = G::kIsDecode ? std::min(G::kSize / 4, 32) : 8;
   static constexpr int kRoundRows = G::kResultBytes / G::kResultBlockBytes * G::kBlockRows;
   static constexpr int kStride =
       G::kResultBlockBytes / G::kKeyWaves / G::kBlockRows / sizeof(float);
@@ -75,16 +76,26 @@ class Results {
     float* slot = slot_row(call.items, group_index(), row, call.v.size);
     std::byte* output = to.output.row(at.batch, at.head, at.token);
     KVATTN_ROLLED
-    for (int dim = G::thread() % kRowLanes; dim < call.v.size; dim += kRowLanes) {
-      float mean = 0;
+    for (int first = G::thread() % kRowLanes * 4; first < call.v.size; first += kRowLanes * 4) {
+      const int count = call.v.size - first;
+      float* kept = slot + kSlotHeader + first;
+      std::array<float, 4> four{};
       KVATTN_UNROLL
-      for (int wave = 0; wave < G::kKeyWaves; ++wave)
-        mean = mul_add(means(wave, row_in_round)[G::value_position(dim)], shares[wave], mean);
-      if (call.pass > 0) mean = mul_add(load<float>(slot + kSlotHeader + dim), carried_share, mean);
+      for (int i = 0; i < 4 * G::kKeyWaves; ++i) {
+        const float mean = means(i / 4, row_in_round)[G::value_position(first | i % 4)];
+        four[i % 4] = mul_add(mean, shares[i / 4], four[i % 4]);
+      }
+      KVATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (call.pass > 0 && i < count) four[i] = mul_add(load<float>(kept + i), carried_share, four[i]);
+      }
       if (is_last) {
-        store_float(to.output.format, output, dim, mean);
-      } else {
-        store(slot + kSlotHeader + dim, mean);
+        store_floats(to.output.format, output, first, count, four);
+        continue;
+      }
+      KVATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) store(kept + i, four[i]);
       }
     }
     if (G::thread() % kRowLanes != 0) return;

@@ -59,22 +59,38 @@ class Softmax {
   KVATTN_DEVICE Factors to_weights(Scores& scores) {
     Factors keep;
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      Weight& weight = weights_[block][i];
-      float peak = weight.peak;
-      for_columns(scores[block], i,
-                  [&](float logit, int, int) KVATTN_LAMBDA { peak = max_number(peak, logit); });
-      peak =
-          Matrix::across_row(peak, [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
-      const float base = finite_peak(peak);
-      keep[block][i] = exp(weight.peak - base);
-      float total = 0;
-      for_columns(scores[block], i, [&](float& score, int, int) KVATTN_LAMBDA {
-        score = exp2(mul_add(score - base, kLog2E, kHeadroom));
-        total += score;
+      const float peak = peak_of(scores[block], i, weights_[block][i].peak);
+      keep[block][i] = advance(block, i, peak, scores, [&](float logit) KVATTN_LAMBDA {
+        return mul_add(logit - finite_peak(peak), kLog2E, kHeadroom);
       });
-      weight = {peak, mul_add(weight.total, keep[block][i], total)};
     });
     return keep;
+  }
+
+  // Both of those for an open tile, with one multiply-add to a score. That would misplace the peak
+  // of a large logit, so this may decline, for the whole wave, and then changes nothing.
+  KVATTN_DEVICE bool to_plain_weights(Scores& scores, float key_unit, Factors& keep) {
+    constexpr float kMostLogit = 4096;
+    Factors factors;
+    Factors offsets;
+    Factors peaks;
+    bool suits = call_.softcap == 0;
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      const RowTerms& terms = G::terms()[place_.row(block, i)];
+      const float factor = terms.factor * key_unit;
+      const float own = mul_add(peak_of(scores[block], i, kHidden), factor, terms.reference_logit);
+      const float peak = peaks[block][i] = max_number(weights_[block][i].peak, own);
+      suits &= factor > 0 && magnitude(peak) + magnitude(terms.reference_logit) < kMostLogit;
+      factors[block][i] = factor * kLog2E;
+      offsets[block][i] = mul_add(terms.reference_logit - peak, kLog2E, kHeadroom);
+    });
+    if (Matrix::vote(!suits) != 0) return false;
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      keep[block][i] = advance(block, i, peaks[block][i], scores, [&](float score) KVATTN_LAMBDA {
+        return mul_add(score, factors[block][i], offsets[block][i]);
+      });
+    });
+    return true;
   }
 
   [[nodiscard]] KVATTN_DEVICE Weights to_rows(const Scores& scores) const {
@@ -121,6 +137,27 @@ class Softmax {
   }
 
  private:
+  template <class Blocks>
+  static KVATTN_DEVICE float peak_of(const Blocks& blocks, int i, float peak) {
+    for_columns(blocks, i, [&](float score, int, int) KVATTN_LAMBDA { peak = max_number(peak, score); });
+    return Matrix::across_row(peak, [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
+  }
+
+  // Gives a row its new peak, and turns its scores into 2^exponent(score). Returns what its earlier
+  // sums shrink by.
+  template <class Exponent>
+  KVATTN_DEVICE float advance(int block, int i, float peak, Scores& scores, Exponent exponent) {
+    Weight& weight = weights_[block][i];
+    const float keep = exp(weight.peak - finite_peak(peak));
+    float total = 0;
+    for_columns(scores[block], i, [&](float& score, int, int) KVATTN_LAMBDA {
+      score = exp2(exponent(score));
+      total += score;
+    });
+    weight = {peak, mul_add(weight.total, keep, total)};
+    return keep;
+  }
+
   template <class Visit>
   KVATTN_DEVICE void for_rows(Scores& scores, Visit visit) const {
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
@@ -139,12 +176,21 @@ class Softmax {
     if (call_.mask.data != nullptr) {
       // No load depends on a branch, so all are in flight together.
       with_float_format(call_.mask.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
-        // Made ahead of the branch, so many keys' numbers would not fit in the registers.
-        if constexpr (G::kKeyBlocks * Matrix::kColumns >= 32) first_key = opaque(first_key);
-        for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
-          const unsigned key = least(key_at(block, column), call_.sequences.keys - 1);
-          bias = load_float(Id, call_.mask.data + terms.mask_offset, key);
-        });
+        if constexpr (kPredicatesLoads) {
+          const int own = opaque(key_at(0, 0));
+          const std::byte* from = call_.mask.data + terms.mask_offset + int64_t{own} * kBlockBytes<Id>;
+          for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
+            const int step = block * kBlock + Matrix::column(0, column);
+            bias = step < terms.end - own ? load_float(Id, from, step) : kHidden;
+          });
+        } else {
+          // Made ahead of the branch, so many keys' numbers would not fit in the registers.
+          if constexpr (G::kKeyBlocks * Matrix::kColumns >= 32) first_key = opaque(first_key);
+          for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
+            const unsigned key = least(key_at(block, column), call_.sequences.keys - 1);
+            bias = load_float(Id, call_.mask.data + terms.mask_offset, key);
+          });
+        }
       });
     } else {
       const float per_step = call_.alibi_max_bias > 0 ? -1 : 0;

@@ -6,7 +6,8 @@
 namespace kvattn::simt {
 namespace {
 
-// The tiles that are this group's in this pass. The rows must have been described.
+// The tiles that are this group's in this pass. The rows must have been described. On the direct
+// path, whether a tile is seen or open goes by the wave's own keys.
 template <class G>
 class Span {
  public:
@@ -64,14 +65,7 @@ class Span {
   static KVATTN_DEVICE bool is_open(int tile) {
     return in_all_lanes(bits_of(G::open(), tile) == static_cast<Bits>(-1));
   }
-  // Whether all of a tile's keys from part * Count on, up to the next such, are.
-  template <int Count>
-  static KVATTN_DEVICE bool are_seen(int tile, unsigned part) {
-    constexpr Word kAll = (1U << Count) - 1;
-    const Word bits = load<Half>(G::seen() + tile * (G::kKeys / 8) + part * Count / 16 * 2);
-    return in_all_lanes((bits >> part * Count % 16 & kAll) == kAll);
-  }
-  static KVATTN_DEVICE bool is_seen(int tile, int key) {
+  static KVATTN_DEVICE bool is_seen(int tile, unsigned key) {
     return (G::seen()[tile * (G::kKeys / 8) + key / 8] >> key % 8 & 1) != 0;
   }
 
@@ -141,12 +135,14 @@ class Span {
     G::open()[unit] = static_cast<uint8_t>(call.alibi_max_bias > 0 && !masked ? 0 : open);
   }
 
+  static constexpr int kWatched = G::kIsDirect ? G::kKeys / G::kWaves : G::kKeys;
   using Bits =
-      std::conditional_t<G::kKeys == 16, Half, std::conditional_t<G::kKeys == 32, Word, uint64_t>>;
-  static_assert(8 * sizeof(Bits) == G::kKeys);
+      std::conditional_t<kWatched == 16, Half, std::conditional_t<kWatched == 32, Word, uint64_t>>;
+  static_assert(8 * sizeof(Bits) == kWatched);
 
   static KVATTN_DEVICE Bits bits_of(const uint8_t* bits, int tile) {
-    return load<Bits>(bits + tile * sizeof(Bits));
+    const unsigned wave = G::kIsDirect ? static_cast<unsigned>(G::thread()) / G::kLanes : 0;
+    return load<Bits>(bits + wave * sizeof(Bits) + tile * (G::kKeys / 8));
   }
 
   int first_key_, tiles_;

@@ -1,7 +1,9 @@
-// Prefill in two teams of waves, for a matrix unit that reads its tiles from shared memory itself.
-// The producers decode a tile of K and V into one stage while the consumers attend over the other,
-// so a format costs no time unless decoding takes longer than attending. The teams meet at one
-// barrier for each tile.
+// Prefill in three teams of waves, for a matrix unit that reads its tiles from shared memory itself.
+// One team decodes K and one V, into one stage, while the consumers attend over the other. So a
+// format costs no time unless decoding takes longer than attending.
+//
+// All meet at one barrier for each step. V runs a step behind K, so that the matrix unit has one
+// tile's P.V to work on during the next one's softmax.
 #pragma once
 
 #include "backends/simt/kernels/results.h"
@@ -12,116 +14,211 @@ namespace {
 
 template <int Index>
 class Specialized {
-  using G = Geometry<Index>;
+  using G = Geometry<Index>;  // of the consumers, or of both teams of producers together
+  using Producer = Geometry<Index, G::kWaves / 2>;
   using Matrix = typename G::Matrix;
+  using Sums = typename G::template Sums<G::kDimBlocks>;
 
  public:
   using Arguments = AttentionArguments;
 
   static KVATTN_DEVICE void run(const Arguments& call) {
-    static_assert(G::kKeys == Matrix::kKeys && G::kRowBlocks == 1 && G::kKeyWaves == 1);
+    static_assert(G::kRowBlocks == 1 && G::kKeyWaves == 1 && G::kDimWaves == 1);
     if (is_refused(call.refusal)) return;
-    const Item item(call.items, group_index() % call.items.count);
-    if (item.rows <= 0) return;
+    const Item found(call.items, group_index() % call.items.count);
+    if (found.rows <= 0) return;
     const bool is_producer = in_all_lanes(thread_index() >= G::kThreads);
     if (is_producer) {
       Tiles<G>::clear();
     } else {
-      describe_rows<G>(call, item);
+      describe_rows<G>(call, found);
     }
+    Item& item = board().item;
+    if (thread_index() == 0) item = found;
     barrier();
     if (is_producer) {
+      Span<G>(call).survey(call, item);
+      G::sync();
       Matrix::template set_registers<kProducerRegisters>();
-      produce(call, item);
+      if (in_all_lanes(G::thread() < Producer::kThreads)) {
+        produce_keys(call, item);
+      } else {
+        produce_values(call, item);
+      }
     } else {
-      Matrix::template set_registers<256 - kProducerRegisters>();
       consume(call, item);
     }
   }
 
  private:
-  static constexpr int kProducerRegisters = 80;
-  static constexpr int kNoTile = -1, kEnd = -2;
+  static constexpr int kProducerRegisters = 72;
+  static constexpr int kEnd = -1;
 
   // What a stage holds.
-  struct alignas(16) Handoff {
-    int first_key;  // or one of those two
-    int is_open;
-    float key_unit, value_unit;
-    float shrink;  // of the sums so far
-    uint64_t faulty_keys;
+  struct Handoff {
+    struct alignas(16) Keys {
+      int first;  // or kEnd
+      int is_open, has_moved;
+      float unit;
+    } keys;
+    struct alignas(16) Values {
+      float unit, shrink;  // of the sums so far
+      uint64_t faulty_keys;
+    } values;
+    std::array<float, G::kRows> reference_logits;  // if the reference has moved
   };
-  static_assert(32 + 2 * sizeof(Handoff) <= G::kLayout.staged_at - G::kLayout.notes &&
-                sizeof(Notes) <= 32);
-  static KVATTN_DEVICE Handoff& handoff(int stage) {
-    return G::template at<Handoff, G::kLayout.notes + 32>()[stage];
-  }
+  struct Board {
+    Item item;  // here it takes no registers
+    std::array<Handoff, 2> handoffs;
+  };
+  static_assert(sizeof(Board) == G::kLayout.staged_at - G::kLayout.handoffs);
+  static KVATTN_DEVICE Board& board() { return *G::template at<Board, G::kLayout.handoffs>(); }
+  static KVATTN_DEVICE Handoff& handoff(int stage) { return board().handoffs[stage]; }
 
   static KVATTN_DEVICE void meet() { Matrix::group_barrier(2 * G::kThreads); }
 
-  static KVATTN_DEVICE void produce(const Arguments& call, const Item& item) {
-    const Place<G> place;
-    const Span<G> span(call);
-    span.survey(call, item);
-    G::sync();
-    Tiles<G> tiles(call, place, item, span);
+  // Calls start() once Q has left the stages, and decode(tile, stage) for each seen tile, whose
+  // bytes were requested two tiles ahead. Returns the next stage.
+  template <Side Which, class Start, class Decode>
+  static KVATTN_DEVICE int produce(const Span<Producer>& span, Tiles<Producer>& tiles, int stage,
+                                   Start start, Decode decode) {
     int tile = span.seen_tile_from(0);
-    tiles.request_keys(tile);
-    tiles.request_values(tile);
-    meet();  // Q has left the stages
-
-    int stage = 0;
-    const auto hand_over = [&](const Handoff& contents) KVATTN_LAMBDA {
-      if (G::thread() == 0) handoff(stage) = contents;
-      meet();
-      stage ^= 1;
+    int next = span.seen_tile_from(tile + 1);
+    KVATTN_ROLLED
+    for (int i = 0; i < 2; ++i) {
+      tiles.set_stage(stage ^ i);
+      tiles.template request<Which>(i == 0 ? tile : next);
+    }
+    meet();
+    start();
+    for (; tile < span.tiles(); stage ^= 1) {
       tiles.set_stage(stage);
+      decode(tile, stage);
+      Matrix::publish_tile();
+      tile = next;
+      next = span.seen_tile_from(next + 1);
+      tiles.template request<Which>(next);
+      meet();
+    }
+    return stage;
+  }
+
+  static KVATTN_DEVICE void produce_keys(const Arguments& call, const Item& item) {
+    const Place<Producer> place;
+    const Span<Producer> span(call);
+    Tiles<Producer> tiles(call, place, item, span);
+    const auto decode = [&](int tile, int stage) KVATTN_LAMBDA {
+      const bool has_moved = tiles.decode_keys(item, tile, [&](int row) KVATTN_LAMBDA -> float& {
+        return handoff(stage).reference_logits[row];
+      });
+      const bool is_open = Span<Producer>::is_open(tile);
+      if (Producer::thread() != 0) return;
+      handoff(stage).keys = {span.first_key(tile), is_open ? 1 : 0, has_moved ? 1 : 0,
+                             tiles.key_unit()};
     };
-    while (tile < span.tiles()) {
-      const int next = span.seen_tile_from(tile + 1);
-      // After an empty stage, the consumers are done with the rows' old terms.
-      tiles.decode_keys(item, tile, [&]() KVATTN_LAMBDA { hand_over({kNoTile}); });
-      tiles.request_keys(next);
+    const int last = produce<Side::keys>(
+        span, tiles, 0, [] {}, decode);
+    if (Producer::thread() == 0) handoff(last).keys = {kEnd};
+    meet();
+  }
+
+  static KVATTN_DEVICE void produce_values(const Arguments& call, const Item& item) {
+    const Place<Producer> place;
+    const Span<Producer> span(call);
+    Tiles<Producer> tiles(call, place, item, span);
+    // The first step has no weights yet, and multiplies zeros.
+    const auto start = [&]() KVATTN_LAMBDA {
+      KVATTN_ROLLED
+      for (int unit = Producer::thread(); unit < G::kKeys * G::kUnits; unit += Producer::kThreads)
+        store(G::values(0) + unit * kUnit, Halves{});
+      if (Producer::thread() == 0) handoff(0).values = {tiles.value_unit(), 1};
+      Matrix::publish_tile();
+      meet();
+    };
+    produce<Side::values>(span, tiles, 1, start, [&](int /*tile*/, int stage) KVATTN_LAMBDA {
       const float shrink = tiles.decode_values();
       uint64_t faulty_keys = 0;
       if (tiles.has_faulty_values())
         tiles.quarantine_values([&](int key) KVATTN_LAMBDA { faulty_keys |= uint64_t{1} << key; });
-      Matrix::publish_tile();
-      tiles.request_values(next);
-      hand_over({span.first_key(tile), Span<G>::is_open(tile) ? 1 : 0, tiles.key_unit(), 0, shrink,
-                 faulty_keys});
-      tile = next;
-    }
-    hand_over({.first_key = kEnd, .value_unit = tiles.value_unit()});
+      if (Producer::thread() == 0) handoff(stage).values = {tiles.value_unit(), shrink, faulty_keys};
+    });
   }
 
   static KVATTN_DEVICE void consume(const Arguments& call, const Item& item) {
     const Place<G> place;
     Queries<G> queries;
-    queries.load(call, place, item);
+    static_assert(Queries<G>::kRoundRows == G::kRows);
+    queries.stage(call, item, 0);
+    Matrix::publish_tile();
+    // This waits for the producers to finish their survey.
+    Matrix::template set_registers<256 - kProducerRegisters>();
+    if constexpr (!G::kSharedQueries) queries.hold(place);
     meet();
 
-    const bool has_rows = (place.first_row & -Matrix::kRowsTogether) < item.rows;
+    const int first_row = place.first_row & -Matrix::kRowsTogether;
     Softmax<G> softmax(call, place);
-    typename G::template Sums<G::kDimBlocks> sums{};
+    Sums sums{};
     int stage = 0;
-    for (;; stage ^= 1) {
+    if (in_all_lanes(first_row < item.rows)) {
+      stage = attend(place, queries, first_row, softmax, sums);
+    } else {
+      for (meet(); wave_uniform(handoff(stage).keys.first) != kEnd; meet()) stage ^= 1;
+    }
+    Results<G>::write(call, place, item, softmax, sums, handoff(stage).values.unit);
+  }
+
+  // Returns the last stage.
+  static KVATTN_DEVICE int attend(const Place<G>& place, const Queries<G>& queries, int first_row,
+                                  Softmax<G>& softmax, Sums& sums) {
+    typename Softmax<G>::Weights weights{};
+    typename Softmax<G>::Factors keep{{{1, 1}}};
+    int weighted = 0;  // the first key that those are of
+    for (int stage = 0;; stage ^= 1) {
       meet();
       const Handoff& contents = handoff(stage);
-      const int first_key = wave_uniform(contents.first_key);
-      if (first_key == kEnd) break;
-      if (first_key == kNoTile || !has_rows) continue;
+      const auto keys = contents.keys;
+      const auto values = contents.values;
+      Softmax<G>::rescale(keep, values.shrink, sums);
+      if (in_all_lanes(keys.has_moved != 0 || values.faulty_keys != 0))
+        take_news(contents, weighted, place, softmax);
+
+      // The last step has no keys, and its scores go unused.
       typename Softmax<G>::Scores scores;
-      Matrix::score(queries.held()[0], G::keys(stage), scores[0]);
-      softmax.to_logits(scores, contents.key_unit, first_key, in_all_lanes(contents.is_open != 0));
-      Softmax<G>::rescale(softmax.to_weights(scores), contents.shrink, sums);
-      Matrix::add_values(softmax.to_rows(scores)[0], G::values(stage), sums[0]);
-      KVATTN_ROLLED
-      for (int key = 0; key < G::kKeys && contents.faulty_keys >> key != 0; ++key) {
-        if ((contents.faulty_keys >> key & 1) != 0) softmax.spoil(first_key + key);
+      if constexpr (G::kSharedQueries) {
+        Matrix::template start_scores<G::kRows, G::kSize>(
+            G::queries() + G::query_offset(first_row, 0), G::keys(stage), scores[0]);
+      } else {
+        Matrix::start_scores(queries.held()[0], G::keys(stage), scores[0]);
       }
+      Matrix::start_values(weights[0], G::values(stage), sums[0]);
+      const bool is_open = in_all_lanes(keys.is_open != 0);
+      weighted = wave_uniform(keys.first);
+      Matrix::template finish<1>(scores[0]);
+      if (is_open && softmax.to_plain_weights(scores, keys.unit, keep)) {
+        Matrix::template finish<0>(sums[0]);
+        weights = softmax.to_rows(scores);
+        continue;
+      }
+      // A mask needs the old weights' registers.
+      Matrix::template finish<0>(sums[0]);
+      if (weighted == kEnd) return stage;
+      softmax.to_logits(scores, keys.unit, weighted, is_open);
+      keep = softmax.to_weights(scores);
+      weights = softmax.to_rows(scores);
     }
-    Results<G>::write(call, place, item, softmax, sums, handoff(stage).value_unit);
+  }
+
+  static KVATTN_DEVICE void take_news(const Handoff& contents, int first_key, const Place<G>& place,
+                                      Softmax<G>& softmax) {
+    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
+      const int row = place.row(block, i);
+      if (contents.keys.has_moved != 0)
+        G::terms()[row].reference_logit = contents.reference_logits[row];
+    });
+    KVATTN_ROLLED
+    for (int key = 0; key < G::kKeys; ++key) {
+      if ((contents.values.faulty_keys >> key & 1) != 0) softmax.spoil(first_key + key);
+    }
   }
 };
 

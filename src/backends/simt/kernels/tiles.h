@@ -13,8 +13,6 @@ namespace {
 
 inline constexpr Word kExponentStep = 0x00800000;
 
-enum class Side { keys, values };
-
 template <class G>
 class Tiles {
   static constexpr bool kFlushes = G::kTiling.family == Family::mfma;
@@ -25,8 +23,8 @@ class Tiles {
       : call_(call),
         place_(place),
         span_(span),
-        keys_(call.k, call.sequences, item),
-        values_(call.v, call.sequences, item),
+        keys_(call, Side::keys, item),
+        values_(call, Side::values, item),
         key_shift_(G::kInHalves ? first_shift(call.k.format, kFlushes) : 0),
         value_shift_(G::kInHalves ? first_shift(call.v.format, kFlushes) : 0) {}
 
@@ -40,35 +38,33 @@ class Tiles {
   [[nodiscard]] KVATTN_DEVICE float key_unit() const { return power_of_two(key_shift_); }
   [[nodiscard]] KVATTN_DEVICE float value_unit() const { return power_of_two(value_shift_); }
 
-  // Where tiles go from now on.
+  // Where tiles, and the bytes that are requested for them, go from now on.
   KVATTN_DEVICE void set_stage(int stage) { stage_ = stage; }
 
-  KVATTN_DEVICE void request_keys(int tile) {
-    fetcher_.request(call_, place_, keys_, span_, tile, buffer_of(Side::keys));
-  }
-  KVATTN_DEVICE void request_values(int tile) {
-    if (!shares_rows())
-      fetcher_.request(call_, place_, values_, span_, tile, buffer_of(Side::values));
+  template <Side Which>
+  KVATTN_DEVICE void request(int tile) {
+    if (Which == Side::keys || !shares_rows())
+      fetcher_.request(call_, place_, head_of(Which), span_, tile, buffer_of(Which));
   }
 
-  // Each of these decodes what was last requested, and ends with a barrier.
+  // Each of these decodes what was requested, and ends with a barrier.
   //
-  // If a tile of K shows that the reference key must move, it is decoded again. The rows' terms
-  // change then, just after a call of on_move().
-  template <class OnMove>
-  KVATTN_DEVICE void decode_keys(const Item& item, int tile, OnMove on_move) {
+  // If a tile of K shows that the reference key must move, it is decoded again, and the result is
+  // true. Each row's new reference logit then goes to reference_logit(row).
+  template <class Destination>
+  KVATTN_DEVICE bool decode_keys(const Item& item, int tile, Destination reference_logit) {
     for (bool has_moved = false;; has_moved = true) {
       while (const int grown = decode<Side::keys>(call_.k, key_shift_)) {
         Reference<G>::scale(power_of_two(-grown));
         G::sync();
       }
       if constexpr (G::kInHalves) {
-        if (has_moved || !Reference<G>::is_stale(G::keys(stage_), tile, key_unit())) return;
+        if (has_moved || !Reference<G>::is_stale(G::keys(stage_), tile, key_unit()))
+          return has_moved;
         Reference<G>::move(G::keys(stage_), tile);
-        on_move();
-        Queries<G>::set_offsets(call_, item, key_unit());
+        Queries<G>::set_offsets(call_, item, key_unit(), reference_logit);
       } else {
-        return;
+        return false;
       }
     }
   }
@@ -114,9 +110,11 @@ class Tiles {
   }
 
  private:
-  // A specialized kernel has both on their way at once.
-  static KVATTN_DEVICE int buffer_of(Side side) {
-    return G::kSpecialized && side == Side::values ? 1 : 0;
+  [[nodiscard]] KVATTN_DEVICE const CacheHead& head_of(Side side) const {
+    return side == Side::keys ? keys_ : values_;
+  }
+  [[nodiscard]] KVATTN_DEVICE int buffer_of(Side side) const {
+    return G::kSpecialized ? 2 * static_cast<int>(side) + stage_ : 0;
   }
   // Whether V is decoded from the bytes that were fetched for K.
   [[nodiscard]] KVATTN_DEVICE bool shares_rows() const {
@@ -127,7 +125,7 @@ class Tiles {
   template <Side Which>
   KVATTN_DEVICE int decode(const Cache& cache, int& shift) {
     if (Which == Side::keys || !shares_rows())
-      fetcher_.wait(call_, place_, cache, buffer_of(Which));
+      fetcher_.wait(call_, place_, head_of(Which), buffer_of(Which));
     const float factor = power_of_two(-shift);
     // With one more in the exponent, what is not finite turns negative.
     int32_t finite_peak = 0;
