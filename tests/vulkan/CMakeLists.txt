@@ -57,6 +57,6 @@ add_lavapipe_run(dot 256 13 ${table}_dot:Masks.Hidden*dot:Numbers.*dot-*ErrorDoe
                  TESTS 21 TARGETS "vulkan dot" ENGINES prefill)
 add_lavapipe_run(subgroup_4 128 43 ${table}_tiled ${few_pairs} TESTS 1 ${tiled})
 add_lavapipe_run(subgroup_16 512 67 ${table}_tiled KVATTN_PAIR_STRIDE=9 TESTS 1 ${tiled})  # slow without AVX-512
-add_lavapipe_run(host 256 1 Vulkan*-VulkanAsGpu.* TESTS 19)
+add_lavapipe_run(host 256 1 Vulkan*-VulkanAsGpu.* TESTS 20)
 add_lavapipe_run(as_gpu 256 53 VulkanAsGpu.*:VulkanFlushing.*:${table}_tiled ${few_pairs} KVATTN_SHIM_GPU=1
                  KVATTN_SHIM_MATRIX=16x16x16 KVATTN_SHIM_FLUSH=always KVATTN_SHIM_ONE_ROUNDING=1 TESTS 4 ${tiled})

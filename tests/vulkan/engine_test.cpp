@@ -28,6 +28,14 @@ vk::raii::Device open_device(const vk::raii::PhysicalDevice& physical) {
                                 .pEnabledFeatures = &features});
 }
 
+// Every device has one that is coherent with the host.
+uint32_t mapped_type(const vk::raii::PhysicalDevice& physical) {
+  const auto types = physical.getMemoryProperties().memoryTypes;
+  uint32_t type = 0;
+  while (!(types[type].propertyFlags & vk::MemoryPropertyFlagBits::eHostCoherent)) ++type;
+  return type;
+}
+
 class VulkanEngine : public ::testing::Test {
  protected:
   static constexpr uint64_t kBytes = 4 << 20;
@@ -94,9 +102,8 @@ class VulkanEngine : public ::testing::Test {
   const vk::raii::CommandBuffer commands_ = std::move(
       device_.allocateCommandBuffers({.commandPool = *pool_, .commandBufferCount = 1})[0]);
   const vk::MemoryAllocateFlagsInfo addressed_{.flags = vk::MemoryAllocateFlagBits::eDeviceAddress};
-  // Lavapipe has one type of memory, which the host sees.
-  const vk::raii::DeviceMemory memory_ =
-      device_.allocateMemory({.pNext = &addressed_, .allocationSize = kBytes});
+  const vk::raii::DeviceMemory memory_ = device_.allocateMemory(
+      {.pNext = &addressed_, .allocationSize = kBytes, .memoryTypeIndex = mapped_type(physical_)});
   const vk::raii::Buffer buffer_ =
       device_.createBuffer({.size = kBytes,
                             .usage = vk::BufferUsageFlagBits::eShaderDeviceAddress |

@@ -74,6 +74,17 @@ TEST(VulkanHost, ALongCallIsCutIntoSubmissions) {
   EXPECT_GT(kvattn_shim.submissions, before + 1);
 }
 
+TEST(VulkanHost, MoreItemsThanShadersCanCountAreRefused) {
+  const kva::Context context(vulkan_options());
+  const auto plan = [&](int64_t batches) {
+    const kva_tensor rows = kva::tensor(nullptr, KVA_FORMAT_F32, {batches, 1 << 10, 1, 32});
+    const kva_tensor cache = kva::tensor(nullptr, KVA_FORMAT_F16, {batches, 1 << 10, 1, 32});
+    static_cast<void>(context.plan(kva::attention(rows, cache, cache, rows)));
+  };
+  plan(1 << 20);
+  expect_refusal([&] { plan((1 << 20) + 1); }, "the limit is 2^30", KVA_UNSUPPORTED);
+}
+
 TEST(VulkanHost, ImportedMemoryIsReadAndWrittenInPlace) {
   const kva::Context context(vulkan_options());
   const Operands operands(kPrefill);

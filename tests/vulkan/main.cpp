@@ -19,7 +19,7 @@ class KeepPipelines : public ::testing::EmptyTestEventListener {
 
 class Complaints : public ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& test) override {
-    EXPECT_EQ(kvattn_shim.complaints.exchange(0), 0) << "from the validation layer";
+    EXPECT_EQ(kvattn_shim.complaints.exchange(0), 0) << "from the validation layer or the shim";
     // A test that skips for want of a driver would pass unseen.
     if (test.result()->Skipped()) ADD_FAILURE() << "it was skipped";
   }

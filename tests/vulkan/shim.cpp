@@ -135,8 +135,11 @@ VkResult list_matrices(VkPhysicalDevice device, uint32_t* count,
 }
 #endif
 
-// ---- Flushing subnormals, by rewriting a shader's SPIR-V ----
+// ---- Shaders ----
 
+constexpr size_t kHeaderWords = 5;
+
+// Rewrites SPIR-V so that it flushes subnormals.
 class FlushingShader {
  public:
   explicit FlushingShader(std::span<const uint32_t> given)
@@ -168,7 +171,6 @@ class FlushingShader {
     kShiftRight = 194,
     kAnd = 199,
   };
-  static constexpr size_t kHeaderWords = 5;
   static constexpr uint32_t kPreserveMode = 4459, kPreserveCapability = 4464, kUnpackHalf2x16 = 62;
   static constexpr uint32_t kRoundToEvenMode = 4462;
 
@@ -227,8 +229,30 @@ class FlushingShader {
   std::set<uint32_t> converted_, rounded_widths_;
 };
 
+// NVIDIA's compiler crashes on such a shader.
+bool has_matrices_and_long_division(std::span<const uint32_t> code) {
+  constexpr uint32_t kTypeInt = 21, kTypeVector = 23, kTypeMatrix = 4456;
+  const std::set<uint32_t> divisions{134, 135, 137, 138, 139};  // UDiv, SDiv, UMod, SRem, SMod
+  std::set<uint32_t> long_types;
+  bool has_matrices = false, has_division = false;
+  for (size_t at = kHeaderWords; at < code.size(); at += code[at] >> 16) {
+    const uint32_t op = code[at] & 0xFFFF;
+    if ((op == kTypeInt && code[at + 2] == 64) ||
+        (op == kTypeVector && long_types.contains(code[at + 2]))) {
+      long_types.insert(code[at + 1]);
+    }
+    has_matrices |= op == kTypeMatrix;
+    has_division |= divisions.contains(op) && long_types.contains(code[at + 1]);
+  }
+  return has_matrices && has_division;
+}
+
 VkResult create_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
                        const VkAllocationCallbacks* allocator, VkShaderModule* module) {
+  if (has_matrices_and_long_division({given->pCode, given->codeSize / 4})) {
+    std::fputs("A shader with cooperative matrices divides integers of 64 bits\n", stderr);
+    ++kvattn_shim.complaints;
+  }
   if (kFlush == nullptr) return REAL(vkCreateShaderModule)(device, given, allocator, module);
   const FlushingShader shader({given->pCode, given->codeSize / 4});
   if (shader.asks_to_preserve() && !kOffersPreserve) return VK_ERROR_UNKNOWN;

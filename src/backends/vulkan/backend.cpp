@@ -3,6 +3,7 @@
 
 #include "backends/gpu/backend.h"
 #include "backends/gpu/known_answer.h"
+#include "backends/gpu/operands.h"
 #include "backends/vulkan/gpu.h"
 #include "common/choice.h"
 
@@ -100,8 +101,11 @@ class Vulkan final : public gpu::GpuBackend {
     for (const Shader shader : {Shader::decode, variant_.shader, Shader::prefill_tiled}) {
       const std::optional<Tiling> tiling = choose_tiling(shader, problem, gpu_.facts());
       if (!tiling) continue;
-      if (const gpu::AttentionKernel* kernel = gpu_.kernels().attention(*tiling, check))
-        return gpu::plan_attention(gpu_, problem, *kernel);
+      const gpu::AttentionKernel* kernel = gpu_.kernels().attention(*tiling, check);
+      if (kernel == nullptr) continue;
+      const Plan plan = gpu::plan_attention(gpu_, problem, *kernel);
+      gpu::small("the number of tiles of rows, over all batches and heads,", plan.items);
+      return plan;
     }
     gpu::fail_without_kernel(device_name());
   }

@@ -49,16 +49,17 @@ ivec2 tokens_of(Items items, int batch) {
   return is_ragged ? ivec2(first, end - first) : ivec2(0, items.queries);
 }
 
-// Late queries see the most keys, so they go first.
+// Late queries see the most keys, so they go first. The host keeps an item's number within 32 bits,
+// since NVIDIA's compiler crashes on a division of 64 bits in a shader with cooperative matrices.
 Item item_at(Items items, int in_launch) {
-  const int64_t index = items.first + in_launch;
-  const int64_t sequence = index / items.groups;
-  const int later = int(sequence / items.batches);
-  const int batch = int(sequence - int64_t(later) * items.batches);
+  const int index = int(items.first) + in_launch;
+  const int sequence = index / items.groups;
+  const int later = sequence / items.batches;
+  const int batch = sequence - later * items.batches;
   const ivec2 tokens = tokens_of(items, batch);
   const bool is_served = tokens.y >= items.fewest_queries && tokens.y <= items.queries;
   const int before = (items.items_per_group - 1 - later) * items.item_rows;
-  return Item(batch, int(index - sequence * items.groups), tokens.x * items.group_size + before,
+  return Item(batch, index - sequence * items.groups, tokens.x * items.group_size + before,
               is_served ? min(items.item_rows, tokens.y * items.group_size - before) : 0);
 }
 
