@@ -137,6 +137,61 @@ TEST_P(Gpu, TilesOfVeryDifferentSizesKeepTheirAccuracy) {
   }
 }
 
+// A kernel may take a shorter way through tiles that every row sees whole, and must leave that for
+// whatever such a tile holds. Only a split of many tiles has a long run of them.
+TEST_P(Gpu, ALongRunOfOpenTilesMayHoldAnything) {
+  const auto unsplit = [&](const Operands& operands) {
+    kva_attention attention = operands.attention;
+    attention.q.batch_stride = attention.k.batch_stride = attention.v.batch_stride = 0;
+    attention.output.batches = 1;
+    while (context().plan(attention).key_splits > 1) {
+      attention.output.batches += 1 + attention.output.batches / 2;
+      attention.q.batches = attention.k.batches = attention.v.batches = attention.output.batches;
+    }
+    Answer answer = solve(context(), attention);
+    answer.output.resize(answer.output.size() / attention.q.batches);
+    answer.log_sum_exp.clear();
+    return answer;
+  };
+  const auto expect_right = [&](const Operands& operands, const Case& spec) {
+    Answer expected = solve(reference(), operands.attention);
+    expected.log_sum_exp.clear();
+    EXPECT_LE(
+        compare(unsplit(operands), expected).share_of(error_bound(operands.attention, spec.data)),
+        1)
+        << describe(spec);
+  };
+  for (const kva_format format : kva::formats()) {
+    if (!takes_next_case()) continue;
+    const int64_t size = format % 3 == 0 ? 256 : 128;
+    Case spec{.queries = 17,
+              .keys = 57344 / size,
+              .key_size = size,
+              .value_size = size,
+              .k_format = format,
+              .v_format = format,
+              .data = Data::rotary_bias,
+              .key_bias = 200};
+    expect_right(Operands(spec), spec);
+
+    spec.data = Data::loud_values;
+    Operands operands(spec);
+    const int64_t middle = spec.keys * 3 / 7;
+    const float peak = format == KVA_FORMAT_F8_E4M3 ? 400 : 3000;
+    const auto grow = [&](const Index& at) {
+      return std::sin(static_cast<float>(at.token * (at.i + 1))) * (at.token < middle ? 1 : peak);
+    };
+    fill(operands.k.tensor(), grow);
+    fill(operands.v.tensor(), grow);
+    operands.attention.scale /= 4096;
+    expect_right(operands, spec);
+
+    const int64_t row = kva::row_bytes(format, size);
+    std::ranges::fill(operands.v.bytes().subspan((middle + 64) * row, row), std::byte{0xFF});
+    EXPECT_THAT(unsplit(operands).output, Each(::testing::IsNan())) << describe(spec);
+  }
+}
+
 TEST_P(Gpu, TwoWildKeysInARowDoNotBecomeTheReference) {
   for (const int wild : {0, 6, 14, 30, 62, 126, 198}) {
     const Operands operands({.queries = 19, .keys = 200, .k_format = KVA_FORMAT_Q8_0});

@@ -233,7 +233,7 @@ TEST_P(Layout, ABatchOf65536) {
 }
 
 TEST_P(Layout, APagedCacheGivesTheBitsOfAPlainOne) {
-  for (const int64_t page_tokens : {16, 100}) {
+  for (const int64_t page_tokens : {16, 100, 160}) {
     for (const Case& spec : on_every_path({.batches = 2,
                             .kv_heads = 2,
                             .keys = 800,

@@ -39,6 +39,7 @@ struct Thread {
   State state = ready;
   int barriers = 0, commits = 0;
   int team_threads = 0;  // at its last team barrier
+  bool holds = false;    // what it brought there, and then what the team did
   WaveFunction function = nullptr;
   void* operands = nullptr;
   std::vector<Copy> copies;
@@ -102,6 +103,20 @@ void count_reads() {
   group->bytes_read.clear();
 }
 
+// If all have come to its barrier.
+bool release_team(std::span<Thread> team) {
+  const auto has_come = [&](const Thread& thread) {
+    return thread.state == Thread::at_team_barrier && thread.team_threads == std::ssize(team);
+  };
+  if (!std::ranges::all_of(team, has_come)) return false;
+  const bool any = std::ranges::any_of(team, &Thread::holds);
+  for (Thread& thread : team) {
+    thread.state = Thread::ready;
+    thread.holds = any;
+  }
+  return true;
+}
+
 void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
   const FloatMode mode(kernel.subnormals);
   // 0xFF is NaN in every format, so a read of what was never written shows.
@@ -119,17 +134,10 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
     });
   }
   const int waves = launch.threads / kernel.lanes;
-  const auto count = [&](Thread::State state, int first, int threads) {
-    return std::ranges::count(std::span(own.threads).subspan(first, threads), state,
-                              &Thread::state);
+  const auto are_all = [&](Thread::State state) {
+    return std::ranges::count(own.threads, state, &Thread::state) == launch.threads;
   };
-  const auto release = [&](Thread::State state, int first, int threads) {
-    if (count(state, first, threads) != threads) return false;
-    for (Thread& thread : std::span(own.threads).subspan(first, threads))
-      thread.state = Thread::ready;
-    return true;
-  };
-  while (count(Thread::finished, 0, launch.threads) != launch.threads) {
+  while (!are_all(Thread::finished)) {
     // A team goes on through its own barriers, so that it gets as far ahead as it can.
     bool has_run = false;
     for (const int wave : in_order(waves)) {
@@ -137,16 +145,16 @@ void run_group(const Kernel& kernel, const simt::Launch& launch, int index) {
       if (lanes[0].state != Thread::ready) continue;
       run_wave(lanes);
       has_run = true;
-      const int team = lanes[0].team_threads;
       if (lanes[0].state != Thread::at_team_barrier) continue;
-      const int first = wave * kernel.lanes / team * team;
-      if (std::ranges::count(std::span(own.threads).subspan(first, team), team, &Thread::team_threads) == team &&
-          release(Thread::at_team_barrier, first, team))
+      const int size = lanes[0].team_threads;
+      if (release_team(std::span(own.threads).subspan(wave * kernel.lanes / size * size, size)))
         break;
     }
     require(has_run, "some waves wait at a barrier that others never reach");
     check_rules();
-    if (release(Thread::at_barrier, 0, launch.threads)) count_reads();
+    if (!are_all(Thread::at_barrier)) continue;
+    for (Thread& thread : own.threads) thread.state = Thread::ready;
+    count_reads();
   }
   count_reads();
   group = nullptr;
@@ -183,11 +191,13 @@ void barrier() {
   if (group->running->barriers++ != settings().skipped_barrier) pause(Thread::at_barrier);
 }
 
-void team_barrier(int number, int threads) {
+bool team_barrier(int number, int threads, bool holds) {
   require(number == 1 + thread_index() / threads, "a thread waits at another team's barrier");
   group->running->team_threads = threads;
   if (thread_index() % threads == 0) ++counters().barriers;
+  group->running->holds = holds;
   pause(Thread::at_team_barrier);
+  return group->running->holds;
 }
 
 void note_read(const void* from, size_t bytes) {

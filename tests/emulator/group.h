@@ -39,8 +39,9 @@ int thread_index();
 int group_index();
 std::byte* shared_memory();
 void barrier();
-// Barrier n is for the n-th run of that many threads, counted from 1.
-void team_barrier(int number, int threads);
+// Barrier n is for the n-th run of that many threads, counted from 1. It tells whether `holds`
+// was true in any of them.
+bool team_barrier(int number, int threads, bool holds);
 void note_read(const void* from, size_t bytes);
 
 // All lanes of the wave must come here with the same function, which then gets their operands.

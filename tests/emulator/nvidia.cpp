@@ -69,8 +69,9 @@ void wgmma(const Words<4>& a, uint64_t b, Sums c) {
     std::array<float, 4> sums{};
     for (int i = 0; i < 4; ++i) {
       const auto [depth, column] = M16N8K16::b(thread_index() % 32, i);
-      columns[i / 2] |= (Transposed ? tile_entry(b, depth, first + column)
-                                    : tile_entry(b, first + column, depth)) << i % 2 * 16;
+      columns[i / 2] |=
+          (Transposed ? tile_entry(b, depth, first + column) : tile_entry(b, first + column, depth))
+          << i % 2 * 16;
       if (Adds) sums[i] = c(first / 2 + i);
     }
     sums = mma_m16n8k16(a, columns, sums);
@@ -97,7 +98,11 @@ void wgmma_wait() {}
 void pin(auto& /*value*/) {}
 void fence_proxy_async() {}
 void bar_sync(int number, int threads) {
-  number == 0 ? barrier() : emulator::team_barrier(number, threads);
+  if (number == 0) return barrier();
+  emulator::team_barrier(number, threads, false);
+}
+bool bar_red_or(int number, int threads, bool holds) {
+  return emulator::team_barrier(number, threads, holds);
 }
 template <int Count, bool Grows>
 void setmaxnreg() {}

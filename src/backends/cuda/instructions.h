@@ -169,9 +169,9 @@ KVATTN_DEVICE std::array<float, 4> mma_m16n8k16(const Words<4>& a, const Words<2
   return c;
 }
 
-#define KVATTN_16_SUMS(c, i)                                                                    \
-  "+f"(c(i)), "+f"(c(i + 1)), "+f"(c(i + 2)), "+f"(c(i + 3)), "+f"(c(i + 4)), "+f"(c(i + 5)),  \
-      "+f"(c(i + 6)), "+f"(c(i + 7)), "+f"(c(i + 8)), "+f"(c(i + 9)), "+f"(c(i + 10)),          \
+#define KVATTN_16_SUMS(c, i)                                                                  \
+  "+f"(c(i)), "+f"(c(i + 1)), "+f"(c(i + 2)), "+f"(c(i + 3)), "+f"(c(i + 4)), "+f"(c(i + 5)), \
+      "+f"(c(i + 6)), "+f"(c(i + 7)), "+f"(c(i + 8)), "+f"(c(i + 9)), "+f"(c(i + 10)),        \
       "+f"(c(i + 11)), "+f"(c(i + 12)), "+f"(c(i + 13)), "+f"(c(i + 14)), "+f"(c(i + 15))
 
 // These start c = a * b, or c += a * b, for four warps together. An operand of 64 bits is the
@@ -211,6 +211,15 @@ KVATTN_DEVICE void fence_proxy_async() {
 KVATTN_DEVICE void bar_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
+KVATTN_DEVICE bool bar_red_or(int number, int threads, bool holds) {
+  int any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.s32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(number), "r"(threads), "r"(int{holds})
+      : "memory");
+  return any != 0;
+}
 template <int Count, bool Grows>
 KVATTN_DEVICE void setmaxnreg() {
   if constexpr (Grows) {
@@ -237,7 +246,9 @@ template <int Pending>
 KVATTN_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
-KVATTN_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
+KVATTN_DEVICE uint64_t shuffle(uint64_t value, int lane) {
+  return __shfl_sync(kWholeWarp, value, lane);
+}
 KVATTN_DEVICE Word ballot(bool holds) { return __ballot_sync(kWholeWarp, holds); }
 KVATTN_DEVICE void sync_warp() { __syncwarp(); }
 

@@ -107,7 +107,8 @@ struct Wgmma : Mma {
 
   template <int TileRows>
   static KVATTN_DEVICE int offset_in_tile(unsigned row, unsigned dim) {
-    return static_cast<int>((dim / kPanel * TileRows + row) * kPanel + (dim % kPanel ^ row % 8 * 8));
+    return static_cast<int>((dim / kPanel * TileRows + row) * kPanel +
+                            (dim % kPanel ^ row % 8 * 8));
   }
   // By each thread that has written to a tile, ahead of the barrier.
   static KVATTN_DEVICE void publish_tile() { fence_proxy_async(); }
@@ -169,6 +170,9 @@ struct Wgmma : Mma {
   // Unlike barrier(), this may be reached in different places by different teams.
   static KVATTN_DEVICE void group_barrier(int threads) { bar_sync(0, threads); }
   static KVATTN_DEVICE void team_barrier(int team, int threads) { bar_sync(1 + team, threads); }
+  static KVATTN_DEVICE bool any_in_team(int team, int threads, bool holds) {
+    return bar_red_or(1 + team, threads, holds);
+  }
   // Each thread starts with 128.
   template <int Count>
   static KVATTN_DEVICE void set_registers() {

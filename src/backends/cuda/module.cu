@@ -53,8 +53,11 @@ struct Nvidia {
   static cudaError_t launch(const void* function, const Launch& launch, cudaStream_t stream) {
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(launch.groups), dim3(launch.threads),
-                                    static_cast<size_t>(launch.shared_bytes), stream, &early,
+    const cudaLaunchConfig_t config{dim3(launch.groups),
+                                    dim3(launch.threads),
+                                    static_cast<size_t>(launch.shared_bytes),
+                                    stream,
+                                    &early,
                                     launch.may_start_early ? 1U : 0U};
     void* arguments = const_cast<void*>(launch.arguments);
     return cudaLaunchKernelExC(&config, function, &arguments);

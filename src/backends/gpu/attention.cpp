@@ -106,7 +106,8 @@ Plan plan_attention(const Gpu& gpu, const Problem& problem, const AttentionKerne
   const int64_t slots = std::min(room, items * most_splits);
 
   const int64_t tiles = std::max<int64_t>(tiles_in_reach(kernel, problem), 1);
-  const int64_t splits = std::min(most_splits, ceil_div(tiles * kernel.keys, kernel.least_split_keys));
+  const int64_t splits =
+      std::min(most_splits, ceil_div(tiles * kernel.keys, kernel.least_split_keys));
   const int64_t passes = ceil_div(tiles * kernel.keys, splits * kernel.span);
   const int64_t keys = ceil_div(tiles, splits * passes) * kernel.keys;
 

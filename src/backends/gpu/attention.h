@@ -24,8 +24,8 @@ struct AttentionKernel {
   const char* key_arithmetic;
   const char* value_arithmetic;
   bool is_decode;
-  int rows, keys, size;     // of a tile
-  int span;                 // the most keys that a group takes in one launch
+  int rows, keys, size;  // of a tile
+  int span;              // the most keys that a group takes in one launch
   int64_t least_split_keys = kLeastSplitKeys;
   int64_t resident_groups;  // how many the whole device runs at once
   int64_t launch_operations;

@@ -21,7 +21,9 @@ struct RowCopies {
   int lane_bits;       // 2^lane_bits lanes share out a row's pieces
   int padded_bytes;    // of a row, with its zeros
   int64_t step_bytes;  // from a lane's row to its next one
-  int are_alike;       // if a lane's rows of a tile are always that far apart, and aligned alike
+  // If a lane has one piece of each, and its rows of a tile are always that far apart, and are
+  // aligned alike.
+  int are_regular;
   int need_aligning;
 };
 
@@ -36,6 +38,8 @@ struct StagingShape {
 
 struct AttentionArguments : gpu::AttentionArguments {
   StagingShape staging;
+
+  [[nodiscard]] constexpr const Cache& cache(Side side) const { return side == Side::keys ? k : v; }
 };
 
 // First the tilings, then the utilities in their order.

@@ -24,16 +24,18 @@ int staging_pitch(const gpu::Operand& k, const gpu::Operand& v) {
 RowCopies row_copies(const Tiling& tiling, const gpu::Cache& cache, const Sequences& sequences) {
   const Format& format = *kFormats[cache.format - 1];
   const auto padded = static_cast<int>(format.row_bytes(round_up(cache.size, kRun)));
-  const auto pieces = static_cast<unsigned>(ceil_div(padded + kPiece - cache.alignment, kPiece));
+  const auto pieces = static_cast<int>(ceil_div(padded + kPiece - cache.alignment, kPiece));
   const int keys = tiling.staged_keys();
-  const int lanes = std::clamp<int>(std::bit_ceil(pieces),
-                                    tiling.lanes() * tiling.copies_together() / keys, tiling.lanes());
+  const int lanes =
+      std::clamp<int>(std::bit_ceil<unsigned>(pieces),
+                      tiling.lanes() * tiling.copies_together() / keys, tiling.lanes());
   const int64_t step = tiling.lanes() / lanes * cache.token_stride;
-  const bool in_one_page = sequences.block_table.data == nullptr || sequences.page_tokens % keys == 0;
+  const bool in_one_page =
+      sequences.block_table.data == nullptr || sequences.page_tokens % keys == 0;
   return {.lane_bits = std::countr_zero<unsigned>(lanes),
           .padded_bytes = padded,
           .step_bytes = step,
-          .are_alike = in_one_page && step % kPiece == 0 ? 1 : 0,
+          .are_regular = pieces <= lanes && in_one_page && step % kPiece == 0 ? 1 : 0,
           .need_aligning = format.is_float() && cache.alignment < kPiece ? 1 : 0};
 }
 
@@ -44,7 +46,8 @@ int shared_bytes(const Tiling& tiling, int pitch) {
 }
 
 int shared_bytes(const Tiling& tiling, const Problem& problem) {
-  return shared_bytes(tiling, staging_pitch(gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
+  return shared_bytes(tiling,
+                      staging_pitch(gpu::operand_of(problem.k), gpu::operand_of(problem.v)));
 }
 
 const char* kernel_name(int kernel) {
@@ -156,7 +159,8 @@ gpu::AttentionKernel Gpu::describe(int kernel, const Problem& problem) const {
           .keys = tiling.keys,
           .size = tiling.size,
           .span = tiling.span(),
-          .least_split_keys = tiling.is_direct() ? std::max(tiling.keys, 8 * tiling.rows()) : gpu::kLeastSplitKeys,
+          .least_split_keys =
+              tiling.is_direct() ? std::max(tiling.keys, 8 * tiling.rows()) : gpu::kLeastSplitKeys,
           .resident_groups = std::max(known.groups, 1) * facts_.units,
           .launch_operations = facts_.units * (tiling.in_halves() ? gpu::kUnitMatrixOperations
                                                                   : gpu::kUnitPlainOperations)};
@@ -172,8 +176,9 @@ void Gpu::launch(int kernel, int groups, const gpu::AttentionArguments& call,
   }
   // Rows are decoded in whole runs, and V's last one must not take in more of K.
   if (call.v.size % kRun != 0 && call.v.size != call.k.size) staged.values_in_keys = 0;
-  const Launch shape{kernel,  groups,       tiling.threads(), shared_bytes(tiling, staged.staging.pitch),
-                     &staged, sizeof staged, facts_.kernels_wait};
+  const Launch shape{
+      kernel,  groups,        tiling.threads(),   shared_bytes(tiling, staged.staging.pitch),
+      &staged, sizeof staged, facts_.kernels_wait};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 
@@ -184,7 +189,8 @@ void Gpu::launch_utility(gpu::Utility kernel, int groups, const void* arguments,
                      kUtilityThreads,
                      gpu::kUtilitySharedBytes,
                      arguments,
- bytes, facts_.kernels_wait};
+                     bytes,
+                     facts_.kernels_wait};
   on_device("launch a kernel", [&] { return driver_.launch(shape, to.queue); });
 }
 

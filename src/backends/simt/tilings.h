@@ -60,7 +60,9 @@ struct Tiling {
     return size * row_blocks <= 128 ? 4 : size * row_blocks <= 256 ? 3 : 2;
   }
   // The most keys that a group takes in one launch.
-  [[nodiscard]] constexpr int span() const { return is_direct() ? 4096 : is_decode() ? 8192 : 32768; }
+  [[nodiscard]] constexpr int span() const {
+    return is_direct() ? 4096 : is_decode() ? 8192 : 32768;
+  }
 
   [[nodiscard]] constexpr bool in_halves() const { return family != Family::tiled; }
   // AMD has no load that transposes, so V is stored that way.
@@ -75,7 +77,9 @@ struct Tiling {
   }
   // One wave's share of a tile, and how many of its copies are issued without a branch between.
   [[nodiscard]] constexpr int staged_keys() const { return keys / waves() * teams(); }
-  [[nodiscard]] constexpr int copies_together() const { return std::clamp(staged_keys() / 4, 1, 4); }
+  [[nodiscard]] constexpr int copies_together() const {
+    return std::clamp(staged_keys() / 4, 1, 4);
+  }
   [[nodiscard]] constexpr int element_bytes() const { return in_halves() ? 2 : 4; }
   // In elements. 16 spare bytes put neighbouring rows in different banks.
   [[nodiscard]] constexpr int stride(int elements) const { return elements + 16 / element_bytes(); }
@@ -95,7 +99,7 @@ inline constexpr std::array kTilings{
     Tiling{Family::mma,      64, 128,        1,   4,   1,     4, true, Path::direct},
     Tiling{Family::mma,     128, 128,        1,   4,   1,     1, true, Path::direct},
     Tiling{Family::mma,     128, 128,        1,   4,   1,     2, true, Path::direct},
-    Tiling{Family::mma,     128, 128,        1,   4,   1,     4, true, Path::direct},
+    Tiling{Family::mma,     128,  64,        1,   4,   1,     4, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     1, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     2, true, Path::direct},
     Tiling{Family::mma,     576,  16,        1,   1,   4},
@@ -185,7 +189,7 @@ struct SharedLayout {
     query_peaks = reference + channel_bytes;
     notes = query_peaks + channel_bytes;
     handoffs = notes + 32;
-    staged_at = handoffs + (tiling.is_specialized() ? 16 + 2 * (32 + tiling.rows() * 4) : 0);
+    staged_at = handoffs + (tiling.is_specialized() ? 32 + 2 * (32 + tiling.rows() * 4) : 0);
     staging = staged_at + tiling.staging_buffers() * tiling.keys * 4;
     if (tiling.stages()) staging = static_cast<int>(round_up(staging, 128));
     results = tiling.is_direct() ? staging : 0;

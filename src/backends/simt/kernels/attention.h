@@ -40,11 +40,13 @@ class Attention {
     span.survey(call, item);
     barrier();
 
-    Tiles<G> tiles(call, place, item, span);
+    const CacheHead keys(call, Side::keys, item);
+    const CacheHead values(call, Side::values, item);
+    Tiles<G> tiles(call, place, span);
     Queries<G> queries;
     int tile = span.seen_tile_from(0);
     if (tile < span.tiles()) {
-      tiles.template request<Side::keys>(tile);
+      tiles.request(keys, tile);
       queries.load(call, place, item);
     }
 
@@ -53,8 +55,10 @@ class Attention {
     Softmax<G> softmax(call, place);
     Sums sums{};
     while (tile < span.tiles()) {
-      tiles.decode_keys(item, tile, [](int row) KVATTN_LAMBDA -> float& { return G::terms()[row].reference_logit; });
-      tiles.template request<Side::values>(tile);
+      tiles.decode_keys(item, tile, [](int row) KVATTN_LAMBDA -> float& {
+        return G::terms()[row].reference_logit;
+      });
+      tiles.request(values, tile);
       Scores scores{};
       if (has_rows) score(place, queries, scores);
       if constexpr (G::kDimWaves > 1) add_partners(place, scores);
@@ -75,7 +79,7 @@ class Attention {
       }
 
       tile = span.seen_tile_from(tile + 1);
-      if (tile < span.tiles()) tiles.template request<Side::keys>(tile);
+      if (tile < span.tiles()) tiles.request(keys, tile);
       Softmax<G>::rescale(keep, shrink, sums);
       if (has_rows) add_values(place, weights, sums);
       if constexpr (!G::kInHalves) barrier();  // K takes V's place

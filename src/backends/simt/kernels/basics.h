@@ -115,7 +115,8 @@ KVATTN_DEVICE void store_floats(kva_format format, std::byte* row, int first, in
   if (count >= 4 && format == KVA_FORMAT_F32 && misalignment(row, 16) == 0) {
     store(row + 4 * first, std::bit_cast<Words<4>>(four));
   } else if (count >= 4 && format == KVA_FORMAT_F16 && misalignment(row, 8) == 0) {
-    store(row + 2 * first, Words<2>{{pack_halves(four[0], four[1]), pack_halves(four[2], four[3])}});
+    store(row + 2 * first,
+          Words<2>{{pack_halves(four[0], four[1]), pack_halves(four[2], four[3])}});
   } else {
     KVATTN_UNROLL
     for (int i = 0; i < 4; ++i) {

@@ -16,14 +16,16 @@ struct CacheHead {
 
   KVATTN_DEVICE CacheHead(const AttentionArguments& call, Side which, const Item& item)
       : side(which),
-        cache(which == Side::keys ? call.k : call.v),
+        cache(call.cache(which)),
         sequences(call.sequences),
         batch(item.batch),
-        data(cache.row(sequences.block_table.data != nullptr ? 0 : item.batch,
-                       item.group / cache.groups_per_head, 0)) {}
+        data(cache.row(
+            sequences.block_table.data != nullptr ? 0U : static_cast<unsigned>(item.batch),
+            item.group / cache.groups_per_head, 0)) {}
 
   [[nodiscard]] KVATTN_DEVICE const std::byte* locate(unsigned key) const {
-    if (sequences.block_table.data == nullptr) return data + key * cache.token_stride;
+    if (sequences.block_table.data == nullptr) [[likely]]
+      return data + key * cache.token_stride;
     const auto tokens = static_cast<unsigned>(sequences.page_tokens);
     const int64_t entry = int64_t{opaque(batch)} * sequences.table_width + key / tokens;
     return data + cache.offset(load_index(sequences.block_table, entry), 0, key % tokens);

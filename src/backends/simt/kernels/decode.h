@@ -21,7 +21,7 @@ class Decode {
   using Arguments = AttentionArguments;
 
   static KVATTN_DEVICE void run(const Arguments& call) {
-    static_assert( G::kKeyWaves == G::kWaves);
+    static_assert(G::kKeyWaves == G::kWaves);
     if (is_refused(call.refusal)) return;
     const Place<G> place;
     const Item item(call.items, group_index() % call.items.count);
@@ -46,7 +46,7 @@ class Decode {
     typename DirectValues<G>::Sums sums{};
     while (tile < span.tiles()) {
       const int next = span.seen_tile_from(tile + 1);
-      Staging<G>::wait(call, place, keys, kKeyBuffer);
+      Staging<G>::wait(call, place, Side::keys, kKeyBuffer);
       auto scores = DirectKeys<G>(place, kKeyBuffer).score(call.k, query_factor);
       Staging<G>::request(call, place, keys, span, next, kKeyBuffer);
       softmax.to_logits(scores, power_of_two(DirectKeys<G>::score_shift(call.k, query_factor)),
@@ -54,7 +54,7 @@ class Decode {
       const auto keep = softmax.to_weights(scores);
       const auto weights = softmax.to_rows(scores);
 
-      Staging<G>::wait(call, place, values, kValueBuffer);
+      Staging<G>::wait(call, place, Side::values, kValueBuffer);
       const float shrink = products.fit(
           kValueBuffer, [&](int key) KVATTN_LAMBDA { softmax.spoil(span.first_key(tile) + key); });
       Softmax<G>::rescale(keep, shrink, sums);

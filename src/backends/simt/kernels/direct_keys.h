@@ -3,8 +3,8 @@
 // Nothing is rounded that would matter, so there is no reference key. Q is the sum of two rows of
 // f16. K goes in as its levels, and each run's product is scaled afterwards, in f32.
 //
-// With g = lane / 4 and t = lane % 4, a lane decodes unit t of each run of a block's keys g and g + 8. That
-// puts a run's dimensions in another order, and Q is read in the same one.
+// With g = lane / 4 and t = lane % 4, a lane decodes unit t, or quarter t, of each run of a block's
+// keys g and g + 8. That puts a run's dimensions in another order, and Q is read in the same one.
 #pragma once
 
 #include "backends/simt/kernels/softmax.h"
@@ -28,7 +28,7 @@ class DirectKeys {
     KVATTN_UNROLL
     for (int i = 0; i < 2 * G::kKeyBlocks; ++i)
       rows_[i / 2][i % 2] = Staging<G>::row(buffer, place.first_key + lane / 4 + 8 * i);
-    query_ = G::queries() + lane / 4 * G::kQueryStride + quad_ * kUnit;
+    query_ = G::queries() + lane / 4 * G::kQueryStride;
   }
 
   // What a score of 1 stands for, as a power of two. K in f32's range would otherwise overflow
@@ -61,26 +61,45 @@ class DirectKeys {
   // and the output 1e-5.
   static constexpr float kMostRoundedLogit = 64;
 
+  template <int Id>
+  static constexpr bool kInQuarters = requires {
+    requires Units<Id>::kHasQuarters;
+  };
+
   // Calls use(block, raws) for one run of each block of keys.
   template <int Id, class Use>
   KVATTN_DEVICE void for_blocks(int run, Use use) const {
+    const auto fetch = [&](const std::byte* row) KVATTN_LAMBDA {
+      if constexpr (kInQuarters<Id>) {
+        return Units<Id>::staged_quarter(row, run, quad_);
+      } else {
+        return Units<Id>::staged(row, 4 * run | quad_);
+      }
+    };
     KVATTN_UNROLL
-    for (int block = 0; block < G::kKeyBlocks; ++block) {
-      use(block, PerKey<Raw>{Units<Id>::staged(rows_[block][0], 4 * run | quad_),
-                             Units<Id>::staged(rows_[block][1], 4 * run | quad_)});
-    }
+    for (int block = 0; block < G::kKeyBlocks; ++block)
+      use(block, PerKey<Raw>{fetch(rows_[block][0]), fetch(rows_[block][1])});
+  }
+
+  // The lane's share of a run of Q, in the order of K's.
+  template <int Id>
+  [[nodiscard]] KVATTN_DEVICE Halves load_query(const Half* run) const {
+    if constexpr (!kInQuarters<Id>) return load<Halves>(run + quad_ * kUnit);
+    const auto low = load<Words<2>>(run + quad_ * 4);
+    const auto high = load<Words<2>>(run + kRun / 2 + quad_ * 4);
+    return {{low[0], low[1], high[0], high[1]}};
   }
 
   // Adds Q times one run of a block of keys to sums_of(row block).
-  template <class SumsOf>
+  template <int Id, class SumsOf>
   KVATTN_DEVICE void multiply(int run, const PerKey<Halves>& keys, SumsOf sums_of,
                               int query_parts = 2) const {
     KVATTN_UNROLL
     for (int block = 0; block < G::kRowBlocks; ++block) {
       KVATTN_UNROLL
       for (int part = 0; part < query_parts; ++part) {
-        const auto query = load<Halves>(query_ + block * G::kBlockRows * G::kQueryStride +
-                                        part * G::kSize + run * kRun);
+        const auto query = load_query<Id>(query_ + block * G::kBlockRows * G::kQueryStride +
+                                          part * G::kSize + run * kRun);
         KVATTN_UNROLL
         for (int i = 0; i < 4; i += 2) {
           Matrix::multiply({{query[i], query[i + 1]}},
@@ -94,7 +113,8 @@ class DirectKeys {
     return [&](int block) KVATTN_LAMBDA -> typename Matrix::Sums& { return products[block]; };
   }
   static KVATTN_DEVICE auto into(Scores& scores, int key_block) {
-    return [&scores, key_block](int block) KVATTN_LAMBDA -> typename Matrix::Sums& { return scores[block][key_block]; };
+    return [&scores, key_block](int block) KVATTN_LAMBDA ->
+           typename Matrix::Sums& { return scores[block][key_block]; };
   }
 
   static KVATTN_DEVICE void add_scaled(const Products& products, const PerKey<float>& scales,
@@ -114,7 +134,8 @@ class DirectKeys {
     KVATTN_ROLLED
     for (int run = 0; run < runs; ++run) {
       for_blocks<Id>(run, [&](int block, const PerKey<Raw>& raws) KVATTN_LAMBDA {
-        multiply(run, {Units<Id>::halves(raws[0]), Units<Id>::halves(raws[1])}, into(scores, block));
+        multiply<Id>(run, {Units<Id>::halves(raws[0]), Units<Id>::halves(raws[1])},
+                     into(scores, block));
       });
     }
   }
@@ -124,16 +145,17 @@ class DirectKeys {
     using Decoder = Units<Id>;
     const auto add_run = [&](int run) KVATTN_LAMBDA {
       for_blocks<Id>(run, [&](int block, const PerKey<Raw>& raws) KVATTN_LAMBDA {
-        const int unit = 4 * run | quad_;
+        const int unit = kInQuarters<Id> ? 0 : 4 * run | quad_;
         Products products{};
-        multiply(run, {Decoder::levels(raws[0], unit), Decoder::levels(raws[1], unit)}, into(products));
+        multiply<Id>(run, {Decoder::levels(raws[0], unit), Decoder::levels(raws[1], unit)},
+                     into(products));
         add_scaled(products, {Decoder::scale(raws[0]), Decoder::scale(raws[1])}, block, scores);
         if constexpr (Decoder::kHasMinimum) {
           const Word first = Decoder::minimum(raws[0]);
           const Word second = Decoder::minimum(raws[1]);
-          multiply(run,
-                   {Halves{{first, first, first, first}}, Halves{{second, second, second, second}}},
-                   into(scores, block));
+          multiply<Id>(
+              run, {Halves{{first, first, first, first}}, Halves{{second, second, second, second}}},
+              into(scores, block));
         }
       });
     };
@@ -161,7 +183,8 @@ class DirectKeys {
         PerKey<float> scales;
         KVATTN_UNROLL
         for (int key = 0; key < 2; ++key) {
-          const float peak = max_over_lanes<4>(std::bit_cast<float>(Units<Id>::peak_bits(raws[key])));
+          const float peak =
+              max_over_lanes<4>(std::bit_cast<float>(Units<Id>::peak_bits(raws[key])));
           const int shift = greatest(exponent_of(magnitude_bits(peak)) - kOverflowExponent, -126);
           const Floats values = Units<Id>::to_floats(raws[key], 4 * run | quad_);
           rounded[key] = narrowed(values, power_of_two(-shift));
@@ -169,8 +192,8 @@ class DirectKeys {
           scales[key] = power_of_two(shift - result_shift);
         }
         Products products{};
-        if constexpr (Id != KVA_FORMAT_BF16) multiply(run, rest, into(products), 1);
-        multiply(run, rounded, into(products));
+        if constexpr (Id != KVA_FORMAT_BF16) multiply<Id>(run, rest, into(products), 1);
+        multiply<Id>(run, rounded, into(products));
         add_scaled(products, scales, block, scores);
       });
     }

@@ -1,8 +1,8 @@
 // P.V for the decode kernel, from a wave's staged keys straight to the matrix unit.
 //
 // V is rounded to f16, times 2^-shift. Each wave has a shift of its own, which grows whenever a
-// tile would overflow. With g = lane / 4 and t = lane % 4, a lane decodes one unit in eight of a block's keys
-// 2t, 2t + 1, 2t + 8 and 2t + 9; G::value_position() says where that puts a dimension.
+// tile would overflow. With g = lane / 4 and t = lane % 4, a lane decodes one unit in eight of a
+// block's keys 2t, 2t + 1, 2t + 8 and 2t + 9; G::value_position() says where that puts a dimension.
 #pragma once
 
 #include "backends/simt/kernels/softmax.h"
@@ -34,7 +34,8 @@ class DirectValues {
     Word peak = 0;
     with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
       // Beyond the row, the last run or block repeats.
-      constexpr int kBlockUnits = Units<Id>::kBlockUnits, kUnits = std::max(kBlockUnits, kRun / kUnit);
+      constexpr int kBlockUnits = Units<Id>::kBlockUnits,
+                    kUnits = std::max(kBlockUnits, kRun / kUnit);
       const int last = (cache_.size - 1) / (kUnits * kUnit);
       KVATTN_UNROLL
       for (int first = 0; first * kUnits < G::kUnits; first += kKeyLanes) {
@@ -52,7 +53,8 @@ class DirectValues {
     if ((faulty >> lane % kWaveKeys & 1) != 0) {
       peak = 0;
       KVATTN_ROLLED
-      for (int at = lane / kWaveKeys * 2; at < cache_.row_bytes; at += 2 * kKeyLanes) store(row + at, Half{0});
+      for (int at = lane / kWaveKeys * 2; at < cache_.row_bytes; at += 2 * kKeyLanes)
+        store(row + at, Half{0});
     }
     Matrix::sync_wave();
     KVATTN_ROLLED
@@ -80,16 +82,13 @@ class DirectValues {
       for (int part = 0; part < G::kKeyBlocks * kSteps; ++part) {
         const int key_block = part / kSteps, step = part % kSteps;
         const int unit = value_unit(step, lane / 4);
-        std::array<Halves, 4> keys;
-        KVATTN_UNROLL
-        for (int i = 0; i < 4; ++i)
-          keys[i] = Units<Id>::to_halves(Units<Id>::staged(rows[4 * key_block + i], unit), unit, factor, {});
+        const std::byte* const* keys = &rows[4 * key_block];
+        const auto low = transposed<Units<Id>>(keys[0], keys[1], unit, factor);
+        const auto high = transposed<Units<Id>>(keys[2], keys[3], unit, factor);
         KVATTN_UNROLL
         for (int pair = 0; pair < kUnit / 2; ++pair) {
-          const typename Matrix::Columns columns{{low_shorts(keys[0][pair], keys[1][pair]),
-                                                  high_shorts(keys[0][pair], keys[1][pair]),
-                                                  low_shorts(keys[2][pair], keys[3][pair]),
-                                                  high_shorts(keys[2][pair], keys[3][pair])}};
+          const typename Matrix::Columns columns{
+              {low[2 * pair], low[2 * pair + 1], high[2 * pair], high[2 * pair + 1]}};
           KVATTN_UNROLL
           for (int block = 0; block < G::kRowBlocks; ++block)
             Matrix::multiply(weights[block][key_block], columns, sums[block][4 * step + pair]);

@@ -41,18 +41,19 @@ class RegisterFetcher {
     });
   }
 
-  // Calls use(key, unit, raws, is_padding) for the thread's share, with a Raw for each key from
-  // that one on. Padding may hold other values of its key, and must count for nothing.
-  template <int Id, class Use>
-  KVATTN_DEVICE void for_each(const Place<G>& /*place*/, const Cache& cache, int /*buffer*/,
-                              Use use) {
+  // Calls use(key, unit, raws, is_padding) for the thread's share. Each Raw is kKeyStep keys and
+  // kUnitStep units on from the last. Padding may hold other values of its key, and must count for
+  // nothing.
+  static constexpr int kKeyStep = 1, kUnitStep = 0;
+  template <int Id, bool /*Unrolled*/, class Use>
+  KVATTN_DEVICE void for_each(const Place<G>& /*place*/, int thread, const Cache& cache,
+                              int /*buffer*/, Use use) {
     // Or else the compiler unpacks in every format at once, ahead of a loop that seldom repeats.
     KVATTN_UNROLL
     for (int i = 0; i < 2 * kSlots * Units<Id>::kWords; ++i) {
       Word& word = raws_[i / 2 % kSlots][i % 2][i / 2 / kSlots];
       word = opaque(static_cast<int>(word));
     }
-    const int thread = G::fresh_thread();
     KVATTN_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       if (const Slot slot(thread, i); slot.exists)
@@ -61,7 +62,7 @@ class RegisterFetcher {
   }
 
   KVATTN_DEVICE void wait(const AttentionArguments& /*call*/, const Place<G>& /*place*/,
-                          const CacheHead& /*head*/, int /*buffer*/) const {}
+                          Side /*side*/, int /*buffer*/) const {}
 
  private:
   static constexpr int kSlots = (Slot::kCount + G::kThreads - 1) / G::kThreads;
@@ -81,23 +82,31 @@ class StagingFetcher {
     Staging<G>::request(call, place, head, span, tile, buffer);
   }
 
-  template <int Id, class Use>
-  KVATTN_DEVICE void for_each(const Place<G>& place, const Cache& cache, int buffer,
+  // Padding repeats the key's first run.
+  static constexpr int kKeyStep = 0, kUnitStep = 1;
+  template <int Id, bool Unrolled, class Use>
+  KVATTN_DEVICE void for_each(const Place<G>& place, int thread, const Cache& cache, int buffer,
                               Use use) const {
-    const int lane = place.lane();
+    const int lane = thread % G::kLanes;
     const int key = place.wave * kWaveKeys + lane % kWaveKeys;
     const std::byte* row = Staging<G>::row(buffer, key);
     constexpr int kRuns = G::kSize / kRun, kStep = G::kLanes / kWaveKeys;
     const auto use_run = [&](int run) KVATTN_LAMBDA {
       const bool is_padding = run * kRun >= cache.size;
-      std::array<std::array<Raw, 1>, kRunUnits> raws;
+      const int source = opaque(is_padding ? 0 : run) * kRunUnits;
+      // Units of floats share nothing, and take more registers.
+      constexpr int kTogether = Units<Id>::kBlockUnits > 1 ? kRunUnits
+                                : Id == KVA_FORMAT_F32     ? 1
+                                                           : 2;
       KVATTN_UNROLL
-      for (int i = 0; i < kRunUnits; ++i)
-        raws[i][0] = Units<Id>::staged(row, (is_padding ? 0 : run) * kRunUnits | i);
-      KVATTN_UNROLL
-      for (int i = 0; i < kRunUnits; ++i) use(key, run * kRunUnits | i, raws[i], is_padding);
+      for (int first = 0; first < kRunUnits; first += kTogether) {
+        std::array<Raw, kTogether> raws;
+        KVATTN_UNROLL
+        for (int i = 0; i < kTogether; ++i) raws[i] = Units<Id>::staged(row, source + first + i);
+        use(key, run * kRunUnits + first, raws, is_padding);
+      }
     };
-    if constexpr (G::kSpecialized) {
+    if constexpr (Unrolled) {
       KVATTN_UNROLL
       for (int first = 0; first < kRuns; first += kStep) use_run(first | lane / kWaveKeys);
     } else {
@@ -106,9 +115,9 @@ class StagingFetcher {
     }
   }
 
-  KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, const CacheHead& head,
- int buffer) const {
-    Staging<G>::wait(call, place, head, buffer);
+  KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, Side side,
+                          int buffer) const {
+    Staging<G>::wait(call, place, side, buffer);
   }
 };
 

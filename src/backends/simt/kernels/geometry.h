@@ -71,7 +71,7 @@ struct Geometry {
   static_assert(kLanes == Matrix::kLanes && kKeyBlocks * kKeyWaves * kBlock == kKeys &&
                 kDimBlocks * kDimWaves * kBlock == kSize);
   static_assert(kKeys <= 8 * sizeof(Notes::faulty_keys) &&
- sizeof(Notes) <= kLayout.handoffs - kLayout.notes);
+                sizeof(Notes) <= kLayout.handoffs - kLayout.notes);
 
   // Among the threads of the team.
   static KVATTN_DEVICE int thread() {
@@ -87,17 +87,23 @@ struct Geometry {
     }
   }
 
+  // The same, in a specialized kernel, which also tells whether something holds in any thread.
+  static KVATTN_DEVICE bool any_in_team(bool holds) {
+    return Matrix::any_in_team(thread_index() / kThreads, kThreads, holds);
+  }
+
   template <class T, int Offset>
   static KVATTN_DEVICE T* at() {
     static_assert(Offset % 16 == 0);
     return shared_at<T>(Offset);
   }
   // Only a specialized kernel has a second stage.
+  static constexpr int kStageSize = 2 * kKeys * kSize;
   static KVATTN_DEVICE Element* keys(int stage = 0) {
-    return at<Element, 0>() + stage * 2 * kKeys * kSize;
+    return at<Element, 0>() + stage * kStageSize;
   }
   static KVATTN_DEVICE Element* values(int stage = 0) {
-    return at<Element, kLayout.values>() + stage * 2 * kKeys * kSize;
+    return at<Element, kLayout.values>() + stage * kStageSize;
   }
   // In a tile that is not transposed.
   static KVATTN_DEVICE int offset_in_tile(int key, int dim) {

@@ -55,7 +55,8 @@ KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, co
   whole = with_sink(whole, to, at);
   // An empty part may hold anything.
   constexpr float kEmpty = -1;
-  shares[thread] = thread < count && weights[thread].total != 0 ? share_of(weights[thread], whole) : kEmpty;
+  shares[thread] =
+      thread < count && weights[thread].total != 0 ? share_of(weights[thread], whole) : kEmpty;
   barrier();
   for (int dim = thread; dim < to.output.size; dim += kUtilityThreads) {
     float sum = 0;
@@ -69,7 +70,8 @@ KVATTN_DEVICE void merge_row(int count, WeightOf weight_of, ValueOf value_of, co
         }
       };
       std::array<float, Batches * kBatch> values{};
-      for_parts([&](int i) KVATTN_LAMBDA { values[i] = value_of(least(first + i, count - 1), dim); });
+      for_parts([&](int i)
+                    KVATTN_LAMBDA { values[i] = value_of(least(first + i, count - 1), dim); });
       for_parts([&](int i) KVATTN_LAMBDA {
         const float share = shares[first + i];
         sum = share == kEmpty ? sum : mul_add(values[i], share, sum);

@@ -54,7 +54,8 @@ class Queries {
 
   // Notes for each row, in f32, what taking the reference off K takes off its logits.
   template <class Destination>
-  static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item, float key_unit, Destination reference_logit) {
+  static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
+                                        float key_unit, Destination reference_logit) {
     KVATTN_ROLLED
     for (int row = G::fresh_thread() / kRowLanes; row < G::kRows; row += G::kThreads / kRowLanes) {
       const RowIndex at = item.at(call.items, row);
@@ -75,7 +76,8 @@ class Queries {
 
  private:
   static constexpr int kRowLanes =
-      G::kIsDirect ? std::min(G::kUnits, 16) : std::max<int>(G::kLanes / 8, std::bit_floor(G::kUnits / 4U));
+      G::kIsDirect ? std::min(G::kUnits, 16)
+                   : std::max<int>(G::kLanes / 8, std::bit_floor(G::kUnits / 4U));
   static constexpr int kLaneUnits = (G::kUnits + kRowLanes - 1) / kRowLanes;
   static_assert(kRoundRows >= G::kRowBlocks * G::kBlockRows);
 
@@ -145,8 +147,7 @@ class Queries {
         const float factor = power_of_two(-shift) * reciprocal(significand);
         const Halves halves = narrowed(values, factor);
         store(to, halves);
-        if constexpr (G::kIsDirect)
-          store(to + G::kSize, residual(values, factor, halves));
+        if constexpr (G::kIsDirect) store(to + G::kSize, residual(values, factor, halves));
       } else {
         store(to, std::bit_cast<Words<kUnit>>(values));
       }

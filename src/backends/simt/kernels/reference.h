@@ -27,11 +27,12 @@ class Reference {
 
   // Every wave works this out, to the same bits, which saves a barrier. A channel in which the two
   // keys differ in sign counts against an offset, so noise cancels.
-  static KVATTN_DEVICE bool is_stale(const Half* keys, int tile, float key_unit) {
-    const auto [first, second] = Span<G>::central_keys(tile);
+  static KVATTN_DEVICE bool is_stale(const Half* keys, typename Span<G>::KeyPair central,
+                                     float key_unit) {
+    const int lane = Place<G>::lane();
+    const auto [first, second] = central;
     float energy = 0;
-    KVATTN_ROLLED
-    for (int dim = Place<G>::lane() * 4; dim < G::kSize; dim += G::kLanes * 4) {
+    const auto add = [&](int dim) KVATTN_LAMBDA {
       const auto a = load<Words<2>>(keys + G::offset_in_tile(first, dim));
       const auto b = load<Words<2>>(keys + G::offset_in_tile(second, dim));
       const auto peaks = load<Words<2>>(G::query_peaks() + dim);
@@ -44,6 +45,13 @@ class Reference {
         const float logit = least(magnitude(x), magnitude(y)) * key_unit * peak;
         energy = mul_add(logit, x * y < 0 ? -logit : logit, energy);
       }
+    };
+    if constexpr (G::kSpecialized && G::kSize >= G::kLanes * 4) {
+      KVATTN_UNROLL
+      for (int dim = 0; dim < G::kSize; dim += G::kLanes * 4) add(dim | lane * 4);
+    } else {
+      KVATTN_ROLLED
+      for (int dim = lane * 4; dim < G::kSize; dim += G::kLanes * 4) add(dim);
     }
     energy = sum_over_lanes<G::kLanes>(energy);
     return in_all_lanes(energy > kMostEnergy || !is_finite(energy));

@@ -87,7 +87,8 @@ class Results {
       }
       KVATTN_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (call.pass > 0 && i < count) four[i] = mul_add(load<float>(kept + i), carried_share, four[i]);
+        if (call.pass > 0 && i < count)
+          four[i] = mul_add(load<float>(kept + i), carried_share, four[i]);
       }
       if (is_last) {
         store_floats(to.output.format, output, first, count, four);

@@ -139,8 +139,10 @@ class Softmax {
  private:
   template <class Blocks>
   static KVATTN_DEVICE float peak_of(const Blocks& blocks, int i, float peak) {
-    for_columns(blocks, i, [&](float score, int, int) KVATTN_LAMBDA { peak = max_number(peak, score); });
-    return Matrix::across_row(peak, [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
+    for_columns(blocks, i,
+                [&](float score, int, int) KVATTN_LAMBDA { peak = max_number(peak, score); });
+    return Matrix::across_row(peak,
+                              [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
   }
 
   // Gives a row its new peak, and turns its scores into 2^exponent(score). Returns what its earlier
@@ -178,7 +180,8 @@ class Softmax {
       with_float_format(call_.mask.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
         if constexpr (kPredicatesLoads) {
           const int own = opaque(key_at(0, 0));
-          const std::byte* from = call_.mask.data + terms.mask_offset + int64_t{own} * kBlockBytes<Id>;
+          const std::byte* from =
+              call_.mask.data + terms.mask_offset + int64_t{own} * kBlockBytes<Id>;
           for_columns(biases, i, [&](float& bias, int block, int column) KVATTN_LAMBDA {
             const int step = block * kBlock + Matrix::column(0, column);
             bias = step < terms.end - own ? load_float(Id, from, step) : kHidden;

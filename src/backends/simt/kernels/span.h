@@ -48,9 +48,9 @@ class Span {
     int first, second;
   };
   // Two of a tile's seen keys from the middle of them all, at least 8 apart if there are such.
+  static KVATTN_DEVICE KeyPair central_keys() { return {G::kKeys / 2 - 4, G::kKeys / 2 + 4}; }
   static KVATTN_DEVICE KeyPair central_keys(int tile) {
-    if (in_all_lanes(bits_of(G::seen(), tile) == static_cast<Bits>(-1)))
-      return {G::kKeys / 2 - 4, G::kKeys / 2 + 4};
+    if (in_all_lanes(bits_of(G::seen(), tile) == static_cast<Bits>(-1))) return central_keys();
     const auto seek = [&](int key, int step) KVATTN_LAMBDA {
       KVATTN_ROLLED
       while (!is_seen(tile, key)) key += step;
@@ -64,6 +64,27 @@ class Span {
 
   static KVATTN_DEVICE bool is_open(int tile) {
     return in_all_lanes(bits_of(G::open(), tile) == static_cast<Bits>(-1));
+  }
+  // The first tile from `tile` on that is not open, or tiles().
+  [[nodiscard]] KVATTN_DEVICE int open_tiles_end(int tile) const {
+    KVATTN_ROLLED
+    for (;; tile += G::kLanes) {
+      const int own = tile + Place<G>::lane();
+      const Word closed =
+          G::Matrix::vote(own >= tiles_ || bits_of(G::open(), own) != static_cast<Bits>(-1));
+      if (closed != 0)
+        return tile + exponent_of(magnitude_bits(static_cast<float>(closed & -closed)));
+    }
+  }
+  // Whether all of a tile's keys from part * Count on, up to the next such, are.
+  template <int Count>
+  static KVATTN_DEVICE bool are_seen(int tile, unsigned part) {
+    using Chunk = std::conditional_t<Count == 32, Word, Half>;
+    constexpr int kChunk = 8 * sizeof(Chunk);
+    constexpr Word kAll = ~Word{0} >> (32 - Count);
+    const Word bits =
+        load<Chunk>(G::seen() + tile * (G::kKeys / 8) + part * Count / kChunk * sizeof(Chunk));
+    return in_all_lanes((bits >> part * Count % kChunk & kAll) == kAll);
   }
   static KVATTN_DEVICE bool is_seen(int tile, unsigned key) {
     return (G::seen()[tile * (G::kKeys / 8) + key / 8] >> key % 8 & 1) != 0;

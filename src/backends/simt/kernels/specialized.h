@@ -1,6 +1,6 @@
-// Prefill in three teams of waves, for a matrix unit that reads its tiles from shared memory itself.
-// One team decodes K and one V, into one stage, while the consumers attend over the other. So a
-// format costs no time unless decoding takes longer than attending.
+// Prefill in three teams of waves, for a matrix unit that reads its tiles from shared memory
+// itself. One team decodes K and one V, into one stage, while the consumers attend over the other.
+// So a format costs no time unless decoding takes longer than attending.
 //
 // All meet at one barrier for each step. V runs a step behind K, so that the matrix unit has one
 // tile's P.V to work on during the next one's softmax.
@@ -38,12 +38,13 @@ class Specialized {
     barrier();
     if (is_producer) {
       Span<G>(call).survey(call, item);
+      if (const Span<Producer> span(call); G::thread() == 0) board().span = span;
       G::sync();
       Matrix::template set_registers<kProducerRegisters>();
       if (in_all_lanes(G::thread() < Producer::kThreads)) {
-        produce_keys(call, item);
+        produce<Side::keys>(call, item);
       } else {
-        produce_values(call, item);
+        produce<Side::values>(call, item);
       }
     } else {
       consume(call, item);
@@ -51,7 +52,7 @@ class Specialized {
   }
 
  private:
-  static constexpr int kProducerRegisters = 72;
+  static constexpr int kProducerRegisters = G::kSize > 128 ? 72 : 80;
   static constexpr int kEnd = -1;
 
   // What a stage holds.
@@ -68,7 +69,8 @@ class Specialized {
     std::array<float, G::kRows> reference_logits;  // if the reference has moved
   };
   struct Board {
-    Item item;  // here it takes no registers
+    Item item;  // here these take no registers
+    Span<Producer> span;
     std::array<Handoff, 2> handoffs;
   };
   static_assert(sizeof(Board) == G::kLayout.staged_at - G::kLayout.handoffs);
@@ -77,71 +79,99 @@ class Specialized {
 
   static KVATTN_DEVICE void meet() { Matrix::group_barrier(2 * G::kThreads); }
 
-  // Calls start() once Q has left the stages, and decode(tile, stage) for each seen tile, whose
-  // bytes were requested two tiles ahead. Returns the next stage.
-  template <Side Which, class Start, class Decode>
-  static KVATTN_DEVICE int produce(const Span<Producer>& span, Tiles<Producer>& tiles, int stage,
-                                   Start start, Decode decode) {
+  // Decodes every seen tile of K or of V, whose bytes are requested two tiles ahead. V's first
+  // step, and K's last, have no tile.
+  template <Side Which>
+  static KVATTN_DEVICE void produce(const Arguments& call, const Item& item) {
+    const Place<Producer> place;
+    const Span<Producer>& span = board().span;
+    Tiles<Producer> tiles(call, place, span);
+    if (Which == Side::values) tiles.next_stage();
     int tile = span.seen_tile_from(0);
-    int next = span.seen_tile_from(tile + 1);
     KVATTN_ROLLED
-    for (int i = 0; i < 2; ++i) {
-      tiles.set_stage(stage ^ i);
-      tiles.template request<Which>(i == 0 ? tile : next);
-    }
-    meet();
-    start();
-    for (; tile < span.tiles(); stage ^= 1) {
-      tiles.set_stage(stage);
-      decode(tile, stage);
+    for (int i = 0; i < 2; ++i, tiles.next_stage())
+      tiles.request(CacheHead(call, Which, item), i == 0 ? tile : span.seen_tile_from(tile + 1));
+    meet();  // Q has left the stages
+    if (Which == Side::values) hand_over_zeros(tiles.value_unit());
+
+    while (tile < span.tiles()) {
+      tile = produce_plainly<Which>(call, item, span, tiles, tile);
+      Handoff& contents = handoff(tiles.stage());
+      if constexpr (Which == Side::keys) {
+        const bool has_moved = tiles.decode_keys(item, tile, [&](int row) KVATTN_LAMBDA -> float& {
+          return contents.reference_logits[row];
+        });
+        const bool is_open = Span<Producer>::is_open(tile);
+        if (Producer::thread() == 0)
+          contents.keys = {span.first_key(tile), is_open ? 1 : 0, has_moved ? 1 : 0,
+                           tiles.key_unit()};
+      } else {
+        const float shrink = tiles.decode_values();
+        uint64_t faulty_keys = 0;
+        if (tiles.has_faulty_values())
+          tiles.quarantine_values([&](int key)
+                                      KVATTN_LAMBDA { faulty_keys |= uint64_t{1} << key; });
+        if (Producer::thread() == 0) contents.values = {tiles.value_unit(), shrink, faulty_keys};
+      }
       Matrix::publish_tile();
-      tile = next;
-      next = span.seen_tile_from(next + 1);
-      tiles.template request<Which>(next);
+      tile = span.seen_tile_from(tile + 1);
+      tiles.request(CacheHead(call, Which, item), span.seen_tile_from(tile + 1));
+      meet();
+      tiles.next_stage();
+    }
+    if constexpr (Which == Side::keys) {
+      if (Producer::thread() == 0) handoff(tiles.stage()).keys = {kEnd};
       meet();
     }
-    return stage;
   }
 
-  static KVATTN_DEVICE void produce_keys(const Arguments& call, const Item& item) {
-    const Place<Producer> place;
-    const Span<Producer> span(call);
-    Tiles<Producer> tiles(call, place, item, span);
-    const auto decode = [&](int tile, int stage) KVATTN_LAMBDA {
-      const bool has_moved = tiles.decode_keys(item, tile, [&](int row) KVATTN_LAMBDA -> float& {
-        return handoff(stage).reference_logits[row];
-      });
-      const bool is_open = Span<Producer>::is_open(tile);
-      if (Producer::thread() != 0) return;
-      handoff(stage).keys = {span.first_key(tile), is_open ? 1 : 0, has_moved ? 1 : 0,
-                             tiles.key_unit()};
-    };
-    const int last = produce<Side::keys>(
-        span, tiles, 0, [] {}, decode);
-    if (Producer::thread() == 0) handoff(last).keys = {kEnd};
+  // Takes most of those steps, in a loop that has a copy for each format and hardly a branch: among
+  // so few waves, every branch delays the step. Returns the first tile that needs more care.
+  template <Side Which>
+  static KVATTN_DEVICE int produce_plainly(const Arguments& call, const Item& item,
+                                           const Span<Producer>& span, Tiles<Producer>& tiles,
+                                           int tile) {
+    const RowCopies& copies = call.staging.of(Which);
+    // f32 would need more registers.
+    if (copies.are_regular == 0 || copies.need_aligning != 0 ||
+        call.cache(Which).format == KVA_FORMAT_F32)
+      return tile;
+    const int end = span.open_tiles_end(tile) - 2;
+    if (tile >= end) return tile;
+    const CacheHead head(call, Which, item);
+    int first_key = span.first_key(tile);
+    const int end_key = span.first_key(end);
+    with_format<KVA_FORMAT_F32 + 1, kLastFormat>(
+        head.cache.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+          const int thread = Producer::fresh_thread();
+          KVATTN_ROLLED
+          do {
+            if (!tiles.template decode_if_sound<Which, Id>(thread)) break;
+            Handoff& contents = handoff(tiles.stage());
+            if (thread == 0 && Which == Side::keys)
+              contents.keys = {first_key, 1, 0, tiles.key_unit()};
+            if (thread == 0 && Which == Side::values) contents.values = {tiles.value_unit(), 1};
+            Matrix::publish_tile();
+            // A tile's first key is even. In floats, registers are too few to keep the copies'
+            // addresses, and this makes the compiler work them out anew.
+            const int copier = Units<Id>::kBlockUnits == 1 ? thread + (first_key & 1) : thread;
+            tiles.request_regular(head, copier, first_key + 2 * G::kKeys);
+            meet();
+            tiles.next_stage();
+            first_key += G::kKeys;
+          } while (first_key < end_key);
+        });
+    return (first_key - span.first_key(0)) / G::kKeys;
+  }
+
+  // For the first step, which has no weights yet.
+  static KVATTN_DEVICE void hand_over_zeros(float value_unit) {
+    KVATTN_ROLLED
+    for (int unit = Producer::thread(); unit < G::kKeys * G::kUnits; unit += Producer::kThreads)
+      store(G::values(0) + unit * kUnit, Halves{});
+    if (Producer::thread() == 0) handoff(0).values = {value_unit, 1};
+    Matrix::publish_tile();
     meet();
-  }
-
-  static KVATTN_DEVICE void produce_values(const Arguments& call, const Item& item) {
-    const Place<Producer> place;
-    const Span<Producer> span(call);
-    Tiles<Producer> tiles(call, place, item, span);
-    // The first step has no weights yet, and multiplies zeros.
-    const auto start = [&]() KVATTN_LAMBDA {
-      KVATTN_ROLLED
-      for (int unit = Producer::thread(); unit < G::kKeys * G::kUnits; unit += Producer::kThreads)
-        store(G::values(0) + unit * kUnit, Halves{});
-      if (Producer::thread() == 0) handoff(0).values = {tiles.value_unit(), 1};
-      Matrix::publish_tile();
-      meet();
-    };
-    produce<Side::values>(span, tiles, 1, start, [&](int /*tile*/, int stage) KVATTN_LAMBDA {
-      const float shrink = tiles.decode_values();
-      uint64_t faulty_keys = 0;
-      if (tiles.has_faulty_values())
-        tiles.quarantine_values([&](int key) KVATTN_LAMBDA { faulty_keys |= uint64_t{1} << key; });
-      if (Producer::thread() == 0) handoff(stage).values = {tiles.value_unit(), shrink, faulty_keys};
-    });
   }
 
   static KVATTN_DEVICE void consume(const Arguments& call, const Item& item) {
@@ -173,14 +203,21 @@ class Specialized {
     typename Softmax<G>::Weights weights{};
     typename Softmax<G>::Factors keep{{{1, 1}}};
     int weighted = 0;  // the first key that those are of
+    // The second four waves meet the others after their products, and not before. So the two take
+    // turns at the matrix unit.
+    const bool is_late = in_all_lanes(first_row != 0);
+    if (is_late) meet();
     for (int stage = 0;; stage ^= 1) {
-      meet();
+      if (!is_late) meet();
       const Handoff& contents = handoff(stage);
       const auto keys = contents.keys;
       const auto values = contents.values;
-      Softmax<G>::rescale(keep, values.shrink, sums);
-      if (in_all_lanes(keys.has_moved != 0 || values.faulty_keys != 0))
-        take_news(contents, weighted, place, softmax);
+      const bool has_news = keys.has_moved != 0 || values.faulty_keys != 0;
+      if (Matrix::vote(has_news || keep[0][0] != 1 || keep[0][1] != 1 || values.shrink != 1) != 0)
+          [[unlikely]] {
+        Softmax<G>::rescale(keep, values.shrink, sums);
+        if (in_all_lanes(has_news)) take_news(contents, weighted, place, softmax);
+      }
 
       // The last step has no keys, and its scores go unused.
       typename Softmax<G>::Scores scores;
@@ -193,6 +230,10 @@ class Specialized {
       Matrix::start_values(weights[0], G::values(stage), sums[0]);
       const bool is_open = in_all_lanes(keys.is_open != 0);
       weighted = wave_uniform(keys.first);
+      if (is_late && weighted != kEnd) {
+        Matrix::template finish<0>(sums[0]);
+        meet();
+      }
       Matrix::template finish<1>(scores[0]);
       if (is_open && softmax.to_plain_weights(scores, keys.unit, keep)) {
         Matrix::template finish<0>(sums[0]);

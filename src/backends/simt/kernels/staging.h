@@ -26,39 +26,64 @@ class Staging {
   static KVATTN_DEVICE void request(const AttentionArguments& call, const Place<G>& place,
                                     const CacheHead& head, const Span<G>& span, int tile,
                                     int buffer) {
+    const int lane = place.lane();
+    if (tile < span.tiles() && call.staging.of(head.side).are_regular != 0 &&
+        Span<G>::template are_seen<kWaveKeys>(tile, place.wave)) [[likely]] {
+      request_regular(call, place, lane, head, span.first_key(tile), buffer);
+      return;
+    }
     Matrix::sync_wave();  // the buffer has been read
-    if (tile < span.tiles()) {
-      // Each of the first lanes finds one key.
-      const int lane = place.lane();
-      const int key = place.wave * kWaveKeys + lane % kWaveKeys;
-      const bool is_seen = Span<G>::is_seen(tile, key);
-      const std::byte* found = is_seen ? head.locate(span.first_key(tile) + key) : nullptr;
-      const int pitch = call.staging.pitch;
-      const int row = buffer * G::kKeys + key;
-      if (lane < kWaveKeys) G::staged_at()[row] = row * pitch + misalignment(found, kPiece);
+    if (tile < span.tiles()) request_each(call, place, lane, head, span, tile, buffer);
+    Matrix::commit_copies();
+  }
 
-      const RowCopies& copies = call.staging.of(head.side);
-      const int start = (buffer * G::kKeys + place.wave * kWaveKeys) * pitch;
-      const int step = G::kLanes >> copies.lane_bits;
-      int own = lane >> copies.lane_bits;
-      if (copies.are_alike != 0 && Matrix::vote(!is_seen) == 0) {
-        copy<true>(call, head, lane, Matrix::from_lane(found, own), start + own * pitch);
-      } else {
-        KVATTN_ROLLED
-        for (int first = 0; first < kWaveKeys; first += step, own += step)
-          copy<false>(call, head, lane, Matrix::from_lane(found, own), start + own * pitch);
-      }
+  // The same, if the copies are regular and the wave's keys are all seen.
+  static KVATTN_DEVICE void request_regular(const AttentionArguments& call, const Place<G>& place,
+                                            int lane, const CacheHead& head, int first_key,
+                                            int buffer) {
+    const RowCopies& copies = call.staging.of(head.side);
+    const int pitch = call.staging.pitch;
+    const int64_t stride = head.cache.token_stride;
+    const std::byte* first = head.locate(first_key + place.wave * kWaveKeys);
+    const int first_row = buffer * G::kKeys + place.wave * kWaveKeys;
+    const unsigned key = lane % kWaveKeys;
+    const unsigned own = lane >> copies.lane_bits;
+    const int at = (lane - (own << copies.lane_bits)) * kPiece;
+    const int early = misalignment(first + own * stride, kPiece);
+    const int count = clamped(early + head.cache.row_bytes - at, 0, kPiece);
+    const std::byte* from = first + own * stride + (at - early);
+    std::byte* to = G::staging() + ((first_row + own) * pitch + at);
+    const int step = G::kLanes >> copies.lane_bits;
+    Matrix::sync_wave();  // the buffer has been read
+    if (lane < kWaveKeys) {
+      G::staged_at()[first_row + key] =
+          (first_row + key) * pitch + misalignment(first + key * stride, kPiece);
+    }
+    if (at < early + copies.padded_bytes) {
+      int left = kWaveKeys;
+      KVATTN_ROLLED
+      do {
+        KVATTN_UNROLL
+        for (int i = 0; i < kTogether; ++i, from += copies.step_bytes, to += step * pitch)
+          Matrix::start_copy(to, from, count);
+        left -= step * kTogether;
+      } while (left > 0);
     }
     Matrix::commit_copies();
   }
 
   // Until all but the wave's latest request have arrived, or all of them if there is one buffer.
-  // Then moves any misaligned rows of floats to the start of their places.
-  static KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place,
-                                 const CacheHead& head, int buffer) {
+  static KVATTN_DEVICE void wait_regular() {
     Matrix::template wait_for_copies<G::kTiling.staging_buffers() == 1 ? 0 : 1>();
-    const RowCopies& copies = call.staging.of(head.side);
-    if (copies.need_aligning == 0) return;
+  }
+
+  // The same, and then moves any misaligned rows of floats to the start of their places.
+  static KVATTN_DEVICE void wait(const AttentionArguments& call, const Place<G>& place, Side side,
+                                 int buffer) {
+    wait_regular();
+    const RowCopies& copies = call.staging.of(side);
+    if (copies.need_aligning == 0) [[likely]]
+      return;
     const int lane = place.lane();
     KVATTN_ROLLED
     for (int i = 0; i < kWaveKeys; ++i) {
@@ -82,35 +107,35 @@ class Staging {
   }
 
  private:
-  // The lane's pieces of one row, which is null if unseen. With `All`, also those of the later rows
-  // that fall to the lane.
-  template <bool All>
-  static KVATTN_DEVICE void copy(const AttentionArguments& call, const CacheHead& head, int lane,
-                                 const std::byte* row, int start) {
-    constexpr int kTogether = All ? G::kTiling.copies_together() : 1;
+  static constexpr int kTogether = G::kTiling.copies_together();
+
+  static KVATTN_DEVICE void request_each(const AttentionArguments& call, const Place<G>& place,
+                                         int lane, const CacheHead& head, const Span<G>& span,
+                                         int tile, int buffer) {
     const RowCopies& copies = call.staging.of(head.side);
+    const int pitch = call.staging.pitch;
+    const int first_row = buffer * G::kKeys + place.wave * kWaveKeys;
+    // Each of the first lanes finds one key.
+    const int key = place.wave * kWaveKeys + lane % kWaveKeys;
+    const std::byte* found =
+        Span<G>::is_seen(tile, key) ? head.locate(span.first_key(tile) + key) : nullptr;
+    if (lane < kWaveKeys)
+      G::staged_at()[first_row + lane] = (first_row + lane) * pitch + misalignment(found, kPiece);
     const int row_lanes = 1 << copies.lane_bits;
-    const int step = G::kLanes >> copies.lane_bits;
-    const int early = misalignment(row, kPiece);
-    const int end = All || row != nullptr ? early + head.cache.row_bytes : 0;
     KVATTN_ROLLED
-    for (int at = (lane & (row_lanes - 1)) * kPiece; at < early + copies.padded_bytes;
-         at += row_lanes * kPiece) {
-      const int count = clamped(end - at, 0, kPiece);
-      const std::byte* from = (All || row != nullptr ? row : head.data) + (at - early);
-      if (!All) from -= misalignment(from, kPiece);
-      std::byte* to = G::staging() + (start + at);
-      int left = All ? kWaveKeys : 0;
+    for (int first = 0; first < kWaveKeys; first += G::kLanes >> copies.lane_bits) {
+      const int own = first + (lane >> copies.lane_bits);
+      const std::byte* row = Matrix::from_lane(found, own);
+      const int early = misalignment(row, kPiece);
+      const int end = row != nullptr ? early + head.cache.row_bytes : 0;
+      if (row == nullptr) row = head.data;
+      row -= misalignment(row, kPiece);
       KVATTN_ROLLED
-      do {
-        KVATTN_UNROLL
-        for (int i = 0; i < kTogether; ++i) {
-          Matrix::start_copy(to, from, count);
-          from += copies.step_bytes;
-          to += step * call.staging.pitch;
-        }
-        left -= step * kTogether;
-      } while (left > 0);
+      for (int at = (lane & (row_lanes - 1)) * kPiece; at < early + copies.padded_bytes;
+           at += row_lanes * kPiece) {
+        Matrix::start_copy(G::staging() + ((first_row + own) * pitch + at), row + at,
+                           clamped(end - at, 0, kPiece));
+      }
     }
   }
 };

@@ -13,18 +13,21 @@ namespace {
 
 inline constexpr Word kExponentStep = 0x00800000;
 
+// What one thread has met in a tile, as bits of magnitudes.
+struct Peaks {
+  int32_t finite = 0;  // with one more in the exponent, which turns what is not finite negative
+  Word any = 0;
+};
+
 template <class G>
 class Tiles {
   static constexpr bool kFlushes = G::kTiling.family == Family::mfma;
 
  public:
-  KVATTN_DEVICE Tiles(const AttentionArguments& call, const Place<G>& place, const Item& item,
-                      const Span<G>& span)
+  KVATTN_DEVICE Tiles(const AttentionArguments& call, const Place<G>& place, const Span<G>& span)
       : call_(call),
         place_(place),
         span_(span),
-        keys_(call, Side::keys, item),
-        values_(call, Side::values, item),
         key_shift_(G::kInHalves ? first_shift(call.k.format, kFlushes) : 0),
         value_shift_(G::kInHalves ? first_shift(call.v.format, kFlushes) : 0) {}
 
@@ -38,13 +41,18 @@ class Tiles {
   [[nodiscard]] KVATTN_DEVICE float key_unit() const { return power_of_two(key_shift_); }
   [[nodiscard]] KVATTN_DEVICE float value_unit() const { return power_of_two(value_shift_); }
 
-  // Where tiles, and the bytes that are requested for them, go from now on.
-  KVATTN_DEVICE void set_stage(int stage) { stage_ = stage; }
+  // Of a specialized kernel's two: where tiles go, and the bytes that are requested for them.
+  [[nodiscard]] KVATTN_DEVICE int stage() const { return stage_; }
+  KVATTN_DEVICE void next_stage() { stage_ ^= 1; }
 
-  template <Side Which>
-  KVATTN_DEVICE void request(int tile) {
-    if (Which == Side::keys || !shares_rows())
-      fetcher_.request(call_, place_, head_of(Which), span_, tile, buffer_of(Which));
+  KVATTN_DEVICE void request(const CacheHead& head, int tile) {
+    if (head.side == Side::keys || !shares_rows())
+      fetcher_.request(call_, place_, head, span_, tile, buffer_of(head.side));
+  }
+  // Only if the copies are regular, and all keys are seen.
+  KVATTN_DEVICE void request_regular(const CacheHead& head, int thread, int first_key) {
+    Staging<G>::request_regular(call_, place_, thread % G::kLanes, head, first_key,
+                                buffer_of(head.side));
   }
 
   // Each of these decodes what was requested, and ends with a barrier.
@@ -54,12 +62,13 @@ class Tiles {
   template <class Destination>
   KVATTN_DEVICE bool decode_keys(const Item& item, int tile, Destination reference_logit) {
     for (bool has_moved = false;; has_moved = true) {
-      while (const int grown = decode<Side::keys>(call_.k, key_shift_)) {
+      while (const int grown = decode<Side::keys>()) {
         Reference<G>::scale(power_of_two(-grown));
         G::sync();
       }
       if constexpr (G::kInHalves) {
-        if (has_moved || !Reference<G>::is_stale(G::keys(stage_), tile, key_unit()))
+        if (has_moved ||
+            !Reference<G>::is_stale(G::keys(stage_), Span<G>::central_keys(tile), key_unit()))
           return has_moved;
         Reference<G>::move(G::keys(stage_), tile);
         Queries<G>::set_offsets(call_, item, key_unit(), reference_logit);
@@ -71,9 +80,25 @@ class Tiles {
   // Returns what sums of earlier tiles shrink by.
   KVATTN_DEVICE float decode_values() {
     const int before = value_shift_;
-    while (decode<Side::values>(call_.v, value_shift_) != 0) {
+    while (decode<Side::values>() != 0) {
     }
     return power_of_two(before - value_shift_);
+  }
+  // For a tile in format Id whose keys are all seen, and whose rows need no aligning. It fails, and
+  // leaves the tile to those two, unless shift and reference will do and V is finite.
+  template <Side Which, int Id>
+  KVATTN_DEVICE bool decode_if_sound(int thread) {
+    Staging<G>::wait_regular();
+    constexpr bool kUnrolled = Units<Id>::kBlockUnits > 1 || G::kSize <= 128;  // or else it spills
+    const Peaks peaks = decode_share<Which, Id, kUnrolled>(thread);
+    const bool is_faulty = Which == Side::values && exponent_of(peaks.any) == 128;
+    bool fails = G::any_in_team(is_faulty || overflows<Which>(peaks.finite));
+    if constexpr (Which == Side::keys) {
+      fails |= Reference<G>::is_stale(G::keys(stage_), Span<G>::central_keys(), key_unit());
+    }
+    if (in_all_lanes(!fails)) return true;
+    G::sync();  // the tile has been read
+    return false;
   }
 
   [[nodiscard]] static KVATTN_DEVICE bool has_faulty_values() {
@@ -110,9 +135,6 @@ class Tiles {
   }
 
  private:
-  [[nodiscard]] KVATTN_DEVICE const CacheHead& head_of(Side side) const {
-    return side == Side::keys ? keys_ : values_;
-  }
   [[nodiscard]] KVATTN_DEVICE int buffer_of(Side side) const {
     return G::kSpecialized ? 2 * static_cast<int>(side) + stage_ : 0;
   }
@@ -121,83 +143,114 @@ class Tiles {
     return !G::kSpecialized && call_.values_in_keys != 0;
   }
 
+  template <Side Which>
+  [[nodiscard]] KVATTN_DEVICE int shift_of() const {
+    return Which == Side::keys ? key_shift_ : value_shift_;
+  }
+  template <Side Which>
+  [[nodiscard]] KVATTN_DEVICE bool overflows(int32_t finite_peak) const {
+    return G::kInHalves && exponent_of(finite_peak) - 1 - shift_of<Which>() >= kOverflowExponent;
+  }
+
+  template <Side Which, int Id, bool Unrolled = false>
+  KVATTN_DEVICE Peaks decode_share(int thread) {
+    const float factor = power_of_two(-shift_of<Which>());
+    Peaks peaks;
+    fetcher_.template for_each<Id, Unrolled>(
+        place_, thread, call_.cache(Which), buffer_of(Which),
+        [&](int key, int unit, const auto& raws, bool is_padding) KVATTN_LAMBDA {
+          KVATTN_UNROLL
+          for (const Raw& raw : raws) {
+            const Word bits = is_padding && !G::kStages ? 0 : Units<Id>::peak_bits(raw);
+            peaks.finite = greatest(peaks.finite, static_cast<int32_t>(bits + kExponentStep));
+            peaks.any = greatest(peaks.any, bits);
+          }
+          put<Which, Units<Id>>(key, unit, raws, is_padding ? 0 : factor);
+        });
+    return peaks;
+  }
+
   // Returns how far it had to raise the shift. Unless that is 0, the tile is of no use.
   template <Side Which>
-  KVATTN_DEVICE int decode(const Cache& cache, int& shift) {
+  KVATTN_DEVICE int decode() {
     if (Which == Side::keys || !shares_rows())
-      fetcher_.wait(call_, place_, head_of(Which), buffer_of(Which));
-    const float factor = power_of_two(-shift);
-    // With one more in the exponent, what is not finite turns negative.
-    int32_t finite_peak = 0;
-    Word peak = 0;
-    with_any_format(cache.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
-      fetcher_.template for_each<Id>(
-          place_, cache, buffer_of(Which),
-          [&](int key, int unit, const auto& raws, bool is_padding) KVATTN_LAMBDA {
-            KVATTN_UNROLL
-            for (const Raw& raw : raws) {
-              const Word bits = is_padding ? 0 : Units<Id>::peak_bits(raw);
-              finite_peak = greatest(finite_peak, static_cast<int32_t>(bits + kExponentStep));
-              peak = greatest(peak, bits);
-            }
-            put<Which, Units<Id>>(key, unit, raws, is_padding ? 0 : factor);
-          });
+      fetcher_.wait(call_, place_, Which, buffer_of(Which));
+    Peaks peaks;
+    with_any_format(call_.cache(Which).format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
+      peaks = decode_share<Which, Id>(G::fresh_thread());
     });
     Notes& notes = *G::notes();
     int32_t* noted = Which == Side::keys ? &notes.key_peak : &notes.value_peak;
-    const auto overflows = [&](int32_t raised) KVATTN_LAMBDA {
-      return G::kInHalves && exponent_of(raised) - 1 - shift >= kOverflowExponent;
-    };
-    if (overflows(finite_peak)) atomic_max(noted, finite_peak);
-    if (Which == Side::values && exponent_of(peak) == 128) notes.has_faulty_values = 1;
+    if (overflows<Which>(peaks.finite)) atomic_max(noted, peaks.finite);
+    if (Which == Side::values && exponent_of(peaks.any) == 128) notes.has_faulty_values = 1;
     G::sync();
-    if (in_all_lanes(!overflows(*noted))) return 0;
-    const int grown = exponent_of(wave_uniform(*noted)) - 1 - shift - kFreshExponent;
-    shift += grown;
+    if (in_all_lanes(!overflows<Which>(*noted))) return 0;
+    const int grown = exponent_of(wave_uniform(*noted)) - 1 - shift_of<Which>() - kFreshExponent;
+    (Which == Side::keys ? key_shift_ : value_shift_) += grown;
     return grown;
   }
 
-  // A unit of `Keys` neighbouring keys.
-  template <Side Which, class Decoder, size_t Keys>
-  KVATTN_DEVICE void put(int key, int unit, const std::array<Raw, Keys>& raws, float factor) const {
-    auto* to = (Which == Side::keys ? G::keys(stage_) : G::values(stage_)) +
-               G::offset_in_tile(key, unit * kUnit);
-    if constexpr (!G::kInHalves) {
+  template <Side Which, class Decoder, size_t Count>
+  KVATTN_DEVICE void put(int key, int first_unit, const std::array<Raw, Count>& raws,
+                         float factor) const {
+    const auto unit = [&](int i) KVATTN_LAMBDA { return first_unit + i * Fetcher<G>::kUnitStep; };
+    const auto put_each = [&](auto decoded) KVATTN_LAMBDA {
+      constexpr int kBytes = sizeof(typename G::Element);
+      auto* tile = reinterpret_cast<std::byte*>(Which == Side::keys ? G::keys() : G::values());
+      int first = (stage_ * G::kStageSize + G::offset_in_tile(key, first_unit * kUnit)) * kBytes;
+      // Or else each store's address would keep a register.
+      if constexpr (G::kSpecialized) first = opaque(first);
       KVATTN_UNROLL
-      for (int i = 0; i < int{Keys}; ++i)
-        store(to + i * G::kStride, std::bit_cast<Words<kUnit>>(Decoder::to_floats(raws[i], unit)));
-    } else {
-      const Halves offsets =
-          Which == Side::keys ? load<Halves>(G::reference() + unit * kUnit) : Halves{};
-      const auto to_halves = [&](const Raw& raw) KVATTN_LAMBDA {
-        // What was rounded before the reference came off would keep the error of its full size.
-        if constexpr (Which == Side::keys && Decoder::kRoundsTwice) {
-          if ((offsets[0] | offsets[1] | offsets[2] | offsets[3]) != 0)
-            return narrowed(Decoder::to_floats(raw, unit), factor, offsets);
-        }
-        return Decoder::to_halves(raw, unit, factor, offsets);
-      };
-      if constexpr (Which == Side::values && G::kTransposesValues) {
-        const Halves even = to_halves(raws[0]);
-        const Halves odd = to_halves(raws[1]);
-        to = G::values() + unit * G::kValueStride + key;
-        KVATTN_UNROLL
-        for (int i = 0; i < kUnit; ++i) {
-          store(to + G::value_position(i) * G::kValueStride,
-                i % 2 == 0 ? low_shorts(even[i / 2], odd[i / 2])
-                           : high_shorts(even[i / 2], odd[i / 2]));
-        }
-      } else {
-        KVATTN_UNROLL
-        for (int i = 0; i < int{Keys}; ++i) store(to + i * G::kStride, to_halves(raws[i]));
+      for (int i = 0; i < int{Count}; ++i) {
+        const int step =
+            i * (Fetcher<G>::kKeyStep * G::kStride + Fetcher<G>::kUnitStep * kUnit) * kBytes;
+        store(tile + (G::kSpecialized ? first ^ step : first + step), decoded(i));  // the swizzle
       }
+    };
+    if constexpr (!G::kInHalves) {
+      put_each([&](int i) KVATTN_LAMBDA {
+        return std::bit_cast<Words<kUnit>>(Decoder::to_floats(raws[i], unit(i)));
+      });
+    } else if constexpr (Which == Side::values && G::kTransposesValues) {
+      const Halves even = Decoder::to_halves(raws[0], first_unit, factor, {});
+      const Halves odd = Decoder::to_halves(raws[1], first_unit, factor, {});
+      auto* to = G::values() + first_unit * G::kValueStride + key;
+      KVATTN_UNROLL
+      for (int i = 0; i < kUnit; ++i) {
+        store(to + G::value_position(i) * G::kValueStride,
+              i % 2 == 0 ? low_shorts(even[i / 2], odd[i / 2])
+                         : high_shorts(even[i / 2], odd[i / 2]));
+      }
+    } else {
+      const auto offsets_of = [&](int i) KVATTN_LAMBDA {
+        return Which == Side::keys ? load<Halves>(G::reference() + unit(i) * kUnit) : Halves{};
+      };
+      // What was rounded before the reference came off would keep the error of its full size.
+      Word any = 0;
+      KVATTN_UNROLL
+      for (int i = 0; Decoder::kRoundsTwice && i < int{Count}; ++i) {
+        const Halves offsets = offsets_of(i);
+        any |= offsets[0] | offsets[1] | offsets[2] | offsets[3];
+      }
+      if (any != 0) {
+        put_each([&](int i) KVATTN_LAMBDA {
+          return narrowed(Decoder::to_floats(raws[i], unit(i)), factor, offsets_of(i));
+        });
+        return;
+      }
+      // One ahead, since the compiler would not move a load past a store.
+      Halves next = Decoder::kRoundsTwice ? Halves{} : offsets_of(0);
+      put_each([&](int i) KVATTN_LAMBDA {
+        const Halves offsets = next;
+        if (!Decoder::kRoundsTwice && i + 1 < int{Count}) next = offsets_of(i + 1);
+        return Decoder::to_halves(raws[i], unit(i), factor, offsets);
+      });
     }
   }
 
   const AttentionArguments& call_;
   const Place<G>& place_;
   const Span<G>& span_;
-  CacheHead keys_, values_;
   int key_shift_, value_shift_, stage_ = 0;
   Fetcher<G> fetcher_;
 };

@@ -303,6 +303,49 @@ class BlockUnits : public BlockBytes {
     return raw;
   }
 
+  // Where two values share a byte, a unit needs half of each of eight. These four bytes have values
+  // 4 * quarter to 4 * quarter + 3 of a block, and those 16 later, and decode as its first unit.
+  static constexpr bool kHasQuarters = kSplitHalves;
+  static KVATTN_DEVICE Raw staged_quarter(const std::byte* row, int run, int quarter) {
+    Raw raw = staged(row, 4 * run);
+    raw[kLow] = load_words<1>(row + run * kBytes + kLowOffset + 4 * quarter)[0];
+    raw[kLow + 1] = raw[kLow] >> 4;
+    if constexpr (kHighBits != 0) {
+      const Word bits = load_words<1>(row + run * kBytes + kHighOffset)[0] >> 4 * quarter;
+      raw[kHigh] = (bits & 0xF) | (bits >> 12 & 0xF0);
+    }
+    return raw;
+  }
+
+  // As transposed() below. Bytes are fewer than f16 values, so they change places first.
+  static constexpr bool kTransposesBytes = kHighBits == 0 && (kLowBits == 8 || kSplitHalves);
+  static KVATTN_DEVICE Words<kUnit> transposed(const std::byte* a, const std::byte* b, int unit,
+                                               float factor) {
+    const Word factors = both_halves(factor);
+    const Word first = staged(a, unit)[kHeader];
+    const Word second = staged(b, unit)[kHeader];
+    const Word scales = mul_add_halves(low_shorts(first, second), factors, 0);
+    const int low = unit / kBlockUnits * kBytes + kLowOffset + (unit & (kSplitHalves ? 1 : 3)) * 8;
+    Words<kUnit> pairs;
+    KVATTN_UNROLL
+    for (int half = 0; half < kUnit; half += 4) {
+      Raw raw{};
+      KVATTN_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        raw[kLow + i] = pick_bytes<0, 4, 1, 5>(load<Half>(a + low + half + 2 * i),
+                                               load<Half>(b + low + half + 2 * i));
+      }
+      const Halves values = scaled(levels(raw, unit), scales, {});
+      KVATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        pairs[half + i] = kHasMinimum
+                              ? mul_add_halves(high_shorts(first, second), factors, values[i])
+                              : values[i];
+      }
+    }
+    return pairs;
+  }
+
   static KVATTN_DEVICE float scale(const Raw& raw) { return low_half(raw[kHeader]); }
   // In both halves.
   static KVATTN_DEVICE Word minimum(const Raw& raw) {
@@ -440,6 +483,26 @@ template <int Id>
 using Units =
     std::conditional_t<kBlockBytes<Id> == 1, MinifloatUnits<Id>,
                        std::conditional_t<(kBlockBytes<Id> <= 4), FloatUnits<Id>, BlockUnits<Id>>>;
+
+// A unit of two staged rows, times `factor`. Each word has a value of the first, and the same of
+// the second.
+template <class Decoder>
+KVATTN_DEVICE Words<kUnit> transposed(const std::byte* a, const std::byte* b, int unit,
+                                      float factor) {
+  if constexpr (requires { requires Decoder::kTransposesBytes; }) {
+    return Decoder::transposed(a, b, unit, factor);
+  } else {
+    const Halves first = Decoder::to_halves(Decoder::staged(a, unit), unit, factor, {});
+    const Halves second = Decoder::to_halves(Decoder::staged(b, unit), unit, factor, {});
+    Words<kUnit> pairs;
+    KVATTN_UNROLL
+    for (int i = 0; i < kUnit / 2; ++i) {
+      pairs[2 * i] = low_shorts(first[i], second[i]);
+      pairs[2 * i + 1] = high_shorts(first[i], second[i]);
+    }
+    return pairs;
+  }
+}
 
 // Tiles of f16 hold values times 2^-shift. Scaled magnitudes stay below 2^14, so that a difference
 // of two fits as well.
