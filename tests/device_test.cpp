@@ -163,9 +163,11 @@ TEST_P(Gpu, ALongRunOfOpenTilesMayHoldAnything) {
   };
   for (const kva_format format : kva::formats()) {
     if (!takes_next_case()) continue;
-    const int64_t size = format % 3 == 0 ? 256 : 128;
+    const bool takes_any_run = kva::describe(format).block_values <= 32;
+    const int64_t size =
+        std::array{256, takes_any_run ? 64 : 128, 128, takes_any_run ? 96 : 128}[format % 4];
     Case spec{.queries = 17,
-              .keys = 57344 / size,
+              .keys = size > 128 ? 288 : 576,
               .key_size = size,
               .value_size = size,
               .k_format = format,
@@ -175,8 +177,12 @@ TEST_P(Gpu, ALongRunOfOpenTilesMayHoldAnything) {
     expect_right(Operands(spec), spec);
 
     spec.data = Data::loud_values;
+    spec.mask = Mask::causal;
     Operands operands(spec);
-    const int64_t middle = spec.keys * 3 / 7;
+    // The last tile but one is hidden.
+    fill(operands.mask.tensor(),
+         [&](const Index& at) { return at.i * 9 / spec.keys == 7 ? -INFINITY : 0; });
+    const int64_t middle = spec.keys * 3 / 11;
     const float peak = format == KVA_FORMAT_F8_E4M3 ? 400 : 3000;
     const auto grow = [&](const Index& at) {
       return std::sin(static_cast<float>(at.token * (at.i + 1))) * (at.token < middle ? 1 : peak);
@@ -187,7 +193,8 @@ TEST_P(Gpu, ALongRunOfOpenTilesMayHoldAnything) {
     expect_right(operands, spec);
 
     const int64_t row = kva::row_bytes(format, size);
-    std::ranges::fill(operands.v.bytes().subspan((middle + 64) * row, row), std::byte{0xFF});
+    std::ranges::fill(operands.v.bytes().subspan((middle + spec.keys / 9) * row, row),
+                      std::byte{0xFF});
     EXPECT_THAT(unsplit(operands).output, Each(::testing::IsNan())) << describe(spec);
   }
 }

@@ -53,6 +53,11 @@ def test_specialized_kernels_start_with_the_registers_that_their_teams_share_out
     assert "Potential Performance Loss" not in log  # such as wgmma that is not asynchronous
 
 
+def test_the_kernels_that_are_started_early_wait_for_the_ones_before_them(kernels):
+    assert {k.target for k in kernels if "griddepcontrol.wait" in k.code} == {"sm_90"}
+    assert all("griddepcontrol.wait" in k.code for k in kernels if k.target == "sm_90")
+
+
 def test_nothing_spills_up_to_head_size_256(kernels):
     small = [kernel for kernel in kernels if kernel.tiling.size <= 256]
     assert len(small) > 50

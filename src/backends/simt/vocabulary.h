@@ -5,6 +5,7 @@
 // The instructions define KVATTN_DEVICE, KVATTN_LAMBDA, KVATTN_UNROLL and KVATTN_ROLLED, and:
 //
 //   thread_index, group_index, shared_memory, barrier, shuffle_xor
+//   await_earlier_kernels                        for a kernel that may be started ahead of time
 //   wave_uniform, in_all_lanes                   a number, or a truth, that all lanes agree on
 //   opaque                                       the same number, which the compiler cannot see
 //                                                through: what follows from it stays in its loop
@@ -15,8 +16,8 @@
 //   pack_halves, low_half, high_half, add_halves, mul_add_halves   on a Word as a pair
 //   max_magnitudes<IsBf16>                       the same; a NaN is the greatest
 //
-// The layer adds load_words, pick_bytes, to_indices, look_up_bytes and, for each family,
-// a Matrix; see kernels/tiled.h for the simplest.
+// The layer adds load_words, pick_bytes, to_indices, look_up_bytes, kLoadsNeedAlignment,
+// kPredicatesLoads and, for each family, a Matrix; see kernels/tiled.h for the simplest.
 #pragma once
 
 #include <bit>

@@ -14,14 +14,18 @@ struct CacheHead {
   int batch;
   const std::byte* data;
 
-  KVATTN_DEVICE CacheHead(const AttentionArguments& call, Side which, const Item& item)
+  KVATTN_DEVICE CacheHead(const AttentionArguments& call, Side which, const Item& item,
+                          const std::byte* first_row)
       : side(which),
         cache(call.cache(which)),
         sequences(call.sequences),
         batch(item.batch),
-        data(cache.row(
-            sequences.block_table.data != nullptr ? 0U : static_cast<unsigned>(item.batch),
-            item.group / cache.groups_per_head, 0)) {}
+        data(first_row) {}
+  KVATTN_DEVICE CacheHead(const AttentionArguments& call, Side which, const Item& item)
+      : CacheHead(call, which, item, nullptr) {
+    data = cache.row(sequences.block_table.data != nullptr ? 0U : static_cast<unsigned>(batch),
+                     item.group / cache.groups_per_head, 0);
+  }
 
   [[nodiscard]] KVATTN_DEVICE const std::byte* locate(unsigned key) const {
     if (sequences.block_table.data == nullptr) [[likely]]

@@ -24,19 +24,26 @@ class Decode {
     static_assert(G::kKeyWaves == G::kWaves);
     if (is_refused(call.refusal)) return;
     const Place<G> place;
-    const Item item(call.items, group_index() % call.items.count);
-    if (item.rows <= 0) return;
-    describe_rows<G>(call, item);
+    const Item found(call.items, group_index() % call.items.count);
+    if (found.rows <= 0) return;
+    describe_rows<G>(call, found);
+    Kept& kept = *G::template at<Kept, G::kLayout.notes>();
+    if (G::thread() == G::kThreads - 1)
+      kept = {found,
+              {CacheHead(call, Side::keys, found).data, CacheHead(call, Side::values, found).data}};
     barrier();
+    const Item& item = kept.item;
     const Span<G> span(call);
     span.survey(call, item);
     barrier();
 
-    const CacheHead keys(call, Side::keys, item);
-    const CacheHead values(call, Side::values, item);
+    const auto request = [&](Side side, int tile) KVATTN_LAMBDA {
+      const int buffer = side == Side::keys ? kKeyBuffer : kValueBuffer;
+      Staging<G>::request(call, place, {call, side, item, kept.heads[buffer]}, span, tile, buffer);
+    };
     int tile = span.seen_tile_from(0);
-    Staging<G>::request(call, place, keys, span, tile, kKeyBuffer);
-    Staging<G>::request(call, place, values, span, tile, kValueBuffer);
+    request(Side::keys, tile);
+    request(Side::values, tile);
     Queries<G>().load(call, place, item);
     const float query_factor =
         max_over_lanes<G::kLanes>(magnitude(G::terms()[place.lane() % G::kRows].factor));
@@ -48,7 +55,7 @@ class Decode {
       const int next = span.seen_tile_from(tile + 1);
       Staging<G>::wait(call, place, Side::keys, kKeyBuffer);
       auto scores = DirectKeys<G>(place, kKeyBuffer).score(call.k, query_factor);
-      Staging<G>::request(call, place, keys, span, next, kKeyBuffer);
+      request(Side::keys, next);
       softmax.to_logits(scores, power_of_two(DirectKeys<G>::score_shift(call.k, query_factor)),
                         span.first_key(tile), Span<G>::is_open(tile));
       const auto keep = softmax.to_weights(scores);
@@ -59,7 +66,7 @@ class Decode {
           kValueBuffer, [&](int key) KVATTN_LAMBDA { softmax.spoil(span.first_key(tile) + key); });
       Softmax<G>::rescale(keep, shrink, sums);
       products.add(kValueBuffer, weights, sums);
-      Staging<G>::request(call, place, values, span, next, kValueBuffer);
+      request(Side::values, next);
       tile = next;
     }
     Results<G>::write(call, place, item, softmax, sums, products.unit());
@@ -67,6 +74,13 @@ class Decode {
 
  private:
   static constexpr int kKeyBuffer = 0, kValueBuffer = 1;
+
+  // In the place of the notes, which this path lacks, these take no registers.
+  struct Kept {
+    Item item;
+    std::array<const std::byte*, 2> heads;
+  };
+  static_assert(sizeof(Kept) <= G::kLayout.handoffs - G::kLayout.notes);
 };
 
 }  // namespace

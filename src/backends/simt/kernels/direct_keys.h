@@ -160,7 +160,7 @@ class DirectKeys {
       });
     };
     // Unrolled, the runs overlap, which takes registers.
-    constexpr int kTogether = G::kRowBlocks <= 2 ? 2 : 1;
+    constexpr int kTogether = G::kRowBlocks * G::kKeyBlocks <= 2 ? 2 : 1;
     int run = 0;
     KVATTN_ROLLED
     for (; run + kTogether <= runs; run += kTogether) {

@@ -5,7 +5,8 @@
 // None reads past its row. A staged row has zeros up to a whole run, and if it is of floats, it is
 // aligned. A key that no row sees is not copied, and is all zeros.
 //
-// One instruction takes whole rows. With a row cut among several, an H100 reads a third slower.
+// Where they fit, one instruction takes whole rows. An H100 reads a quarter slower when a row is
+// cut among several.
 #pragma once
 
 #include "backends/simt/kernels/cache_head.h"

@@ -55,7 +55,7 @@ class Tiles {
                                 buffer_of(head.side));
   }
 
-  // Each of these decodes what was requested, and ends with a barrier.
+  // Each of these three decodes what was requested, and has a barrier after its stores.
   //
   // If a tile of K shows that the reference key must move, it is decoded again, and the result is
   // true. Each row's new reference logit then goes to reference_logit(row).
