@@ -143,10 +143,12 @@ TEST_P(Gpu, ALongRunOfOpenTilesMayHoldAnything) {
   const auto unsplit = [&](const Operands& operands) {
     kva_attention attention = operands.attention;
     attention.q.batch_stride = attention.k.batch_stride = attention.v.batch_stride = 0;
-    attention.output.batches = 1;
-    while (context().plan(attention).key_splits > 1) {
-      attention.output.batches += 1 + attention.output.batches / 2;
-      attention.q.batches = attention.k.batches = attention.v.batches = attention.output.batches;
+    while (true) {
+      const kva_tensor& q = attention.q;
+      const Array output(KVA_FORMAT_F32, {q.batches, q.heads, q.tokens, attention.v.size});
+      attention.output = output.tensor();
+      if (context().plan(DeviceCopies(context()).of(attention)).key_splits == 1) break;
+      attention.q.batches = attention.k.batches = attention.v.batches += 1 + q.batches / 2;
     }
     Answer answer = solve(context(), attention);
     answer.output.resize(answer.output.size() / attention.q.batches);

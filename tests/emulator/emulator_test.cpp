@@ -171,10 +171,10 @@ TEST_F(Emulator, PrefillDecodesATileOnceForManyRows) {
 TEST_F(Emulator, AnOffsetThatStaysMovesTheReferenceKeyOnlyOnce) {
   for (const kva::Context& context : all_devices()) {
     if (is_tiled(context)) continue;
-    // NVIDIA's decode kernel has no reference key. With wgmma, a move also hands over an empty
-    // stage.
+    // NVIDIA's decode kernel has no reference key. With wgmma, the tile has first been tried on
+    // the short way, for two more.
     const int queries = context.info().backend == KVA_BACKEND_CUDA ? 9 : 1;
-    const int handoffs = context.info().variant == std::string_view("wgmma") ? 1 : 0;
+    const int tried = context.info().variant == std::string_view("wgmma") ? 2 : 0;
     const auto barriers = [&](Data data) {
       const Operands operands(
           {.queries = queries, .keys = 256, .k_format = KVA_FORMAT_Q8_0, .data = data});
@@ -183,7 +183,7 @@ TEST_F(Emulator, AnOffsetThatStaysMovesTheReferenceKeyOnlyOnce) {
       solve(context, operands.attention);
       return counters().barriers - before;
     };
-    EXPECT_THAT(barriers(Data::outlier_channels) - barriers(Data::normal) - handoffs,
+    EXPECT_THAT(barriers(Data::outlier_channels) - barriers(Data::normal) - tried,
                 ::testing::AnyOf(2, 4))
         << context.info().device_name;
   }

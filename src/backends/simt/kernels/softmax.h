@@ -33,14 +33,19 @@ class Softmax {
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA { weights_[block][i] = {kHidden, 0}; });
   }
 
-  // Without a cap, a row's offset moves all its logits alike, and waits until the end.
-  KVATTN_DEVICE void to_logits(Scores& scores, float key_unit, int first_key, bool open) const {
+  // All of the formula that an open tile needs, if there is no cap. A row's offset then moves all
+  // its logits alike, and waits until the end.
+  KVATTN_DEVICE void to_plain_logits(Scores& scores, float key_unit) const {
     for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
       const float factor = terms.factor * key_unit;
       for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA {
         score = G::kInHalves ? mul_add(score, factor, terms.reference_logit) : score * factor;
       });
     });
+  }
+
+  KVATTN_DEVICE void to_logits(Scores& scores, float key_unit, int first_key, bool open) const {
+    to_plain_logits(scores, key_unit);
     if (call_.softcap != 0) {
       const float inverse_cap = 1 / call_.softcap;
       for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
@@ -59,38 +64,22 @@ class Softmax {
   KVATTN_DEVICE Factors to_weights(Scores& scores) {
     Factors keep;
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      const float peak = peak_of(scores[block], i, weights_[block][i].peak);
-      keep[block][i] = advance(block, i, peak, scores, [&](float logit) KVATTN_LAMBDA {
-        return mul_add(logit - finite_peak(peak), kLog2E, kHeadroom);
+      Weight& weight = weights_[block][i];
+      float peak = weight.peak;
+      for_columns(scores[block], i,
+                  [&](float logit, int, int) KVATTN_LAMBDA { peak = max_number(peak, logit); });
+      peak =
+          Matrix::across_row(peak, [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
+      const float base = finite_peak(peak);
+      keep[block][i] = exp(weight.peak - base);
+      float total = 0;
+      for_columns(scores[block], i, [&](float& score, int, int) KVATTN_LAMBDA {
+        score = exp2(mul_add(score - base, kLog2E, kHeadroom));
+        total += score;
       });
+      weight = {peak, mul_add(weight.total, keep[block][i], total)};
     });
     return keep;
-  }
-
-  // Both of those for an open tile, with one multiply-add to a score. That would misplace the peak
-  // of a large logit, so this may decline, for the whole wave, and then changes nothing.
-  KVATTN_DEVICE bool to_plain_weights(Scores& scores, float key_unit, Factors& keep) {
-    constexpr float kMostLogit = 4096;
-    Factors factors;
-    Factors offsets;
-    Factors peaks;
-    bool suits = call_.softcap == 0;
-    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      const RowTerms& terms = G::terms()[place_.row(block, i)];
-      const float factor = terms.factor * key_unit;
-      const float own = mul_add(peak_of(scores[block], i, kHidden), factor, terms.reference_logit);
-      const float peak = peaks[block][i] = max_number(weights_[block][i].peak, own);
-      suits &= factor > 0 && magnitude(peak) + magnitude(terms.reference_logit) < kMostLogit;
-      factors[block][i] = factor * kLog2E;
-      offsets[block][i] = mul_add(terms.reference_logit - peak, kLog2E, kHeadroom);
-    });
-    if (Matrix::vote(!suits) != 0) return false;
-    for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {
-      keep[block][i] = advance(block, i, peaks[block][i], scores, [&](float score) KVATTN_LAMBDA {
-        return mul_add(score, factors[block][i], offsets[block][i]);
-      });
-    });
-    return true;
   }
 
   [[nodiscard]] KVATTN_DEVICE Weights to_rows(const Scores& scores) const {
@@ -137,29 +126,6 @@ class Softmax {
   }
 
  private:
-  template <class Blocks>
-  static KVATTN_DEVICE float peak_of(const Blocks& blocks, int i, float peak) {
-    for_columns(blocks, i,
-                [&](float score, int, int) KVATTN_LAMBDA { peak = max_number(peak, score); });
-    return Matrix::across_row(peak,
-                              [](float a, float b) KVATTN_LAMBDA { return max_number(a, b); });
-  }
-
-  // Gives a row its new peak, and turns its scores into 2^exponent(score). Returns what its earlier
-  // sums shrink by.
-  template <class Exponent>
-  KVATTN_DEVICE float advance(int block, int i, float peak, Scores& scores, Exponent exponent) {
-    Weight& weight = weights_[block][i];
-    const float keep = exp(weight.peak - finite_peak(peak));
-    float total = 0;
-    for_columns(scores[block], i, [&](float& score, int, int) KVATTN_LAMBDA {
-      score = exp2(exponent(score));
-      total += score;
-    });
-    weight = {peak, mul_add(weight.total, keep, total)};
-    return keep;
-  }
-
   template <class Visit>
   KVATTN_DEVICE void for_rows(Scores& scores, Visit visit) const {
     for_lane_rows<G>([&](int block, int i) KVATTN_LAMBDA {

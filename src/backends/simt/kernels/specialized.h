@@ -190,7 +190,7 @@ class Specialized {
     Sums sums{};
     int stage = 0;
     if (in_all_lanes(first_row < item.rows)) {
-      stage = attend(place, queries, first_row, softmax, sums);
+      stage = attend(place, queries, first_row, call.softcap == 0, softmax, sums);
     } else {
       for (meet(); wave_uniform(handoff(stage).keys.first) != kEnd; meet()) stage ^= 1;
     }
@@ -199,7 +199,7 @@ class Specialized {
 
   // Returns the last stage.
   static KVATTN_DEVICE int attend(const Place<G>& place, const Queries<G>& queries, int first_row,
-                                  Softmax<G>& softmax, Sums& sums) {
+                                  bool has_no_cap, Softmax<G>& softmax, Sums& sums) {
     typename Softmax<G>::Weights weights{};
     typename Softmax<G>::Factors keep{{{1, 1}}};
     int weighted = 0;  // the first key that those are of
@@ -235,7 +235,9 @@ class Specialized {
         meet();
       }
       Matrix::template finish<1>(scores[0]);
-      if (is_open && softmax.to_plain_weights(scores, keys.unit, keep)) {
+      if (is_open && has_no_cap) {
+        softmax.to_plain_logits(scores, keys.unit);
+        keep = softmax.to_weights(scores);
         Matrix::template finish<0>(sums[0]);
         weights = softmax.to_rows(scores);
         continue;
