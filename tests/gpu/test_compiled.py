@@ -42,7 +42,9 @@ def test_a_target_has_its_kernels_and_they_use_its_matrix_instructions(kernels, 
     for kernel in own:
         used = {instruction for instruction in instructions if instruction in kernel.code}
         assert used == set(families[kernel.tiling.family])
-        loads_tiles = kernel.tiling.family in ("mma", "wgmma") and not kernel.tiling.is_direct
+        tiling = kernel.tiling
+        holds_queries = tiling.family == "wgmma" and tiling.size <= 128
+        loads_tiles = holds_queries or (tiling.family == "mma" and not tiling.is_direct)
         assert ("ldmatrix" in kernel.code) == loads_tiles
 
 

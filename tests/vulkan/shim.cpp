@@ -231,10 +231,13 @@ class FlushingShader {
 
 // NVIDIA's compiler crashes on such a shader.
 bool has_matrices_and_long_division(std::span<const uint32_t> code) {
-  constexpr uint32_t kTypeInt = 21, kTypeVector = 23, kTypeMatrix = 4456;
+  constexpr uint32_t kTypeInt = 21;
+  constexpr uint32_t kTypeVector = 23;
+  constexpr uint32_t kTypeMatrix = 4456;
   const std::set<uint32_t> divisions{134, 135, 137, 138, 139};  // UDiv, SDiv, UMod, SRem, SMod
   std::set<uint32_t> long_types;
-  bool has_matrices = false, has_division = false;
+  bool has_matrices = false;
+  bool has_division = false;
   for (size_t at = kHeaderWords; at < code.size(); at += code[at] >> 16) {
     const uint32_t op = code[at] & 0xFFFF;
     if ((op == kTypeInt && code[at + 2] == 64) ||

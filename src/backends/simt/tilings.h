@@ -98,7 +98,7 @@ inline constexpr std::array kTilings{
     Tiling{Family::mma,      64, 128,        1,   4,   1,     1, true, Path::direct},
     Tiling{Family::mma,      64, 128,        1,   4,   1,     4, true, Path::direct},
     Tiling{Family::mma,     128, 128,        1,   4,   1,     1, true, Path::direct},
-    Tiling{Family::mma,     128, 128,        1,   4,   1,     2, true, Path::direct},
+    Tiling{Family::mma,     128,  64,        1,   4,   1,     2, true, Path::direct},
     Tiling{Family::mma,     128,  64,        1,   4,   1,     4, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     1, true, Path::direct},
     Tiling{Family::mma,     256,  64,        1,   4,   1,     2, true, Path::direct},

@@ -34,8 +34,8 @@ class DirectValues {
     Word peak = 0;
     with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
       // Beyond the row, the last run or block repeats.
-      constexpr int kBlockUnits = Units<Id>::kBlockUnits,
-                    kUnits = std::max(kBlockUnits, kRun / kUnit);
+      constexpr int kBlockUnits = Units<Id>::kBlockUnits;
+      constexpr int kUnits = std::max(kBlockUnits, kRun / kUnit);
       const int last = (cache_.size - 1) / (kUnits * kUnit);
       KVATTN_UNROLL
       for (int first = 0; first * kUnits < G::kUnits; first += kKeyLanes) {
@@ -80,7 +80,8 @@ class DirectValues {
     with_any_format(cache_.format, [&]<int Id>(Constant<Id>) KVATTN_LAMBDA {
       KVATTN_UNROLL
       for (int part = 0; part < G::kKeyBlocks * kSteps; ++part) {
-        const int key_block = part / kSteps, step = part % kSteps;
+        const int key_block = part / kSteps;
+        const int step = part % kSteps;
         const int unit = value_unit(step, lane / 4);
         const std::byte* const* keys = &rows[4 * key_block];
         const auto low = transposed<Units<Id>>(keys[0], keys[1], unit, factor);

@@ -90,7 +90,8 @@ class StagingFetcher {
     const int lane = thread % G::kLanes;
     const int key = place.wave * kWaveKeys + lane % kWaveKeys;
     const std::byte* row = Staging<G>::row(buffer, key);
-    constexpr int kRuns = G::kSize / kRun, kStep = G::kLanes / kWaveKeys;
+    constexpr int kRuns = G::kSize / kRun;
+    constexpr int kStep = G::kLanes / kWaveKeys;
     const auto use_run = [&](int run) KVATTN_LAMBDA {
       const bool is_padding = run * kRun >= cache.size;
       const int source = opaque(is_padding ? 0 : run) * kRunUnits;
