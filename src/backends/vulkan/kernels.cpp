@@ -44,13 +44,18 @@ int span_of(Shader shader, const DeviceFacts& device) {
   return shader == Shader::prefill_matrix ? 32768 : 4096;
 }
 
+// Vulkan does not tell how many a multiprocessor holds. NVIDIA's registers allow this many.
+int resident_threads(const Tiling& tiling) {
+  if (tiling.shader != Shader::decode) return 256;
+  return tiling.constants.rows <= 4 ? 512 : 384;
+}
+
 gpu::AttentionKernel describe(const Tiling& tiling, const DeviceFacts& device) {
   const Constants& constants = tiling.constants;
   const bool is_decode = tiling.shader == Shader::decode;
   const bool in_halves = tiling.shader == Shader::prefill_matrix;
   const char* arithmetic = in_halves ? "f16" : "f32";
-  // Vulkan does not tell how many groups a multiprocessor holds; registers allow about this many.
-  const int resident = std::max((is_decode ? 512 : 384) / constants.threads, 1);
+  const int resident = std::max(resident_threads(tiling) / constants.threads, 1);
   const bool is_fast = in_halves && device.has_fast_matrix;
   return {.key_arithmetic = tiling.shader == Shader::prefill_dot ? "int8" : arithmetic,
           .value_arithmetic = arithmetic,

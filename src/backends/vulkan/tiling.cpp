@@ -20,7 +20,8 @@ struct Tile {
 };
 // Best first. Rows come before keys, since each tile is decoded once for all of them.
 constexpr std::array<Tile, 6> kPlainTiles{{{64, 16}, {64, 8}, {32, 16}, {32, 8}, {16, 8}, {8, 8}}};
-constexpr std::array<Tile, 5> kMatrixTiles{{{64, 32}, {64, 16}, {32, 32}, {32, 16}, {16, 16}}};
+constexpr std::array<Tile, 6> kMatrixTiles{
+    {{128, 32}, {64, 32}, {64, 16}, {32, 32}, {32, 16}, {16, 16}}};
 
 int greater_size(const Constants& constants) {
   return std::max(constants.key_size, constants.value_size);
@@ -57,7 +58,8 @@ int prefill_shared_bytes(Shader shader, const Constants& constants) {
   const int rows = constants.rows;
   const int keys = constants.keys;
   const int size = constants.slices * constants.slice_size;
-  const int common = rows * 44 + 768;  // the rows' terms, the marks, the levels and some words
+  // The rows' terms, the keys' addresses, and then the marks, the levels and some words.
+  const int common = rows * 44 + keys * 16 + 768;
   if (shader == Shader::prefill_matrix) {
     return common + keys * (size + kUnit) * 2 + constants.slices * rows * (keys + 4) * 4 +
            rows * (keys + kUnit) * 2 + size * 4;
@@ -72,6 +74,8 @@ bool tile_prefill(Shader shader, int64_t rows, const DeviceFacts& device, Consta
   constants.slices =
       static_cast<int>(ceil_div(size, has_matrix ? kMaxMatrixSlice : kPlainSliceSize));
   if (has_matrix) {
+    // Few rows would leave too few threads to hold a tile's bytes.
+    if (rows <= 32 && size > 64) constants.slices = std::max(constants.slices, 2);
     constants.slice_size = static_cast<int>(round_up(ceil_div(size, constants.slices), 16));
     constants.block_rows = device.matrix->rows;
     constants.block_columns = device.matrix->columns;
@@ -83,7 +87,7 @@ bool tile_prefill(Shader shader, int64_t rows, const DeviceFacts& device, Consta
     constants.block_rows = has_room ? std::min(constants.slices, 2) : 1;
   }
   for (const Tile tile : has_matrix ? std::span<const Tile>(kMatrixTiles) : kPlainTiles) {
-    if (tile.rows > 32 && rows <= 32) continue;
+    if (tile.rows > 32 && rows <= tile.rows / 2) continue;
     const int holders = constants.slices * tile.rows / constants.block_rows;
     constants.rows = tile.rows;
     constants.keys = tile.keys;

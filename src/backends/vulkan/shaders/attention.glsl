@@ -216,6 +216,11 @@ void write_unit(Ending ending, int unit, Unit sums, float sum_unit) {
     FloatsOut(ending.result + Address(4 * first + 16)).value = means[1];
     return;
   }
+  if (call.pass == 0 && !is_last_part() && first + kUnit <= kValueSize) {
+    [[unroll]] for (int i = 0; i < kUnit; ++i)
+      mean_in(ending.slot, first + i).value = means[i / 4][i % 4];
+    return;
+  }
   [[dont_unroll]] for (int dim = first; dim < min(first + kUnit, kValueSize); ++dim) {
     float mean = means[0].x;
     means = Unit(means[0].yzw, means[1], 0);

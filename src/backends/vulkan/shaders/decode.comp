@@ -16,7 +16,8 @@ shared vec4 queries[kRows * kKeyUnits * 2];
 shared float weights[kRows * kKeys];
 shared uint seers[kKeys];  // a bit for each row that sees the key
 shared int peaks[kRows];   // so far, as ordered()
-shared int last_seen_tile;
+shared int last_seen_key;
+shared Address value_rows[kKeys];
 shared vec4 partial_sums[kThreads * 2];
 shared float partial_totals[kThreads / kSubgroup];
 
@@ -35,7 +36,7 @@ void load_queries() {
     queries[2 * i + 1] = unit[1];
   }
   if (thread_index() < kRows) peaks[thread_index()] = ordered(floatBitsToInt(kHidden));
-  if (thread_index() == 0) last_seen_tile = -1;
+  if (thread_index() == 0) last_seen_key = -1;
   [[unroll]] for (int row = 0; row < kRows; ++row) {
     own[row] = Weight(kHidden, 0);
     sums[row] = Unit(0);
@@ -112,7 +113,7 @@ uint raise_peaks(Address head, int first_key) {
       if (subgroupElect()) atomicMax(peaks[row], greatest);
     }
   }
-  if (spare >= 0 && subgroupElect()) atomicMax(last_seen_tile, first_key);
+  if (spare >= 0 && subgroupElect()) atomicMax(last_seen_key, spare);
   return seen;
 }
 
@@ -135,7 +136,7 @@ void softmax(uint seen) {
 
 // 0 * NaN would reach rows that do not see a key. So a unit that is not finite is zeroed, and the
 // rows that do see it are returned.
-uint add_values(Address head, int first_key) {
+uint add_values() {
   const int kTogether = 4;
   const int unit = place_in(kUnitLanes);
   uint spoiled = 0;
@@ -143,12 +144,8 @@ uint add_values(Address head, int first_key) {
   [[dont_unroll]] for (int next = 0; next < kSliceKeys; next += kTogether) {
     const int first = team_of(kUnitLanes) * kSliceKeys + next;
     Raw fetched[kTogether];
-    [[unroll]] for (int j = 0; j < kTogether; ++j) {
-      fetched[j] = kNothing;
-      if (seers[first + j] != 0)
-        fetched[j] =
-            fetch(values(), locate(call.v, head, first_key + first + j), unit, kWholeUnits != 0);
-    }
+    [[unroll]] for (int j = 0; j < kTogether; ++j)
+      fetched[j] = fetch(values(), value_rows[first + j], unit, kWholeUnits != 0);
     [[unroll]] for (int j = 0; j < kTogether; ++j) {
       if (!is_finite(value_format(), fetched[j])) {
         spoiled |= seers[first + j];
@@ -165,7 +162,8 @@ uint add_values(Address head, int first_key) {
   return spoiled;
 }
 
-void write_row(int row, bool is_spoiled) {
+// Puts each thread's part of a row in shared memory, and returns the row's peak.
+float publish_row(int row, bool is_spoiled) {
   Unit row_sums;
   Weight weight;
   [[unroll]] for (int i = 0; i < kRows; ++i) {
@@ -179,14 +177,25 @@ void write_row(int row, bool is_spoiled) {
   partial_sums[thread_index()] = is_spoiled ? vec4(kNan) : row_sums[0];
   partial_sums[kThreads + thread_index()] = is_spoiled ? vec4(kNan) : row_sums[1];
   barrier();
-  const int unit = thread_index();
-  if (unit >= kValueUnits) return;
-  weight.total = 0;
-  [[dont_unroll]] for (int i = 0; i < kThreads / kSubgroup; ++i) weight.total += partial_totals[i];
-  row_sums = Unit(0);
-  [[dont_unroll]] for (int at = unit; at < kThreads; at += kUnitLanes)
-    row_sums += Unit(partial_sums[at], partial_sums[kThreads + at]);
-  write_unit(end_row(row, weight, unit == 0), unit, row_sums, 1);
+  return weight.peak;
+}
+
+// Each slice's threads gather one of the rows from `first` on, and then all write theirs together.
+void write_rows(int first, uint spoiled) {
+  const int unit = place_in(kUnitLanes);
+  const int own_row = first + team_of(kUnitLanes);
+  Unit row_sums = Unit(0);
+  Weight weight = Weight(kHidden, 0);
+  [[dont_unroll]] for (int row = first; row < min(first + kSlices, item.rows); ++row) {
+    const float peak = publish_row(row, (spoiled >> row & 1) != 0);
+    if (row != own_row) continue;
+    weight.peak = peak;
+    for (int i = 0; i < kThreads / kSubgroup; ++i) weight.total += partial_totals[i];
+    for (int at = unit; at < kThreads; at += kUnitLanes)
+      row_sums += Unit(partial_sums[at], partial_sums[kThreads + at]);
+  }
+  if (own_row < item.rows && unit < kValueUnits)
+    write_unit(end_row(own_row, weight, unit == 0), unit, row_sums, 1);
 }
 
 void main() {
@@ -199,11 +208,15 @@ void main() {
   [[dont_unroll]] for (int first_key = span.x; first_key < span.y; first_key += kKeys) {
     const uint seen = raise_peaks(key_head, first_key);
     barrier();
-    const bool is_seen = last_seen_tile == first_key;
-    if (is_seen) softmax(seen);
+    const bool is_seen = last_seen_key >= first_key;
+    if (is_seen) {
+      // As in K, a seen key takes the place of a hidden one.
+      const int key = seen != 0 ? first_key + thread_index() : last_seen_key;
+      value_rows[thread_index()] = locate(call.v, value_head, key);
+      softmax(seen);
+    }
     barrier();
-    if (is_seen) spoiled |= add_values(value_head, first_key);
+    if (is_seen) spoiled |= add_values();
   }
-  [[dont_unroll]] for (int row = 0; row < item.rows; ++row)
-    write_row(row, (spoiled >> row & 1) != 0);
+  [[dont_unroll]] for (int row = 0; row < item.rows; row += kSlices) write_rows(row, spoiled);
 }

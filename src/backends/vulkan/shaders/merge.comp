@@ -61,6 +61,9 @@ float value_of(int split, int dim) { return mean_in(slot_of(split), dim).value; 
 
 #endif
 
+const int kTogether = 16;  // parts whose values are on their way at once
+
+// Parts beyond the last are empty.
 shared Weight weights[kUtilityThreads];
 shared float shares[kUtilityThreads];
 
@@ -69,20 +72,30 @@ void main() {
   if (count < 0) return;
   const Destination to = call.destination;
   const int thread = int(gl_LocalInvocationIndex);
-  if (thread < count) weights[thread] = weight_of(thread);
+  const Weight own = thread < count ? weight_of(thread) : Weight(kHidden, 0);
+  weights[thread] = own;
   barrier();
   Weight whole = Weight(kHidden, 0);
-  for (int part = 0; part < count; ++part) whole.peak = max(whole.peak, weights[part].peak);
-  for (int part = 0; part < count; ++part) whole.total += total_at(weights[part], whole.peak);
+  for (int first = 0; first < count; first += kTogether) {
+    [[unroll]] for (int i = 0; i < kTogether; ++i)
+      whole.peak = max(whole.peak, weights[first + i].peak);
+  }
+  for (int first = 0; first < count; first += kTogether) {
+    [[unroll]] for (int i = 0; i < kTogether; ++i)
+      whole.total += total_at(weights[first + i], whole.peak);
+  }
   whole = with_sink(whole, to, at);
-  if (thread < count) shares[thread] = share_of(weights[thread], whole);
+  shares[thread] = share_of(own, whole);
   barrier();
   for (int dim = thread; dim < to.result.size; dim += kUtilityThreads) {
     float sum = 0;
-    for (int part = 0; part < count; ++part) {
+    for (int first = 0; first < count; first += kTogether) {
+      float values[kTogether];
+      [[unroll]] for (int i = 0; i < kTogether; ++i)
+        values[i] = value_of(min(first + i, count - 1), dim);
       // An empty part may hold anything.
-      const float value = value_of(part, dim);
-      sum = weights[part].total == 0 ? sum : fma(value, shares[part], sum);
+      [[unroll]] for (int i = 0; i < kTogether; ++i)
+        sum = weights[first + i].total == 0 ? sum : fma(values[i], shares[first + i], sum);
     }
     store_float(to.result.format, row_of(to.result, at), dim, sum);
   }

@@ -11,7 +11,8 @@
 //   loop_start                      0, for a loop that a GPU is to unroll
 //   kHeadroom                       weights are 2^kHeadroom times too large
 //   load_queries                    returns what the scores of the thread's own row are short of
-//   note_keys, note_values          look at a unit ahead of the barrier before its put_*
+//   bound_of                        the bits of a magnitude that no value of a finite unit passes
+//   note_keys, note_values          take a thread's greatest, ahead of the barrier before put_*
 //   put_keys, put_values            decode a unit into the tile
 //   key_unit, value_unit            what an entry of 1 stands for
 //   is_reference_stale              whether K's tile has an offset that its rounding cannot afford
@@ -38,8 +39,6 @@ int own_row() { return team_of(kSharers); }
 bool has_own_row() { return kThreads == kRows * kSharers || own_row() < kRows; }
 int own_unit(int i) { return place_in(kSharers) * kOwnUnits + i; }
 
-Address key_head, value_head;
-
 #ifdef MATRIX
 #include "products_matrix.glsl"
 #else
@@ -48,6 +47,7 @@ Address key_head, value_head;
 
 // ---- Tiles ----
 
+shared Address cache_rows[2 * kKeys];  // K's, then V's
 Raw fetched[kFetches];
 // 0 * NaN would reach rows that do not see a key. So a unit of V that is not finite is zeroed, and
 // its key's bit here makes NaN of the rows that do.
@@ -59,18 +59,35 @@ bool is_in_tile(int i) {
   return (i + 1) * kThreads <= kKeys * kPaddedUnits || fetched_key(i) < kKeys;
 }
 
-// Keys that no row sees are never read.
-void request(Side side, Cache cache, Address head, int first_key, int tile) {
-  const bool open = is_open(tile);
+// Keys that no row sees are never read. A seen one takes their place, so no load needs a branch.
+void locate_tile(int first_key, int tile) {
+  const int place = thread_index();
+  if (place >= kKeys) return;
+  const uint seen = seen_keys(tile);
+  const int key = first_key + tile * kKeys + ((seen >> place & 1) != 0 ? place : findLSB(seen));
+  cache_rows[place] = locate(call.k, head_of(call.k), key);
+  cache_rows[kKeys + place] = locate(call.v, head_of(call.v), key);
+}
+
+void request(Side side, int first_row) {
+  const bool is_padded = kPaddedUnits * kUnit > side.size;
   [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
-    const int key = tile * kKeys + fetched_key(i);
     fetched[i] = kNothing;
-    bool is_wanted = is_in_tile(i) && fetched_unit(i) * kUnit < side.size;
-    if (!open && is_wanted) is_wanted = is_seen(key);
-    if (is_wanted)
-      fetched[i] =
-          fetch(side, locate(cache, head, first_key + key), fetched_unit(i), kWholeUnits != 0);
+    if (!is_in_tile(i) || (is_padded && fetched_unit(i) * kUnit >= side.size)) continue;
+    const Address from = cache_rows[first_row + fetched_key(i)];
+    fetched[i] = fetch(side, from, fetched_unit(i), kWholeUnits != 0);
   }
+}
+void request_keys() { request(keys(), 0); }
+void request_values() { request(values(), kKeys); }
+
+void inspect_keys() {
+  uint peak = 0;
+  [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+    const uint bound = bound_of(keys(), fetched[i], fetched_unit(i));
+    peak = max(peak, is_finite(key_format(), fetched[i]) ? bound : 0);
+  }
+  note_keys(peak);
 }
 
 void decode_keys() {
@@ -80,12 +97,21 @@ void decode_keys() {
 }
 
 void inspect_values() {
+  uint peak = 0, faulty = 0;
   [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
     if (!is_finite(value_format(), fetched[i])) {
-      atomicOr(faulty_keys, 1u << fetched_key(i));
+      faulty |= 1u << fetched_key(i);
       fetched[i] = kNothing;
     }
-    note_values(fetched[i], fetched_unit(i));
+    peak = max(peak, bound_of(values(), fetched[i], fetched_unit(i)));
+  }
+  if (faulty != 0) atomicOr(faulty_keys, faulty);
+  note_values(peak);
+}
+
+void decode_values() {
+  [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
+    if (is_in_tile(i)) put_values(fetched[i], fetched_key(i), fetched_unit(i));
   }
 }
 
@@ -151,10 +177,13 @@ void softmax(int first_key, bool is_plain, float shrink) {
 
 float last_value_unit;
 
+// The last tile requests its own K again, since a branch around loads would wait for them.
 void attend_stretch(int first_key, int tile, int tiles) {
-  request(keys(), call.k, key_head, first_key, tile);
+  locate_tile(first_key, tile);
+  barrier();
+  request_keys();
   [[dont_unroll]] while (tile < tiles) {
-    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) note_keys(fetched[i], fetched_unit(i));
+    inspect_keys();
     barrier();
     decode_keys();
     if (thread_index() == 0) faulty_keys = 0;
@@ -165,22 +194,22 @@ void attend_stretch(int first_key, int tile, int tiles) {
       barrier();
     }
 
-    request(values(), call.v, value_head, first_key, tile);
+    request_values();
     multiply_keys();
     inspect_values();
     barrier();
 
-    [[unroll]] for (int i = loop_start(); i < kFetches; ++i) {
-      if (is_in_tile(i)) put_values(fetched[i], fetched_key(i), fetched_unit(i));
-    }
+    const int next = seen_tile_from(tile + 1, tiles);
+    if (next < tiles) locate_tile(first_key, next);
+    decode_values();
     const float shrink = value_unit() == last_value_unit ? 1 : last_value_unit / value_unit();
     last_value_unit = value_unit();
     if (has_own_row()) softmax(first_key + tile * kKeys, is_open(tile) && faulty_keys == 0, shrink);
     barrier();
 
-    tile = seen_tile_from(tile + 1, tiles);
-    if (tile < tiles) request(keys(), call.k, key_head, first_key, tile);
+    request_keys();
     multiply_values();
+    tile = next;
   }
 }
 
@@ -208,8 +237,6 @@ void write_results() {
 void main() {
   if (!find_item()) return;
   const ivec2 span = begin_item();
-  key_head = head_of(call.k);
-  value_head = head_of(call.v);
   row = rows[min(own_row(), kRows - 1)];
   weight = Weight(kHidden, 0);
   row_factor = call.scale * load_queries();

@@ -49,6 +49,10 @@ Sums sums[kSumBlocks];
 int slice() { return int(gl_SubgroupID / kRowBlocks); }
 int first_row() { return int(gl_SubgroupID % kRowBlocks) * kBlockRows; }
 int first_dim() { return slice() * kSliceSize; }
+// Mostly a constant, which spares the copies of the sums that a branch brings.
+bool has_slice_of(int size) {
+  return (kThreads / kSubgroup - 1) / kRowBlocks * kSliceSize < size || first_dim() < size;
+}
 int exchange_at(int slice, int row, int column) {
   return (slice * kRows + row) * kExchangeStride + column / 4;
 }
@@ -74,10 +78,8 @@ int shift_for(uint peak) { return max(exponent_of(peak) - 13, -100); }
 float key_unit() { return power_of_two(shift_for(key_peak)); }
 float value_unit() { return power_of_two(shift_for(value_peak)); }
 
-// At least that of the unit's values, or 0 if some are not finite.
 uint bound_of(Side side, Raw raw, int unit) {
   const Format format = side.format;
-  if (!is_finite(format, raw)) return 0;
   if (is_float(format)) return floatBitsToUint(peak_of(unpack(side, raw, unit)));
   const float level = format.level_count != 0       ? -call.levels[side.first_level]
                       : format.encoding == kMagnitude ? 128
@@ -90,12 +92,10 @@ uint bound_of(Side side, Raw raw, int unit) {
 // A thread's own copies, with which it seldom has to touch the shared ones.
 uint noted_keys = 0, noted_values = 0;
 
-void note_keys(Raw raw, int unit) {
-  const uint peak = bound_of(keys(), raw, unit);
+void note_keys(uint peak) {
   if (peak > noted_keys) noted_keys = max(peak, atomicMax(key_peak, peak));
 }
-void note_values(Raw raw, int unit) {
-  const uint peak = bound_of(values(), raw, unit);
+void note_values(uint peak) {
   if (peak > noted_values) noted_values = max(peak, atomicMax(value_peak, peak));
 }
 
@@ -168,7 +168,7 @@ float load_queries() {
     }
     barrier();
     note_query_peaks(first);
-    if (first_row() / kKeys * kKeys == first && slice() < kSlices) {
+    if (first_row() / kKeys * kKeys == first && has_slice_of(kKeySize)) {
       [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
         const int at =
             (first_row() - first) * kTileStride + (first_dim() + i * kBlockDepth) / kUnit;
@@ -189,7 +189,9 @@ const float kMostOffsetEnergy = 128;
 // two keys differ in sign counts against an offset, so noise cancels.
 bool is_reference_stale(ivec2 keys) {
   float energy = 0;
-  for (int pair = int(gl_SubgroupInvocationID); pair < kKeyUnits * kUnit / 2; pair += kSubgroup) {
+  [[unroll]] for (int first = loop_start(); first < kKeyUnits * kUnit / 2; first += kSubgroup) {
+    const int pair = first + int(gl_SubgroupInvocationID);
+    if (kPairs % kSubgroup != 0 && pair >= kPairs) break;
     const vec2 a = tile_pair(keys.x, pair), b = tile_pair(keys.y, pair);
     const vec2 logits = min(abs(a), abs(b)) * key_unit() * from_bf16_pair(query_peaks[pair]);
     energy += dot(logits, mix(logits, -logits, lessThan(a * b, vec2(0))));
@@ -222,7 +224,7 @@ float move_reference(ivec2 keys) {
 // ---- The products ----
 
 void multiply_keys() {
-  if (first_dim() >= kKeySize) return;
+  if (!has_slice_of(kKeySize)) return;
   [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockColumns) {
     Sums scores = Sums(0);
     [[unroll]] for (int i = loop_start(); i < kQueryBlocks; ++i) {
@@ -237,17 +239,11 @@ void multiply_keys() {
 }
 
 void multiply_values() {
-  if (first_dim() >= kValueSize) return;
-  // Peaks soon stop rising, and then this is skipped.
-  bool changed = false;
-  for (int i = int(gl_SubgroupInvocationID); i < kBlockRows / 4; i += kSubgroup)
-    changed = changed || keeps[first_row() / 4 + i] != vec4(1);
-  if (subgroupAny(changed)) {
-    // Which lane has which element is not known, but a stride of 0 repeats one column.
-    Sums factors;
-    coopMatLoad(factors, keeps, first_row() / 4, 0, kByColumns);
-    [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] *= factors;
-  }
+  if (!has_slice_of(kValueSize)) return;
+  // Which lane has which element is not known, but a stride of 0 repeats one column.
+  Sums factors;
+  coopMatLoad(factors, keeps, first_row() / 4, 0, kByColumns);
+  [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) sums[i] *= factors;
   [[unroll]] for (int key = loop_start(); key < kKeys; key += kBlockDepth) {
     Rows block_weights;
     coopMatLoad(block_weights, weights, first_row() * kWeightStride + key / kUnit, kWeightStride,
@@ -262,7 +258,7 @@ void multiply_values() {
 }
 
 void publish_sums(int first) {
-  if (first_dim() >= kValueSize) return;
+  if (!has_slice_of(kValueSize)) return;
   [[unroll]] for (int i = loop_start(); i < kSumBlocks; ++i) {
     const int dim = i * kBlockColumns;
     if (dim / kKeys * kKeys == first)

@@ -40,8 +40,9 @@ void put_weights(int row, int unit, Unit weights) {
 void put_keep(int row, float keep) { keeps[row] = keep; }
 
 // f32 needs no scaling and no reference.
-void note_keys(Raw raw, int unit) {}
-void note_values(Raw raw, int unit) {}
+uint bound_of(Side side, Raw raw, int unit) { return 0; }
+void note_keys(uint peak) {}
+void note_values(uint peak) {}
 float key_unit() { return 1; }
 float value_unit() { return 1; }
 bool is_reference_stale(ivec2 keys) { return false; }

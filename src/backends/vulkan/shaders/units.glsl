@@ -34,9 +34,11 @@ Raw fetch_floats(int format, Address row, int unit, int size, bool is_whole) {
     if (format == kF32) raw.second = load_words(from + 16);
     return raw;
   }
-  // Registers cannot be indexed, so each piece is shifted in from below.
-  [[dont_unroll]] for (int piece = min(size - kUnit * unit, kUnit) * shorts; piece > 0;) {
-    const uint bits = load_short(from + Address(uint(2 * --piece)));
+  // Registers cannot be indexed, so each piece is shifted in from below. Counting in a mask keeps
+  // the loop rolled under NVIDIA's compiler, which ignores the attribute.
+  const int pieces = clamp(size - kUnit * unit, 0, kUnit) * shorts;
+  [[dont_unroll]] for (uint left = (1u << pieces) - 1; left != 0; left >>= 1) {
+    const uint bits = load_short(from + Address(uint(2 * findMSB(left))));
     raw.second = raw.second << 16 | uvec4(raw.first.w, raw.second.xyz) >> 16;
     raw.first = raw.first << 16 | uvec4(bits << 16, raw.first.xyz) >> 16;
   }
