@@ -1,5 +1,6 @@
 """Runs one architecture on kvattn and on its own eager attention, and compares them."""
 
+import io
 import traceback
 import warnings
 from pathlib import Path
@@ -49,9 +50,10 @@ PROMPT = 280  # so that a ring drops a page
 TOLERANCE = 1e-3
 
 
-def build(architecture, implementation):
+def build(architecture, implementation, **fields):
     kind, model_type = architecture.split("/")
     config = config_of(model_type)
+    config.update(fields)
     if kind == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if architecture == "encoder/t5gemma":
@@ -65,6 +67,13 @@ def build(architecture, implementation):
     model = create(config, attn_implementation=implementation, dtype=torch.float32)
     randomise(model)
     return model.eval()
+
+
+def reloaded(cache, config):
+    stream = io.BytesIO()
+    cache.save(stream)
+    stream.seek(0)
+    return KVattnCache.load(stream, config)
 
 
 def _is_encoder(architecture):
@@ -116,7 +125,10 @@ class _Forced(transformers.LogitsProcessor):
 
 
 def run(architecture, model, cache=None):
-    """Hidden states of an encoder. Otherwise logits, through a prompt, tokens and a second turn."""
+    """Hidden states of an encoder. Otherwise logits, through a prompt, tokens and a second turn.
+
+    Our cache is saved and loaded between the turns.
+    """
     model_type = architecture.split("/")[1]
     caching = {} if cache is None else {"cache": cache}
     if _is_encoder(architecture) or model_type in FURTHER_INPUTS:
@@ -132,7 +144,7 @@ def run(architecture, model, cache=None):
     ids = torch.cat([first.sequences, ids[:, -5:]], 1)
     mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - PROMPT), value=1)
     if model_type not in CANNOT_CONTINUE:
-        caching = {"cache": first.cache}
+        caching = {"cache": first.cache if cache is None else reloaded(cache, model.config)}
     second = _generate(model, 1, input_ids=ids, attention_mask=mask, **caching)
     return torch.cat(first.logits + second.logits)
 

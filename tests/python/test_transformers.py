@@ -92,13 +92,15 @@ def test_rejected_drafts_are_undone(kind):
     assert_generates_the_same(model, inputs, cache, prompt_lookup_num_tokens=5)
 
 
-def test_a_ring_stays_small():
+@pytest.mark.parametrize("exact_tokens", [0, 64])
+def test_a_ring_stays_small(exact_tokens):
     model = small_model("sliding")
     model.set_attn_implementation("kvattn")
-    cache = KVattnCache(model.config, "q4_0")
+    cache = KVattnCache(model.config, "q4_0", exact_tokens=exact_tokens)
     model.generate(torch.randint(1, 100, (1, 2000)), max_new_tokens=3, cache=cache)
     assert cache.get_seq_length() == 2002
-    assert cache.used_bytes <= 3 * 128 * cache.token_bytes
+    token_bytes = 2 * 2 * 2 * 32 * 2 if exact_tokens else cache.token_bytes  # at most f16's
+    assert cache.used_bytes <= 3 * 128 * token_bytes
 
 
 def test_a_prompt_can_be_used_again_and_a_cache_reset():
@@ -136,8 +138,8 @@ def test_mistakes_are_named():
         KVattnCache(model.config, "q9")
     with pytest.raises(TypeError, match=r"model\.config"):
         KVattnCache(model)
-    with pytest.raises(TypeError, match="crop"):
-        copy.deepcopy(KVattnCache(model.config))
+    with pytest.raises(ValueError, match="exact_tokens is -1"):
+        KVattnCache(model.config, exact_tokens=-1)
     model.set_attn_implementation("kvattn")
     with torch.enable_grad(), pytest.raises(ValueError, match="no_grad"):
         model(ids)
@@ -211,16 +213,18 @@ def test_a_real_model_gives_the_same_greedy_tokens(smollm2):
     assert_generates_the_same(model, inputs, KVattnCache(model.config, "f32"), tokens=24)
 
 
-def test_q8_0_keeps_a_real_models_perplexity(smollm2):
+def test_kv4_keeps_a_real_models_perplexity(smollm2):
     model, tokenizer = smollm2
     ids = tokenizer(texts.licence("GPL-3"), return_tensors="pt").input_ids[:, :1024]
     model.set_attn_implementation("sdpa")
     expected = model(ids, labels=ids).loss.exp().item()
     model.set_attn_implementation("kvattn")
-    cache = KVattnCache(model.config, "q8_0")
-    actual = model(ids, labels=ids, cache=cache).loss.exp().item()
-    assert actual == pytest.approx(expected, rel=0.003)
-    assert cache.used_bytes == 1024 * 30 * 3 * 2 * 68
+    cache = KVattnCache(model.config, "kv4")
+    # In short calls, since each sees its own tokens exact.
+    logits = torch.cat([model(part, cache=cache).logits for part in ids.split(128, 1)], 1)
+    actual = torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).exp().item()
+    assert actual == pytest.approx(expected, rel=0.01)
+    assert cache.used_bytes < 0.6 * 1024 * 30 * 3 * 2 * 64 * 2  # of f16's
 
 
 @pytest.mark.parametrize("implementation", ["kvattn", "kvattn_exact"])

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 from sweep import build
-from tiny_models import VOCABULARY, WINDOW, config_of, randomise
+from tiny_models import VOCABULARY, WINDOW, config_of, count_fed_tokens, randomise, tokens
 
 from kvattn.transformers import KVattnCache
 
@@ -20,13 +20,9 @@ def _inference():
         yield
 
 
-def model_and_cache(name):
+def model_and_cache(name, formats="f32"):
     model = build(name if "/" in name else f"causal/{name}", "kvattn_exact")
-    return model, KVattnCache(model.config, "f32")
-
-
-def tokens(count, seed=0, rows=1):
-    return torch.randint(5, 100, (rows, count), generator=torch.Generator().manual_seed(seed))
+    return model, KVattnCache(model.config, formats)
 
 
 def lengths(cache):
@@ -48,14 +44,6 @@ def assert_answers_afresh(model, cache, **inputs):
     expected, actual = model.generate(**options), model.generate(**options, cache=cache)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_close(actual.logits, expected.logits)
-
-
-def count_fed_tokens(model):
-    counts = []
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].shape[1])
-    )
-    return counts
 
 
 # ---- One cache, many prompts ----
@@ -203,8 +191,8 @@ def test_beams_share_a_cached_start(name):
     model, cache = model_and_cache(name)
     ids = tokens(30, rows=2)
     model(ids[:, :20], cache=cache)
-    fed = count_fed_tokens(model)
-    assert_answers_afresh(model, cache, input_ids=ids, num_beams=3)
+    with count_fed_tokens(model) as fed:
+        assert_answers_afresh(model, cache, input_ids=ids, num_beams=3)
     assert fed[-4] == 10
 
 
@@ -212,11 +200,10 @@ def test_what_begins_the_prompt_is_not_computed_again():
     model, cache = model_and_cache("llama")
     ids = tokens(30)
     model(ids[:, :25], torch.ones(1, 25), labels=ids[:, :25], cache=cache)
-    fed = count_fed_tokens(model)
-    ids = torch.cat([model.generate(ids, **GREEDY, cache=cache), tokens(6, 1)], 1)
-    assert fed[0] == 5
-    assert_answers_afresh(model, cache, input_ids=ids)
-    assert fed[-4] == 7
+    with count_fed_tokens(model) as fed:
+        ids = torch.cat([model.generate(ids, **GREEDY, cache=cache), tokens(6, 1)], 1)
+        assert_answers_afresh(model, cache, input_ids=ids)
+    assert (fed[0], fed[-4]) == (5, 7)
 
 
 def test_new_tokens_alone_continue_it_when_the_mask_covers_all():
@@ -296,6 +283,127 @@ def test_recording_that_starts_late_reaches_back_to_its_start():
     assert_continues(model, cache, ids[:, :510])
 
 
+# ---- Sealed pages ----
+
+
+def predict(model, cache, ids, first=50, mask=None):
+    """In short calls after the first, so that they read sealed pages."""
+    held, logits = int(cache.get_seq_length()), []
+    mask = torch.ones_like(ids) if mask is None else mask
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    for stop in [*range(held + first, ids.shape[1], 50), ids.shape[1]]:
+        inputs = {"attention_mask": mask[:, :stop], "position_ids": positions[:, held:stop]}
+        logits.append(model(ids[:, held:stop], **inputs, cache=cache).logits)
+        held = stop
+    return torch.cat(logits, 1)
+
+
+def error_of(actual, expected):
+    """Over the last 100 tokens."""
+    actual, expected = actual[..., -100:, :], expected[..., -100:, :]
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("formats", ["q4_0", "kv4/kv3"])
+# Moshi's mask is wider than its ring, so a long call is attended to in steps.
+@pytest.mark.parametrize(("name", "fields"), [("llama", {}), ("moshi", {"sliding_window": 380})])
+def test_neither_padding_nor_a_neighbour_changes_a_row(name, fields, formats):
+    model, ids, padding = build(f"causal/{name}", "kvattn_exact", **fields), tokens(360), 150
+
+    def beside(seed):
+        batch = tokens(padding + 360, seed, rows=2)
+        batch[1, padding:] = ids
+        mask = torch.ones_like(batch)
+        mask[1, :padding] = mask[0, : seed * 20] = 0
+        cache = KVattnCache(model.config, formats)
+        return predict(model, cache, batch, 400, mask)[1:, padding:]
+
+    padded, expected = beside(1), model(ids).logits
+    assert torch.equal(padded, beside(2))
+    alone = predict(model, KVattnCache(model.config, formats), ids, 400 - padding)
+    assert 1e-3 < error_of(padded, expected) < 1.5 * error_of(alone, expected)
+
+
+def test_tokens_are_read_back_and_the_first_after_the_padding_are_exact():
+    model, ids = build("causal/lfm2", "kvattn_exact"), tokens(330, rows=2)
+    mask = torch.ones_like(ids)
+    mask[1, :20] = 0
+    cache, own = KVattnCache(model.config, "kv4"), transformers.DynamicCache(config=model.config)
+    with pytest.raises(ValueError, match="no K and V in layer 1"):
+        cache.read(1)
+    for one in (cache, own):
+        predict(model, one, ids, 325, mask)
+    for actual, expected in zip(
+        cache.read(1), (own.layers[1].keys, own.layers[1].values), strict=True
+    ):
+        errors = (actual - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3))
+        for row, first in enumerate((0, 20)):
+            exact = (errors[row, first:] < 1e-3).nonzero()[:, 0] + first
+            assert exact.tolist() == [*range(first, first + 4), *range(256, 330)]
+            assert errors[row, first:].max() < 0.25
+    assert torch.equal(cache.read(1, 100, 300)[1], actual[:, :, 100:300])
+    for arguments, cause in (([0], "no K and V"), ([2], "2 layers"), ([1, 0, 331], "330 tokens")):
+        with pytest.raises(ValueError, match=cause):
+            cache.read(*arguments)
+
+
+def test_a_short_first_prompt_costs_nothing():
+    model, ids = build("causal/gpt2", "kvattn_exact"), tokens(400)
+    for block in model.transformer.h:
+        block.attn.c_attn.bias[64:128] += 10  # of K
+    expected = model(ids).logits
+
+    def error(first, **options):
+        cache = KVattnCache(model.config, "q4_0", **options)
+        return error_of(predict(model, cache, ids, first), expected)
+
+    assert error(1) < 1.2 * error(101) < 0.5 * error(101, key_mean=False)
+
+
+@pytest.mark.parametrize("formats", ["q4_0", "kv4"])
+def test_a_cache_is_cropped_into_a_sealed_page_and_used_again(formats):
+    model, cache = model_and_cache("llama", formats)
+    ids = torch.cat([tokens(400)[:, :200], tokens(200, 1)], 1)
+    predict(model, cache, tokens(400))
+    before = cache.read(1, 0, 200)
+    cache.crop(200)
+    torch.testing.assert_close(cache.read(1), before, atol=5e-3, rtol=0)
+    fresh, expected = predict(model, KVattnCache(model.config, formats), ids), model(ids).logits
+    assert 1e-3 < error_of(predict(model, cache, ids), expected) < 1.5 * error_of(fresh, expected)
+    cache.reset()
+    assert torch.equal(predict(model, cache, ids), fresh)
+
+
+def test_each_beam_seals_its_own_tokens():
+    model, prompt = build("causal/llama", "kvattn_exact"), tokens(375)
+    cache, alone = (KVattnCache(model.config, "kv3", exact_tokens=2) for _ in range(2))
+    options = GREEDY | {"max_new_tokens": 16, "min_new_tokens": 16}
+    options |= {"num_beams": 3, "num_return_sequences": 3}
+    output = model.generate(
+        prompt, **options, return_dict_in_generate=True, output_logits=True, cache=cache
+    )
+    ids, beams = output.sequences[2:], output.beam_indices[2]
+    assert len(beams.unique()) > 1
+    actual = torch.stack([step[beam] for step, beam in zip(output.logits, beams, strict=True)])
+    parts = ids[:, :-1].split([375] + [1] * 15, 1)
+    expected = torch.cat([model(part, cache=alone).logits[:, -1] for part in parts])
+    assert error_of(actual, expected) < 0.1 * error_of(expected, model(ids).logits[0, 374:-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("mistral", "sliding_window"), ("llama4_text", "attention_chunk_size")]
+)
+def test_a_ring_of_sealed_pages_gives_what_all_of_them_would(name, field):
+    model, ids = build(f"causal/{name}", "kvattn_exact", **{field: 250}), tokens(750)
+    ring, whole = (KVattnCache(model.config, "kv4") for _ in range(2))
+    whole.activate_past_recording()
+    actual, expected = (predict(model, cache, ids, 300) for cache in (ring, whole))
+    assert ring.read(0)[0].shape[2] < whole.read(0)[0].shape[2] == 750
+    error = error_of(expected, model(ids).logits)
+    assert 1e-3 < error < 0.2
+    assert error_of(actual, expected) < 0.1 * error
+
+
 # ---- All layers or none ----
 
 
@@ -322,7 +430,7 @@ def test_layers_on_two_devices_are_cropped_together():
     # The full layer gets a store of its own, as if it were on another device, and comes first.
     states = torch.zeros(1, 2, 0, 16)
     cache.layers[1].update(states, states)
-    cache._stores["other"] = cache._stores.pop(states.device)
+    cache._stores[states.device, 1] = cache._stores.pop((states.device, 0))
     fill(model, cache, tokens(600))
     with pytest.raises(ValueError, match=f"only to {256 + WINDOW - 1} or to 0"):
         cache.crop(100)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -188,3 +189,17 @@ def randomise(model):
             weight.copy_(noise * max(weight.shape[1:]) ** -0.5)
         else:
             weight.add_(0.2 * noise * weight.abs().where(weight != 0, 1))
+
+
+def tokens(count, seed=0, rows=1):
+    return torch.randint(5, 100, (rows, count), generator=torch.Generator().manual_seed(seed))
+
+
+@contextmanager
+def count_fed_tokens(model):
+    """Gives a list, which gets a count for each call."""
+    counts = []
+    with model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: counts.append(args[0].shape[1])
+    ):
+        yield counts

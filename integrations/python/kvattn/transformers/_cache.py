@@ -1,22 +1,25 @@
 """kvattn's cache behind the interface that `generate` uses."""
 
+import copy
+import io
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
-from kvattn._cache import KVCache, per_layer
+from kvattn._cache import EXACT_TOKENS, per_layer
+from kvattn._files import File
 from kvattn._formats import split_pair
-from kvattn.transformers import _recurrent
-from kvattn.transformers._layer import Layer, refuse_batch
+from kvattn.transformers import _recurrent, _saving
+from kvattn.transformers._layer import Layer, Stores, refuse_batch
+from kvattn.transformers._saving import Contents
+from kvattn.transformers._shape import shape_of
 from kvattn.transformers._tokens import TokenRecord, embedded
 
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
-_LAYERS_WITHOUT_KEYS = ("dummy", "conv", "linear_attention")
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 
@@ -35,12 +38,13 @@ class KVattnCache(cache_utils.Cache):
     """A quantized cache that is never expanded, for a model with `attn_implementation="kvattn"`.
 
     `generate` keeps what it holds only if that begins the new prompt. Each operation changes all
-    layers or none. Cross-attention's K and V are kept as the model gives them.
+    layers or none. Cross-attention's K and V are kept as the model gives them. It can be saved,
+    copied and pickled.
 
     Args:
         config: The model's.
         formats: A name such as "q8_0", K's and V's as in "q8_0/q4_0", or one entry for each layer.
-        rotate, key_mean: As for `kvattn.KVCache`.
+        rotate, key_mean, exact_tokens: As for `kvattn.KVCache`.
     """
 
     def __init__(
@@ -50,29 +54,27 @@ class KVattnCache(cache_utils.Cache):
         *,
         rotate: bool = True,
         key_mean: bool = True,
+        exact_tokens: int = EXACT_TOKENS,
     ) -> None:
-        if not isinstance(config, PreTrainedConfig):
-            raise TypeError(f"config has type {type(config).__name__}; pass model.config")
-        decoder = config.get_text_config(decoder=True)
-        if not hasattr(decoder, "num_hidden_layers"):
-            raise ValueError(f"{type(config).__name__} describes no decoder's layers to hold")
-        kinds, settings = cache_utils.get_layer_types_and_kwargs(decoder)
-        self._stores: dict[torch.device, KVCache] = {}
+        shape = shape_of(config)
+        stores: Stores = {}
         layers: list[Any] = []
-        pairs = per_layer("formats", formats, len(kinds))
-        for kind, setting, pair in zip(kinds, settings, pairs, strict=True):
-            split_pair(pair)  # so that a misspelt one is refused now
-            if kind in _ATTENTION_LAYERS:
-                options = {"formats": pair, "rotate": rotate, "key_mean": key_mean}
-                layers.append(Layer(self._stores, setting.get("sliding_window"), **options))
-            elif kind in _LAYERS_WITHOUT_KEYS:
-                layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**setting))
+        pairs = per_layer("formats", formats, len(shape["layers"]))
+        for own, pair in zip(shape["layers"], pairs, strict=True):
+            split_pair(pair)  # so that a misspelt one is refused, even where it is not used
+            if own["kind"] == "attention":
+                layers.append(Layer(stores, own["window"], pair, rotate, key_mean, exact_tokens))
+            elif own["kind"] == "recurrent":
+                layers.append(_recurrent.Layer(own["states"]))
             else:
-                raise ValueError(f"the model has layers of type {kind!r}, which kvattn cannot hold")
-        super().__init__(layers=layers)
-        self._recurrent = [layer for layer in layers if isinstance(layer, _recurrent.Layer)]
-        self._cross = cache_utils.DynamicCache()
-        self._tokens = TokenRecord()
+                layers.append(cache_utils.DummyLayer())
+        self._hold(Contents(shape, layers, stores, cache_utils.DynamicCache(), TokenRecord()))
+
+    def _hold(self, contents: Contents) -> None:
+        super().__init__(layers=contents.layers)
+        self._shape, self._stores = contents.shape, contents.stores
+        self._cross, self._tokens = contents.cross, contents.tokens
+        self._recurrent = [one for one in self.layers if isinstance(one, _recurrent.Layer)]
         self._turn = threading.RLock()
         self._is_generating = False
         self._has_unchecked_prompt = False  # `generate` has begun on tokens from before it
@@ -81,7 +83,7 @@ class KVattnCache(cache_utils.Cache):
 
     @property
     def token_bytes(self) -> int:
-        """For one token of one sequence. Like the other counts, it is 0 until the model has run."""
+        """For one sealed token of one sequence. Like the other counts, 0 until the model runs."""
         return sum(store.token_bytes for store in self._stores.values())
 
     @property
@@ -228,11 +230,7 @@ class KVattnCache(cache_utils.Cache):
             if self._step_start is not None:  # one model within another
                 yield
                 return
-            if self._is_damaged:
-                raise ValueError(
-                    "an earlier call failed after changing this cache's recurrent states, which "
-                    "cannot be undone; call its reset"
-                )
+            self._require_undamaged()
             if self._has_unchecked_prompt:
                 raise ValueError(
                     "this model's generate does not show kvattn its prompt, so it cannot use a "
@@ -259,6 +257,13 @@ class KVattnCache(cache_utils.Cache):
             finally:
                 self._step_start = None
 
+    def _require_undamaged(self) -> None:
+        if self._is_damaged:
+            raise ValueError(
+                "an earlier call failed after changing this cache's recurrent states, which "
+                "cannot be undone; call its reset"
+            )
+
     def _undo_step(self, start: int) -> None:
         if start == 0:
             self.reset()
@@ -266,10 +271,81 @@ class KVattnCache(cache_utils.Cache):
         self._truncate(start)
         self._is_damaged = any(int(layer.get_seq_length()) != start for layer in self._recurrent)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a KVattnCache cannot be copied or pickled; to use a prompt again, crop it back to that"
-        )
+    def read(
+        self, layer: int, start: int | None = None, stop: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V as attention sees them: (batch, head, token, size), in f32 on the CPU.
+
+        By default, all tokens that the layer still has.
+        """
+        with self._turn:
+            if not 0 <= layer < len(self.layers):
+                raise ValueError(f"layer is {layer}, but there are {len(self.layers)} layers")
+            own = self.layers[layer]
+            if not isinstance(own, Layer) or not own.is_initialized:
+                raise ValueError(f"the model has stored no K and V in layer {layer}")
+            return own.read(start, stop)
+
+    @contextmanager
+    def _at_rest(self) -> Iterator[Contents]:
+        with self._turn:
+            if self._step_start is not None:
+                raise ValueError("a KVattnCache cannot be saved or copied during the model's call")
+            self._require_undamaged()
+            yield Contents(self._shape, self.layers, self._stores, self._cross, self._tokens)
+
+    def save(self, file: File) -> None:
+        """To a binary file, or to a path, which gets the whole file or stays as it was."""
+        with self._at_rest() as contents:
+            _saving.save(contents, file)
+
+    @classmethod
+    def load(
+        cls, file: File, config: PreTrainedConfig, *, device: torch.device | str | int | None = None
+    ) -> Self:
+        """From what `save` wrote, with its formats and options.
+
+        A file that is damaged, or is from a model of another shape, raises `ValueError`. Other
+        weights go unnoticed.
+
+        Args:
+            config: The model's.
+            device: Where all of it goes. By default, each layer goes where it was.
+        """
+        cache = cls.__new__(cls)
+        cache._hold(_saving.load(file, shape_of(config), device))
+        return cache
+
+    def _attributes_of_others(self, contents: Contents) -> dict[str, Any]:
+        """Those that a subclass or a caller has set."""
+        plain = KVattnCache.__new__(KVattnCache)
+        plain._hold(contents)
+        return {name: value for name, value in vars(self).items() if name not in vars(plain)}
+
+    def __copy__(self) -> Self:
+        """Even a shallow copy has tokens of its own."""
+        other = type(self).__new__(type(self))
+        with self._at_rest() as contents:
+            other._hold(_saving.duplicate(contents))
+            vars(other).update(self._attributes_of_others(contents))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        with self._at_rest() as contents:
+            memo[id(self)] = other = copy.copy(self)
+            vars(other).update(copy.deepcopy(self._attributes_of_others(contents), memo))
+        return other
+
+    def __getstate__(self) -> tuple[bytes, dict[str, Any]]:
+        stream = io.BytesIO()
+        with self._at_rest() as contents:
+            _saving.save(contents, stream)
+            return stream.getvalue(), self._attributes_of_others(contents)
+
+    def __setstate__(self, state: tuple[bytes, dict[str, Any]]) -> None:
+        saved, attributes = state
+        self._hold(_saving.load(io.BytesIO(saved), None, None))
+        vars(self).update(attributes)
 
 
 class WithCrossAttention(cache_utils.EncoderDecoderCache):
@@ -277,6 +353,15 @@ class WithCrossAttention(cache_utils.EncoderDecoderCache):
 
     def __init__(self, cache: KVattnCache) -> None:
         super().__init__(cache, cache._cross)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.self_attention_cache,)
+
+    def __copy__(self) -> Self:
+        return type(self)(cast(KVattnCache, copy.copy(self.self_attention_cache)))
+
+    def save(self, file: File) -> None:
+        cast(KVattnCache, self.self_attention_cache).save(file)
 
     def reset(self) -> None:
         self.self_attention_cache.reset()

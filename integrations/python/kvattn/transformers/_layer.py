@@ -2,16 +2,24 @@
 
 import copy
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
+import numpy as np
 import torch
 from transformers import cache_utils
 
 from kvattn._arrays import packed
 from kvattn._cache import KVCache
+from kvattn._formats import split_pair
 from kvattn.transformers._masks import Pattern
+
+Stores: TypeAlias = dict[tuple[torch.device, int], KVCache]
+"""Layers join their device's store 0. It has more only if several were loaded onto it."""
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def refuse_batch(given: int, held: int) -> NoReturn:
@@ -77,26 +85,66 @@ class Layer(cache_utils.CacheLayerMixin):
     supports_early_init = False
 
     def __init__(
-        self, stores: dict[torch.device, KVCache], window: int | None, **options: Any
+        self,
+        stores: Stores,
+        window: int | None,
+        formats: str,
+        rotate: bool,
+        key_mean: bool,
+        exact_tokens: int,
     ) -> None:
+        if operator.index(exact_tokens) < 0:
+            raise ValueError(f"exact_tokens is {exact_tokens}, which is negative")
         self.is_initialized = False
         self.is_sliding = window is not None
         self.record_past = False
         self._window = window
         self._stores = stores
-        self._options = options
+        self._options: dict[str, Any] = {
+            "formats": "/".join(split_pair(formats)),
+            "rotate": bool(rotate),
+            "key_mean": bool(key_mean),
+            "exact_tokens": int(exact_tokens),
+        }
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         batches, heads, _, size = key_states.shape
         device = key_states.device
-        if device not in self._stores:
-            self._stores[device] = KVCache(sequences=batches, device=device)
-        self._store = self._stores[device]
-        value_size = value_states.shape[-1]
-        self._number = self._store.add_layer(heads, size, value_size=value_size, **self._options)
-        self._heads, self._sizes = heads, (size, value_size)
-        self.dtype, self.device = key_states.dtype, device
+        if key_states.dtype not in _DTYPES.values():
+            raise ValueError(f"K has dtype {key_states.dtype}; it must be f32, f16 or bf16")
+        if (device, 0) not in self._stores:
+            self._stores[device, 0] = KVCache(sequences=batches, device=device)
+        store = self._stores[device, 0]
+        number = store.add_layer(heads, size, value_size=value_states.shape[-1], **self._options)
+        self._join(store, number, key_states.dtype, device)
+
+    def _join(self, store: KVCache, number: int, dtype: torch.dtype, device: torch.device) -> None:
+        own = store.describe_layer(number)
+        self._store, self._number = store, number
+        self._heads, self._sizes = own["heads"], (own["head_size"], own["value_size"])
+        self._append_start = store.length(number)
+        self.dtype, self.device = dtype, device
         self.is_initialized = True
+
+    def describe(self) -> dict[str, Any]:
+        """For a saved cache."""
+        held = None
+        if self.is_initialized:
+            dtype = next(name for name, known in _DTYPES.items() if known == self.dtype)
+            store = list(self._stores.values()).index(self._store)
+            held = {"store": store, "layer": self._number, "dtype": dtype}
+        return {"window": self._window, "records": self.record_past, "held": held} | self._options
+
+    @classmethod
+    def restored(cls, record: dict[str, Any], stores: Stores) -> Self:
+        """The inverse of `describe`."""
+        names = ("window", "formats", "rotate", "key_mean", "exact_tokens")
+        layer = cls(stores, **{name: record[name] for name in names})
+        layer.record_past = record["records"]
+        if (held := record["held"]) is not None:
+            (device, _), store = list(stores.items())[held["store"]]
+            layer._join(store, held["layer"], _DTYPES[held["dtype"]], device)
+        return layer
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
@@ -105,7 +153,7 @@ class Layer(cache_utils.CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         store = self._store
         if (batches := key_states.shape[0]) != store.sequences:
-            if store.used_bytes:
+            if any(store.length(number) for number in range(store.layers)):
                 refuse_batch(batches, store.sequences)
             store.reorder([-1] * batches)
         if self.is_sliding:
@@ -146,17 +194,26 @@ class Layer(cache_utils.CacheLayerMixin):
             # All queries may see back to the same key, but a window moves with the query. The
             # ring keeps a spare page, so a wider window can cover that many queries.
             step = self._store.page_tokens
-            window = (self._window - 1 + step, None)
+            earliest = self._append_start - self._window + 1
             for first in range(0, queries, step):
                 rows = slice(first, min(first + step, queries))
                 bias = pattern.as_bias(rows, queries, length, self.device)
-                bias[..., : max(self._append_start - self._window + 1, 0)] = -math.inf
-                yield rows, Pattern(False, window, bias, self._append_start)
+                bias[..., : max(earliest, 0)] = -math.inf
+                # It must be the true one: the store finds padding by each query's own key.
+                position = length - queries + first
+                window = (max(position - earliest, 0) + step, None)
+                yield rows, Pattern(False, window, bias, position)
 
     def attend(self, query: torch.Tensor, **options: Any) -> Any:
         if self.is_sliding:
             self._store.set_window(self._number, None)
         return self._store.attend(self._number, query, **options)
+
+    def read(self, start: int | None, stop: int | None) -> tuple[torch.Tensor, torch.Tensor]:
+        sequences = range(self._store.sequences)
+        rows = [self._store.read(self._number, one, start, stop) for one in sequences]
+        keys, values = (torch.from_numpy(np.concatenate(side)) for side in zip(*rows, strict=True))
+        return keys, values
 
     def prepare_to_crop(self, length: int) -> None:
         """Raises unless its store can go back to this length."""

@@ -5,6 +5,7 @@ all have succeeded.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,6 +41,46 @@ def clear(layer: Layer) -> None:
     if layer.record_past:
         fresh.activate_past_recording(layer.recurrent_states_to_keep)
     replace([layer], [fresh])
+
+
+def describe(layer: Layer, keep: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+    """For a saved cache. `keep` gives what stands for a tensor."""
+    states = []
+    for number in range(layer.number_of_states):
+        inputs, state = layer.conv_states[number], layer.recurrent_states[number]
+        states.append(
+            {
+                "has_begun": layer.has_previous_state[number],
+                "kernel": layer.conv_kernel_size[number],
+                "inputs": None if inputs is None else keep(inputs),
+                "state": None if state is None else keep(state),
+                "earlier": [keep(earlier) for earlier in _history(layer).get(number, [])],
+            }
+        )
+    records = layer.recurrent_states_to_keep if layer.record_past else None
+    return {"length": int(layer.get_seq_length()), "records": records, "states": states}
+
+
+def restored(record: dict[str, Any], fetch: Callable[[Any], torch.Tensor]) -> Layer:
+    """The inverse of `describe`."""
+    layer: Any = Layer(len(record["states"]))
+    if record["records"] is not None:
+        layer.activate_past_recording(record["records"])
+    for number, own in enumerate(record["states"]):
+        layer.has_previous_state[number] = own["has_begun"]
+        layer.conv_kernel_size[number] = own["kernel"]
+        if own["inputs"] is not None:
+            layer.conv_states[number] = inputs = fetch(own["inputs"])
+            layer.is_conv_states_initialized[number] = True
+            if layer.device is None:
+                layer.dtype, layer.device = inputs.dtype, inputs.device
+        if own["state"] is not None:
+            layer.recurrent_states[number] = fetch(own["state"])
+            layer.is_recurrent_states_initialized[number] = True
+        if own["earlier"]:
+            _history(layer)[number] = [fetch(earlier) for earlier in own["earlier"]]
+    layer.cumulative_length_linear = torch.tensor(int(record["length"]), device=layer.device)
+    return layer  # type: ignore[no-any-return]
 
 
 def reordered(layer: Layer, sources: torch.Tensor) -> Layer:

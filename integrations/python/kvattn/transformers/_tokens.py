@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+# Saved caches hold fingerprints, so their meaning cannot change.
 _UNKNOWN = -1  # the caller put it there, by other means than its id
 _EMBEDDED = -2  # `generate` put it there, by other means than its id
 _PADDING = -3
