@@ -39,11 +39,13 @@ add_library(kvattn_common OBJECT
   backends/cpu/backend.cpp
   backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
+  backends/cpu/interleaving.cpp
   backends/cpu/masking.cpp
   backends/cpu/merger.cpp
   backends/cpu/plan.cpp
   backends/cpu/prefetcher.cpp
   backends/cpu/quota.cpp
+  backends/cpu/sealer.cpp
   backends/cpu/team.cpp
   backends/cpu/tile.cpp
   backends/gpu/attention.cpp
@@ -61,10 +63,18 @@ add_library(kvattn_common OBJECT
   cache/append.cpp
   cache/attend.cpp
   cache/cache.cpp
-  cache/key_mean.cpp
+  cache/history.cpp
+  cache/host_page.cpp
   cache/layer.cpp
+  cache/load.cpp
+  cache/observe.cpp
   cache/pool.cpp
+  cache/read.cpp
+  cache/records.cpp
+  cache/save.cpp
   cache/scratch.cpp
+  cache/seal.cpp
+  cache/segments.cpp
   core/convert.cpp
   core/device.cpp
   core/job.cpp

@@ -33,6 +33,8 @@ add_library(kvattn_test_cases OBJECT
   numbers_test.cpp
   ragged_test.cpp
   row_lists_test.cpp
+  saved_test.cpp
+  sealed_test.cpp
   state_test.cpp
   vectors_test.cpp)
 target_compile_definitions(kvattn_test_cases PRIVATE KVATTN_VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")

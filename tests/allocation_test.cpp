@@ -31,7 +31,7 @@ TEST_P(Allocation, StopsOncePreparedHoweverTheContextGrows) {
 
 TEST_P(Allocation, ARingRunsForEverInTheSameMemory) {
   const kva::Cache cache(context());
-  cache.add_layer({sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_Q8_0, KVA_FORMAT_Q4_0, 200});
+  cache.add_layer({sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_KV4, KVA_FORMAT_Q4_0, 200});
   const Array rows(KVA_FORMAT_F32, {.size = 32});
   const Array output(KVA_FORMAT_F32, {.size = 32});
   const kva_attention attention = kva::attention(rows.tensor(), {}, {}, output.tensor());

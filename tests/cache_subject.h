@@ -15,6 +15,8 @@ inline constexpr int64_t kQueryHeads = 4;
 
 using Numbers = std::vector<int64_t>;
 
+using Bytes = std::vector<char>;
+
 inline kva_indices indices_of(const Numbers& numbers) {
   return numbers.empty() ? kva_indices{} : kva::indices(numbers.data(), std::ssize(numbers));
 }
@@ -103,32 +105,38 @@ class Subject {
     return std::ssize(records[sequence].keys) / kHeads / layer.key_size;
   }
 
-  // The greatest errors of any sequence. `options` has no operands but a mask and sinks.
+  // What the cache says that it holds. Tokens that a ring has dropped are zeros.
+  [[nodiscard]] Record held(int64_t sequence) const {
+    const int64_t length = cache.length(0, sequence);
+    const int64_t first = cache.dropped(0, sequence);
+    Record record{std::vector<float>(length * kHeads * layer.key_size),
+                  std::vector<float>(length * kHeads * layer.value_size)};
+    const auto rows = [&](std::vector<float>& all, int64_t size) {
+      return kva::tensor(all.data() + first * kHeads * size, KVA_FORMAT_F32,
+                         {1, kHeads, length - first, size});
+    };
+    const kva_tensor keys = rows(record.keys, layer.key_size);
+    const kva_tensor values = rows(record.values, layer.value_size);
+    cache.read(0, sequence, first, &keys, &values);
+    return record;
+  }
+
+  // Attends with new queries. `options` has no operands but a mask and sinks.
+  std::vector<float> answer(const Selection& chosen, kva_attention options = {}) {
+    attend(chosen, options, false);
+    return values_of(output_.tensor());
+  }
+
+  // The same, for the greatest errors of any sequence.
   Errors errors(const Selection& chosen, kva_attention options = {},
                 bool wants_log_sum_exp = false) {
-    const Array q = random(chosen, kQueryHeads, layer.key_size);
-    const Array output(KVA_FORMAT_F32,
-                       {chosen.batches(), kQueryHeads, chosen.tokens, layer.value_size});
-    const Array log_sum_exp(KVA_FORMAT_F32, {chosen.batches(), kQueryHeads, chosen.tokens, 1});
-    options.struct_size = sizeof options;
-    options.scale = kva_usual_scale(layer.key_size);
-    options.window = KVA_WINDOW_CAUSAL;
-    options.q = q.tensor();
-    options.output = output.tensor();
-    if (wants_log_sum_exp) options.log_sum_exp = log_sum_exp.tensor();
-    DeviceCopies copies(context);
-    kva_attention call = copies.of(options);
-    call.query_positions = options.query_positions;
-    cache.attend(chosen.batch(), call);
-    copies.fetch(options.output);
-    copies.fetch(options.log_sum_exp);
-
+    attend(chosen, options, wants_log_sum_exp);
     Errors worst;
     for (size_t i = 0; i < chosen.sequences.size(); ++i) {
       const Answer expected = expect(options, chosen, i);
       const Errors own =
-          compare({values_of(chosen.part(output.tensor(), i)),
-                   wants_log_sum_exp ? values_of(chosen.part(log_sum_exp.tensor(), i))
+          compare({values_of(chosen.part(output_.tensor(), i)),
+                   wants_log_sum_exp ? values_of(chosen.part(log_sum_exp_.tensor(), i))
                                      : expected.log_sum_exp,
                    expected.size},
                   expected);
@@ -142,8 +150,31 @@ class Subject {
   kva_cache_layer layer;
   kva::Cache cache;
   std::vector<Record> records;
+  int64_t query_heads = kQueryHeads;
+  Generator query_bias;
+  bool trusts_cache = false;  // and so judges by what it holds, not by what was appended
 
  private:
+  // Completes the options.
+  void attend(const Selection& chosen, kva_attention& options, bool wants_log_sum_exp) {
+    q_ = random(chosen, query_heads, layer.key_size, query_bias);
+    output_ =
+        Array(KVA_FORMAT_F32, {chosen.batches(), query_heads, chosen.tokens, layer.value_size});
+    log_sum_exp_ = Array(KVA_FORMAT_F32, {chosen.batches(), query_heads, chosen.tokens, 1});
+    options.struct_size = sizeof options;
+    options.scale = kva_usual_scale(layer.key_size);
+    options.window = KVA_WINDOW_CAUSAL;
+    options.q = q_.tensor();
+    options.output = output_.tensor();
+    if (wants_log_sum_exp) options.log_sum_exp = log_sum_exp_.tensor();
+    DeviceCopies copies(context);
+    kva_attention call = copies.of(options);
+    call.query_positions = options.query_positions;
+    cache.attend(chosen.batch(), call);
+    copies.fetch(options.output);
+    copies.fetch(options.log_sum_exp);
+  }
+
   static void note(const kva_tensor& rows, std::vector<float>& record) {
     const size_t before = record.size();
     record.resize(before + rows.tokens * rows.heads * rows.size);
@@ -151,7 +182,7 @@ class Subject {
   }
 
   Answer expect(kva_attention plain, const Selection& chosen, int64_t i) const {
-    const Record& record = records[chosen.sequences[i]];
+    const Record record = trusts_cache ? held(chosen.sequences[i]) : records[chosen.sequences[i]];
     const int64_t length = recorded_length(chosen.sequences[i]);
     plain.q = chosen.part(plain.q, i);
     plain.k = kva::tensor(record.keys.data(), KVA_FORMAT_F32, {1, kHeads, length, layer.key_size});
@@ -171,6 +202,7 @@ class Subject {
     return solve(reference(), plain);
   }
 
+  Array q_, output_, log_sum_exp_;
   std::mt19937 engine_;
   std::normal_distribution<float> normal_;
 };
@@ -183,6 +215,12 @@ inline kva_cache_layer layer_of(kva_format format, int64_t size = 32, uint32_t f
           .value_format = format,
           .window = window,
           .flags = flags};
+}
+
+inline Bytes saved(const kva::Cache& cache, int64_t sequence = KVA_ALL_SEQUENCES) {
+  Bytes bytes(cache.saved_bytes(sequence));
+  cache.save(sequence, kva::buffer_stream(bytes.data(), std::ssize(bytes)));
+  return bytes;
 }
 
 inline Selection one(int64_t tokens) { return Selection::even({0}, tokens); }

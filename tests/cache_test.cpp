@@ -32,9 +32,10 @@ TEST_P(Cache, TakesPlainRowsOfAnySizeInEveryFormat) {
     if (!takes_next_case()) continue;
     kva_cache_layer layer = layer_of(format, sizes[format % 5], format % 3 == 2 ? kPlain : 0);
     layer.value_size = sizes[(format + 1) % 5];
+    layer.exact_tokens = format % 2 == 0 ? 1 : KVA_NO_EXACT_TOKENS;
     Subject subject(context(), layer);
     subject.append(one(120));
-    subject.append(one(11));
+    subject.append(one(13));
     EXPECT_LE(subject.errors(one(3)).mean, bound_for(format)) << kva::describe(format).name;
   }
 }
@@ -184,7 +185,7 @@ float large_bias(const Index& at) { return at.i % 11 == 0 ? 20.0F + at.head : 0;
 
 TEST_P(Cache, TheKeyMeanLeavesCapsSinksAndLogSumExpsAsTheyWere) {
   Subject subject(context(), layer_of(KVA_FORMAT_Q8_0));
-  subject.append(one(140), large_bias);
+  subject.append(one(230), large_bias);
   const Array sinks(KVA_FORMAT_F32, {.heads = kQueryHeads});
   fill_with(sinks.tensor(), 4);
   const double bound = bound_for(KVA_FORMAT_Q8_0);
@@ -226,7 +227,7 @@ TEST_P(Cache, ABadValueIsRefusedWithItsPlaceAndChangesNothing) {
 TEST_P(CacheOnHost, RotationAndTheKeyMeanEachRescueBiasedKeys) {
   const auto error_with = [&](uint32_t flags) {
     Subject subject(context(), layer_of(KVA_FORMAT_Q4_0, 64, flags));
-    subject.append(one(200), [](const Index& at) { return at.i % 32 == 7 ? 12.0F : 0; });
+    subject.append(one(620), [](const Index& at) { return at.i % 32 == 7 ? 12.0F : 0; });
     return subject.errors(one(30)).mean;
   };
   const double plain = error_with(kPlain);
@@ -235,23 +236,12 @@ TEST_P(CacheOnHost, RotationAndTheKeyMeanEachRescueBiasedKeys) {
   EXPECT_LT(error_with(0), plain / 4);
 }
 
-TEST_P(CacheOnHost, AChannelThatTurnsIsNotCentred) {
-  Subject subject(context(), layer_of(KVA_FORMAT_Q8_0));
-  subject.append(one(64), [](const Index& at) {
-    return at.i != 0 ? 0 : at.token < 32 ? 400.0F : -100.0F;
-  });
-  subject.cache.reorder(indices_of({0, -1}));
-  subject.records.emplace_back();
-  subject.append(Selection::even({1}, 100));
-  EXPECT_LE(subject.errors(Selection::even({1}, 9)).mean, bound_for(KVA_FORMAT_Q8_0));
-}
-
 TEST_P(CacheOnHost, ALongPromptGoesInStepsOfTheSameRoom) {
   Subject subject(context(), layer_of(KVA_FORMAT_Q8_0, 8, 0, 40));
   subject.append(one(2100), large_bias);
   const Array mask(KVA_FORMAT_F16, {.tokens = 2100, .size = 2100});
   fill(mask.tensor(), [](const Index& at) { return (at.i + at.token) % 5 == 1 ? -INFINITY : 0; });
-  subject.errors(one(1024), {}, true);
+  subject.errors(one(1024), {.mask = mask.tensor()}, true);
   const int64_t allocated = subject.cache.info().allocated_bytes;
   EXPECT_LE(subject.errors(one(2100), {.mask = mask.tensor()}, true).mean,
             bound_for(KVA_FORMAT_Q8_0));
@@ -282,19 +272,20 @@ TEST_P(CacheOnHost, AnyRunOfOperationsKeepsWhatWasAppended) {
 
 TEST_P(CacheOnHost, CountsItsBytesAndStopsAtItsCapacity) {
   Subject subject(context(), layer_of(KVA_FORMAT_F16, 80), 2, 300);
-  subject.cache.add_layer({sizeof(kva_cache_layer), 3, 80, 64, KVA_FORMAT_Q4_0, KVA_FORMAT_TURBO3});
+  subject.cache.add_layer({sizeof(kva_cache_layer), 3, 80, 64, KVA_FORMAT_Q4_0, KVA_FORMAT_TURBO3,
+                           0, 0, KVA_NO_EXACT_TOKENS});
   constexpr int64_t kFirst = 2 * (160 + 160);
   constexpr int64_t kBoth = kFirst + 3 * (3 * 18 + 50);
   EXPECT_EQ(subject.cache.info().token_bytes, kBoth);
   constexpr int64_t kTables = 8 << 10;
-  EXPECT_LT(subject.cache.info().allocated_bytes, 256);
+  EXPECT_LT(subject.cache.info().allocated_bytes, 512);
   subject.append(one(100));
   expect_refusal([&] { subject.append(one(100), [](const Index&) { return NAN; }); }, "holds nan");
   EXPECT_EQ(subject.cache.info().used_bytes, 128 * kFirst);
 
   subject.cache.reserve(300);
   const int64_t reserved = subject.cache.info().allocated_bytes;
-  const int64_t scratch = 100 * 2 * 80 * 4;  // for explaining the refusal
+  const int64_t scratch = 2 * 100 * 2 * 80 * 4;  // for explaining the refusal
   EXPECT_GT(reserved, 2 * 384 * kBoth + scratch);
   EXPECT_LT(reserved, 2 * 384 * kBoth + scratch + kTables);
   subject.append(Selection::even({0, 1}, 199));

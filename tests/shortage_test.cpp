@@ -85,16 +85,20 @@ struct Filled {
     cache.copy(0, 1);
   }
 
-  // All that a caller can see.
+  // All that a caller can see. A call that has failed may have sealed what the next one would.
+  // A copy answers, since a cache takes note of queries.
   [[nodiscard]] std::vector<float> contents(const Array& rows) const {
+    cache.seal();
+    const Bytes bytes = saved(cache);
+    const kva::Cache copy(context, kva::buffer_stream(bytes.data(), std::ssize(bytes)), nullptr);
     const kva_cache_info info = cache.info();
-    std::vector<float> seen{static_cast<float>(info.layers), static_cast<float>(info.used_bytes)};
+    std::vector<float> seen{static_cast<float>(info.layers)};
     kva_tensor q = token_range(rows.tensor(), 0, 1);
     q.batches = info.sequences;
     q.batch_stride = 0;
     const Array output(KVA_FORMAT_F32, shape_of(q));
     for (int64_t layer = 0; layer < info.layers; ++layer) {
-      cache.attend(kva::in_layer(layer), kva::attention(q, {}, {}, output.tensor()));
+      copy.attend(kva::in_layer(layer), kva::attention(q, {}, {}, output.tensor()));
       std::ranges::copy(values_of(output.tensor()), std::back_inserter(seen));
       for (int64_t i = 0; i < info.sequences; ++i) seen.push_back(cache.length(layer, i));
     }
@@ -103,7 +107,7 @@ struct Filled {
 
   static constexpr std::array<kva_cache_layer, 2> kLayers{
       {{sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_F32, KVA_FORMAT_F16},
-       {sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_Q4_0, KVA_FORMAT_TURBO3, 20}}};
+       {sizeof(kva_cache_layer), 1, 32, 32, KVA_FORMAT_KV4, KVA_FORMAT_TURBO3, 20}}};
 
   kva::Context context;
   kva::Cache cache;
@@ -120,6 +124,8 @@ TEST_P(OutOfMemory, ACacheStillHoldsWhatItHeld) {
   const kva_cache_batch ring = kva::in_layer(1);
   const Numbers order{1, -1, 0, 0};
   const kva_indices sources = indices_of(order);
+  const Bytes bytes = saved(Filled(options(1), rows, 230).cache, 0);
+  const kva_stream stream = kva::buffer_stream(bytes.data(), std::ssize(bytes));
 
   const std::map<std::string, std::function<kva_status(kva_cache*)>> calls{
       {"add_layer",
@@ -129,12 +135,13 @@ TEST_P(OutOfMemory, ACacheStillHoldsWhatItHeld) {
       {"append to a ring",
        [&](kva_cache* c) { return kva_cache_append(c, &ring, &all, &all, nullptr); }},
       {"attend", [&](kva_cache* c) { return kva_cache_attend(c, &ring, &capped, nullptr); }},
+      {"restore", [&](kva_cache* c) { return kva_cache_restore(c, 2, &stream, nullptr); }},
       {"copy", [&](kva_cache* c) { return kva_cache_copy(c, 0, 2); }},
       {"reorder", [&](kva_cache* c) { return kva_cache_reorder(c, &sources); }}};
   for (const auto& named : calls) {
     SCOPED_TRACE(named.first);
     int refusals = 0;
-    for (const int64_t tokens : {0, 140}) {
+    for (const int64_t tokens : {0, 230}) {
       const auto set_up = [&] { return Filled(options(1), rows, tokens); };
       const auto call = [&](const Filled& state) { return named.second(state.cache.get()); };
       const Filled undisturbed = set_up();
@@ -147,6 +154,7 @@ TEST_P(OutOfMemory, ACacheStillHoldsWhatItHeld) {
           EXPECT_EQ(call(state), KVA_OK);
         }
         EXPECT_TRUE(same_bits(state.contents(rows), after));
+        EXPECT_EQ(state.cache.info().used_bytes, undisturbed.cache.info().used_bytes);
       });
     }
     EXPECT_GT(refusals, 0);

@@ -73,6 +73,8 @@ enum {
   KVA_FORMAT_TURBO4A = 14, /* revision A */
   KVA_FORMAT_F8_E4M3 = 15  /* OCP's; only for K and V */
 };
+/* Only for the layers of a kva_cache, which encodes them a page at a time. */
+enum { KVA_FORMAT_KV2 = 102, KVA_FORMAT_KV3 = 103, KVA_FORMAT_KV4 = 104, KVA_FORMAT_KV5 = 105 };
 
 typedef struct kva_format_info {
   size_t struct_size;
@@ -80,9 +82,10 @@ typedef struct kva_format_info {
   int64_t block_values; /* a row is a whole number of blocks */
   int64_t block_bytes;
   int64_t rotation_values; /* nonzero if the encoder rotates runs of this many values */
+  int64_t header_bytes;    /* that a row has ahead of its blocks */
 } kva_format_info;
 
-/* Formats are numbered from 1 to this count. */
+/* The formats of tensors are numbered from 1 to this count. */
 KVA_API int32_t kva_format_count(void);
 KVA_API kva_status kva_format_describe(kva_format format, kva_format_info* info);
 /* Ignores letter case. */
@@ -454,23 +457,31 @@ KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const
 /* ---- A KV cache ---------------------------------------------------------------------------- */
 
 /* Layers of K and V for some sequences, in a context's memory. Callers pass plain Q, K and V: the
- * cache pads, rotates and encodes them. It grows a page at a time, and never moves what it holds.
+ * cache pads, rotates and encodes them. It grows a page at a time.
  *
- * Calls on one cache take turns, and one that is refused or runs out of memory changes nothing. On
- * a GPU they may wait for their queue, so they cannot be captured or recorded; keep a cache to one
- * queue. A cache takes up to 65,536 heads in a layer, and 2^20 sequences of 2^40 tokens.
+ * In a layer with a block format, a sequence's first 4 tokens and its latest ones are exact: they
+ * are held in f16. A page is sealed, that is encoded, once exact_tokens newer tokens come before
+ * the first query of a call, or before the sequence's last token when it is next appended to in any
+ * layer. So queries see their own append exact, and one layer at most holds a long prompt in f16.
  *
- * A launch's callback may call kva_cache_describe, _length and _dropped on the cache that is busy.
+ * Calls on one cache take turns. One that is refused changes nothing; one that runs out of memory
+ * or is cancelled may only have sealed pages and noted its queries. On a GPU they may wait for
+ * their queue, so they cannot be captured or recorded; keep a cache to one queue. A cache takes up
+ * to 65,536 heads in a layer, and 2^20 sequences of 2^40 tokens.
  *
- * A layer that runs out of pages grows by an eighth. Rotated queries and outputs need scratch in
- * f32, for at most 256 queries of each sequence (1,024 on a GPU) or for all of a ragged batch. */
+ * A launch's callback may call kva_cache_describe, _describe_layer, _length and _dropped on the
+ * cache that is busy.
+ *
+ * A layer that runs out of pages grows by an eighth. Queries and partial results need scratch in
+ * f32, for at most 256 queries of each sequence (1,024 on a GPU). */
 typedef struct kva_cache kva_cache;
 
 /* For K and V in block formats. Neither changes what attention means, only its error. */
 enum {
   KVA_CACHE_NO_ROTATION = 1, /* no Hadamard rotation ahead of encoding; turbo keeps its own */
-  KVA_CACHE_NO_KEY_MEAN = 2  /* do not subtract the mean key of a layer's first append */
+  KVA_CACHE_NO_KEY_MEAN = 2  /* do not subtract each sealed page's mean key */
 };
+#define KVA_NO_EXACT_TOKENS INT64_C(-1)
 
 typedef struct kva_cache_options {
   size_t struct_size;
@@ -486,6 +497,9 @@ typedef struct kva_cache_layer {
    * that have left the window are used again. */
   int64_t window;
   uint64_t flags; /* KVA_CACHE_* */
+  /* The least number of latest tokens that stay exact; 0: 96. With KVA_NO_EXACT_TOKENS, tokens are
+   * encoded as they come, with no key mean; but the kv formats wait for a page to fill. */
+  int64_t exact_tokens;
 } kva_cache_layer;
 
 /* The layer and the sequences that a call is about. These arrays are in host memory. */
@@ -500,8 +514,8 @@ typedef struct kva_cache_info {
   size_t struct_size;
   int64_t layers, sequences;
   int64_t page_tokens;
-  int64_t token_bytes;     /* for one token of one sequence, in all layers */
-  int64_t used_bytes;      /* in pages that hold tokens; a shared page counts once */
+  int64_t token_bytes;     /* for one sealed token of one sequence, in all layers */
+  int64_t used_bytes;      /* in pages, exact tokens and statistics; what is shared counts once */
   int64_t allocated_bytes; /* those, spare pages, scratch, and the tables in host memory */
 } kva_cache_info;
 
@@ -515,10 +529,13 @@ KVA_API kva_status kva_cache_add_layer(kva_cache* cache, const kva_cache_layer* 
 /* Changes a layer's window. With 0, it drops nothing more. What it has dropped stays lost, and a
  * call whose window reaches that far is refused. */
 KVA_API kva_status kva_cache_set_window(kva_cache* cache, int64_t layer, int64_t window);
-/* Allocates now the pages that every sequence needs to reach this length in every layer. It takes
- * them in pieces of up to 1 GiB, which matters where a driver allows only 4,096 allocations. */
+/* Allocates now the pages that every sequence needs to reach this length in every layer, a few
+ * tokens at a time. It takes them in pieces of up to 1 GiB, which matters where a driver allows
+ * only 4,096 allocations. */
 KVA_API kva_status kva_cache_reserve(kva_cache* cache, int64_t length);
 KVA_API kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info);
+KVA_API kva_status kva_cache_describe_layer(kva_cache* cache, int64_t layer,
+                                            kva_cache_layer* description);
 /* Counts the tokens that a ring has dropped, too. */
 KVA_API kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence,
                                     int64_t* length);
@@ -527,8 +544,8 @@ KVA_API kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t se
                                      int64_t* dropped);
 
 /* `keys` and `values` are (B, heads, tokens, size) in f32, f16 or bf16. It has finished when it
- * returns. It refuses NaN, infinity and values that overflow the format, and gives KVA_CACHE_FULL
- * beyond the capacity. */
+ * returns. It refuses NaN, infinity and values that overflow the format or, as exact tokens, f16;
+ * and gives KVA_CACHE_FULL beyond the capacity. */
 KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* batch,
                                     const kva_tensor* keys, const kva_tensor* values,
                                     const kva_launch* launch);
@@ -536,7 +553,11 @@ KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* bat
 /* As kva_plan_attention and kva_attend. The cache supplies k, v, key_lengths, key_positions,
  * block_table, key_rows, logit_offsets and query_starts, so leave those zeroed. query_positions is
  * in host memory. Positions and a mask's columns count from a sequence's first token, even in a
- * ring. */
+ * ring.
+ *
+ * The first call that reaches a token also informs its sealing. If the mask hides the token from
+ * its own query, it is padding: it counts neither among the first 4 nor towards a mean. On the
+ * host, that query guides the rounding of later keys in the kv formats. */
 KVA_API kva_status kva_cache_plan(kva_cache* cache, const kva_cache_batch* batch,
                                   const kva_attention* attention, kva_plan* plan);
 KVA_API kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,
@@ -551,6 +572,41 @@ KVA_API kva_status kva_cache_copy(kva_cache* cache, int64_t from, int64_t to);
 /* Sequence i becomes what sources[i] was, or empty for -1. The array is in host memory, and its
  * count becomes the number of sequences. */
 KVA_API kva_status kva_cache_reorder(kva_cache* cache, const kva_indices* sources);
+/* Seals now what the sequence's next append would. */
+KVA_API kva_status kva_cache_seal(kva_cache* cache, int64_t sequence, const kva_launch* launch);
+
+/* Gives the tokens from `first` on as attention sees them, with no rotation or mean left in them.
+ * `keys` and `values` are (1, heads, tokens, size) in f32, f16 or bf16. They are in host memory on
+ * every backend, and either may be null. */
+KVA_API kva_status kva_cache_read(kva_cache* cache, int64_t layer, int64_t sequence, int64_t first,
+                                  const kva_tensor* keys, const kva_tensor* values,
+                                  const kva_launch* launch);
+
+/* Where a saved cache goes, or comes from: a buffer in host memory, or else a callback. */
+typedef struct kva_stream {
+  size_t struct_size;
+  void* data;
+  /* The buffer's size. With `read`, how many bytes are left if that is known, or else 0: a cache
+   * that was cut short is then refused at once. */
+  int64_t bytes;
+  /* Each returns how many of `count` bytes it has moved: 0 at the end, and -1 for a failure, which
+   * gives KVA_CANCELLED. Loading reads nothing beyond the cache's last byte. */
+  int64_t (*read)(void* user, void* data, int64_t count);
+  int64_t (*write)(void* user, const void* data, int64_t count);
+  void* user;
+} kva_stream;
+
+/* Saves one sequence or all, in a format that every backend and every later version loads. With a
+ * null `stream` it only counts. `bytes` receives the size, and may be null. */
+KVA_API kva_status kva_cache_save(kva_cache* cache, int64_t sequence, const kva_stream* stream,
+                                  const kva_launch* launch, int64_t* bytes);
+/* Creates a cache as it was saved. What is cut short or damaged gives KVA_INVALID_ARGUMENT, and a
+ * later version's format KVA_UNSUPPORTED. */
+KVA_API kva_status kva_cache_load(kva_context* context, const kva_stream* stream,
+                                  const kva_launch* launch, kva_cache** cache);
+/* Replaces one sequence by the only one that was saved, or all by all. The layers must be alike. */
+KVA_API kva_status kva_cache_restore(kva_cache* cache, int64_t sequence, const kva_stream* stream,
+                                     const kva_launch* launch);
 
 #ifdef __cplusplus
 }

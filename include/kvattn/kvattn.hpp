@@ -43,6 +43,14 @@ inline std::vector<kva_format> formats() {
   return all;
 }
 
+// Those, and the ones that only a cache has.
+inline std::vector<kva_format> cache_formats() {
+  std::vector<kva_format> all = formats();
+  for (kva_format format = KVA_FORMAT_KV2; format <= KVA_FORMAT_KV5; ++format)
+    all.push_back(format);
+  return all;
+}
+
 inline kva_format format_named(const std::string& name) {
   kva_format format = 0;
   check(kva_format_from_name(name.c_str(), &format));
@@ -214,6 +222,13 @@ class Queue {
 
 inline kva_cache_batch in_layer(int64_t layer) { return {sizeof(kva_cache_batch), layer}; }
 
+inline kva_stream buffer_stream(const void* data, int64_t bytes) {
+  auto stream = make<kva_stream>();
+  stream.data = const_cast<void*>(data);
+  stream.bytes = bytes;
+  return stream;
+}
+
 // The context must outlive it.
 class Cache {
  public:
@@ -224,11 +239,24 @@ class Cache {
     handle_.reset(created);
   }
 
+  // Loads one that was saved.
+  Cache(const Context& context, const kva_stream& stream, const kva_launch* launch) {
+    kva_cache* created = nullptr;
+    check(kva_cache_load(context.get(), &stream, launch, &created));
+    handle_.reset(created);
+  }
+
   [[nodiscard]] kva_cache* get() const { return handle_.get(); }
 
   [[nodiscard]] kva_cache_info info() const {
     auto result = make<kva_cache_info>();
     check(kva_cache_describe(get(), &result));
+    return result;
+  }
+
+  [[nodiscard]] kva_cache_layer layer(int64_t number) const {
+    auto result = make<kva_cache_layer>();
+    check(kva_cache_describe_layer(get(), number, &result));
     return result;
   }
 
@@ -276,6 +304,27 @@ class Cache {
   }
   void copy(int64_t from, int64_t to) const { check(kva_cache_copy(get(), from, to)); }
   void reorder(const kva_indices& sources) const { check(kva_cache_reorder(get(), &sources)); }
+  void seal(int64_t sequence = KVA_ALL_SEQUENCES, const kva_launch* launch = nullptr) const {
+    check(kva_cache_seal(get(), sequence, launch));
+  }
+
+  void read(int64_t layer, int64_t sequence, int64_t first, const kva_tensor* keys,
+            const kva_tensor* values, const kva_launch* launch = nullptr) const {
+    check(kva_cache_read(get(), layer, sequence, first, keys, values, launch));
+  }
+
+  [[nodiscard]] int64_t saved_bytes(int64_t sequence = KVA_ALL_SEQUENCES) const {
+    int64_t bytes = 0;
+    check(kva_cache_save(get(), sequence, nullptr, nullptr, &bytes));
+    return bytes;
+  }
+  void save(int64_t sequence, const kva_stream& stream, const kva_launch* launch = nullptr) const {
+    check(kva_cache_save(get(), sequence, &stream, launch, nullptr));
+  }
+  void restore(int64_t sequence, const kva_stream& stream,
+               const kva_launch* launch = nullptr) const {
+    check(kva_cache_restore(get(), sequence, &stream, launch));
+  }
 
  private:
   struct Destroy {

@@ -52,6 +52,7 @@ KVATTN_FIRST_ENDED_WITH(kva_cache_options, capacity);
 KVATTN_FIRST_ENDED_WITH(kva_cache_layer, flags);
 KVATTN_FIRST_ENDED_WITH(kva_cache_batch, starts);
 KVATTN_FIRST_ENDED_WITH(kva_cache_info, allocated_bytes);
+KVATTN_FIRST_ENDED_WITH(kva_stream, user);
 // NOLINTEND(bugprone-macro-parentheses, bugprone-sizeof-expression)
 #undef KVATTN_FIRST_ENDED_WITH
 

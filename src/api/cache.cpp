@@ -1,12 +1,32 @@
 // Entry points of the KV cache.
 #include "api/boundary.h"
 #include "api/launch.h"
+#include "backends/cpu/backend.h"
 #include "cache/append.h"
 #include "cache/attend.h"
+#include "cache/read.h"
+#include "cache/saved.h"
+#include "cache/seal.h"
 
 using namespace kvattn;
 
 struct kva_cache {
+  kva_cache(kva_context& owner, const kva_cache_options& options)
+      : context(owner), contents(*owner.backend, host(), options) {}
+
+ private:
+  // The context itself, if it is the CPU's.
+  cache::Host host() {
+    if (const Sealer* own = context.backend->sealer()) return {*own, context.threads};
+    cpu_ = cpu::create({});
+    cpu_threads_ = context.backend->device().memory() == KVA_MEMORY_HOST ? 1 : cpu_->threads_for(0);
+    return {*cpu_->sealer(), cpu_threads_};
+  }
+
+  std::unique_ptr<Backend> cpu_;
+  std::atomic<int> cpu_threads_{1};
+
+ public:
   kva_context& context;
   cache::Cache contents;
   Turns turns{"cache"};
@@ -37,6 +57,10 @@ kva_launch read_waitable_launch(const kva_context& context, const kva_launch* gi
   return launch;
 }
 
+RowLaunch read_row_launch(const kva_context& context, const kva_launch* given) {
+  return row_launch_of(read_waitable_launch(context, given));
+}
+
 }  // namespace
 
 kva_status kva_cache_create(kva_context* context, const kva_cache_options* options,
@@ -44,7 +68,7 @@ kva_status kva_cache_create(kva_context* context, const kva_cache_options* optio
   return guarded([&] {
     kva_cache*& result = non_null("cache", cache);
     kva_context& owner = non_null("context", context);
-    result = new kva_cache{owner, {*owner.backend, read_optional("options", options)}};
+    result = new kva_cache(owner, read_optional("options", options));
   });
 }
 
@@ -70,6 +94,12 @@ kva_status kva_cache_describe(kva_cache* cache, kva_cache_info* info) {
                  [&](cache::Cache& contents) { write_sized("info", info, contents.describe()); });
 }
 
+kva_status kva_cache_describe_layer(kva_cache* cache, int64_t layer, kva_cache_layer* description) {
+  return reading(cache, [&](cache::Cache& contents) {
+    write_sized("description", description, contents.layer_at(layer).description);
+  });
+}
+
 kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* length) {
   return reading(cache, [&](cache::Cache& contents) {
     non_null("length", length) = contents.history(layer, sequence).length;
@@ -78,7 +108,7 @@ kva_status kva_cache_length(kva_cache* cache, int64_t layer, int64_t sequence, i
 
 kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t sequence, int64_t* dropped) {
   return reading(cache, [&](cache::Cache& contents) {
-    non_null("dropped", dropped) = contents.history(layer, sequence).dropped * cache::kPageTokens;
+    non_null("dropped", dropped) = contents.history(layer, sequence).held().begin;
   });
 }
 
@@ -86,7 +116,7 @@ kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* batch, cons
                             const kva_tensor* values, const kva_launch* launch) {
   return in_turn(cache, [&](cache::Cache& contents) {
     append(contents, read_sized("batch", batch), non_null("keys", keys), non_null("values", values),
-           row_launch_of(read_waitable_launch(cache->context, launch)));
+           read_row_launch(cache->context, launch));
   });
 }
 
@@ -124,5 +154,53 @@ kva_status kva_cache_copy(kva_cache* cache, int64_t from, int64_t to) {
 kva_status kva_cache_reorder(kva_cache* cache, const kva_indices* sources) {
   return in_turn(cache, [&](cache::Cache& contents) {
     contents.reorder(optional_view_of("sources", non_null("sources", sources), {}));
+  });
+}
+
+kva_status kva_cache_seal(kva_cache* cache, int64_t sequence, const kva_launch* launch) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    const RowLaunch how = read_row_launch(cache->context, launch);
+    const Range chosen = contents.chosen(sequence);
+    for (int64_t i = chosen.begin; i < chosen.end; ++i) seal(contents, i, how);
+  });
+}
+
+kva_status kva_cache_read(kva_cache* cache, int64_t layer, int64_t sequence, int64_t first,
+                          const kva_tensor* keys, const kva_tensor* values,
+                          const kva_launch* launch) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    read_tokens(contents, layer, sequence, first, keys, values,
+                read_row_launch(cache->context, launch));
+  });
+}
+
+kva_status kva_cache_save(kva_cache* cache, int64_t sequence, const kva_stream* stream,
+                          const kva_launch* launch, int64_t* bytes) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    const kva_stream to = read_optional("stream", stream);
+    const int64_t size = save(contents, sequence, stream == nullptr ? nullptr : &to,
+                              read_row_launch(cache->context, launch));
+    if (bytes != nullptr) *bytes = size;
+  });
+}
+
+kva_status kva_cache_load(kva_context* context, const kva_stream* stream, const kva_launch* launch,
+                          kva_cache** cache) {
+  return guarded([&] {
+    kva_cache*& result = non_null("cache", cache);
+    kva_context& owner = non_null("context", context);
+    const kva_stream from = read_sized("stream", stream);
+    cache::Loader loader(from, read_row_launch(owner, launch));
+    auto loaded = std::make_unique<kva_cache>(owner, loader.options());
+    loader.load_into(loaded->contents);
+    result = loaded.release();
+  });
+}
+
+kva_status kva_cache_restore(kva_cache* cache, int64_t sequence, const kva_stream* stream,
+                             const kva_launch* launch) {
+  return in_turn(cache, [&](cache::Cache& contents) {
+    const kva_stream from = read_sized("stream", stream);
+    cache::Loader(from, read_row_launch(cache->context, launch)).restore(contents, sequence);
   });
 }

@@ -8,16 +8,17 @@
 
 using namespace kvattn;
 
-int32_t kva_format_count() { return kFormats.size(); }
+int32_t kva_format_count() { return kTensorFormats; }
 
 kva_status kva_format_describe(kva_format format, kva_format_info* info) {
   return guarded([&] {
-    const Format& known = format_of("the call", format);
+    const Format& known = cache_format_of("the call", format);
     write_sized("info", info,
                 {.name = known.name,
                  .block_values = known.block_values,
                  .block_bytes = known.block_bytes(),
-                 .rotation_values = known.encoding == Encoding::rotated ? kRotationValues : 0});
+                 .rotation_values = known.encoding == Encoding::rotated ? kRotationValues : 0,
+                 .header_bytes = known.header_bytes()});
   });
 }
 
@@ -25,13 +26,15 @@ kva_status kva_format_from_name(const char* name, kva_format* format) {
   return guarded([&] {
     Choices names;
     for (const Format* known : kFormats) names.emplace_back(known->name);
-    non_null("format", format) = kFormats[choose("the format", &non_null("name", name), names)]->id;
+    non_null("format", format) =
+        kFormats[choose("the format", &non_null("name", name), names)]->number();
   });
 }
 
 kva_status kva_row_bytes(kva_format format, int64_t values, int64_t* bytes) {
   return guarded([&] {
-    non_null("bytes", bytes) = checked_row_bytes("the row", format_of("the row", format), values);
+    non_null("bytes", bytes) =
+        checked_row_bytes("the row", cache_format_of("the row", format), values);
   });
 }
 

@@ -1,15 +1,14 @@
 #include "cache/attend.h"
 
+#include "cache/observe.h"
 #include "core/error.h"
 #include "core/job.h"
 
 namespace kvattn::cache {
 namespace {
 
-// The block table counts distances between pages in these. Every page is aligned to one.
-constexpr int64_t kTableUnit = 16;
-// Rotated queries and outputs need room, so a long prompt goes in steps. A GPU needs longer ones to
-// keep all its cores busy.
+// Rotated queries and partial results need room, so a long prompt goes in steps. A GPU needs longer
+// ones to keep all its cores busy.
 constexpr int64_t kHostStepQueries = 256;
 constexpr int64_t kGpuStepQueries = 1024;
 // One table for sequences of very different lengths would be mostly padding. So a batch is cut
@@ -21,6 +20,19 @@ View batches_of(View view, Range batches) {
   if (view.data != nullptr) view.data = view.row({batches.begin, 0, 0});
   if (view) view.batches = batches.size();
   return view;
+}
+
+constexpr std::array kSegments{kBeforeFirst, kFirst, kSealed, kOpen};
+
+// The open segment has the sinks, and writes the zeros of a query that sees nothing.
+bool is_called(const SegmentTable& table, Segment segment) {
+  return segment == kOpen || table.longest() > 0;
+}
+
+int64_t queries_per_step(const Layer& layer, kva_memory memory) {
+  if (!layer.seals && layer.open.keys.is_plain() && layer.open.values.is_plain())
+    return kMaxPosition;
+  return memory == KVA_MEMORY_HOST ? kHostStepQueries : kGpuStepQueries;
 }
 
 void require_left_to_the_cache(const kva_attention& attention) {
@@ -42,18 +54,17 @@ void require_left_to_the_cache(const kva_attention& attention) {
 
 Attend::Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& attention,
                Handles handles, int threads)
-    : scratch_(cache.scratch()),
+    : cache_(cache),
+      scratch_(cache.scratch()),
       threads_(threads),
-      step_queries_(handles.memory == KVA_MEMORY_HOST ? kHostStepQueries : kGpuStepQueries),
       given_{.q = view_of("q", attention.q, handles)},
       batch_(cache.batch(batch, given_.q)),
-      layer_(batch_.layer) {
+      layer_(batch_.layer),
+      step_queries_(queries_per_step(layer_, handles.memory)) {
   validate(attention, handles);
-  // A plan may be made before the append that chooses the mean.
-  const bool has_mean = handles.required ? !layer_.mean.empty() : layer_.wants_mean;
-  needs_offsets_ = has_mean && (given_.softcap != 0 || given_.sinks || given_.log_sum_exp);
-  lay_out_indices();
-  if (handles.required) scratch_.rows.reserve(room_bytes());
+  for (int64_t i = 0; i < batch_.count; ++i)
+    table_limit_ += kTableEntriesPerPage * std::ssize(batch_.history(i).slots);
+  table_limit_ = std::max(table_limit_, kSmallTableEntries);
 }
 
 // Against stand-ins for K and V that have the sizes which the caller knows.
@@ -67,11 +78,11 @@ void Attend::validate(const kva_attention& attention, Handles handles) {
     most_queries = std::max(most_queries, batch_.tokens_of(i).size());
   }
   if (batch_.starts) options.max_queries = std::max<int64_t>(most_queries, 1);
-  given_.k = {
-      {batch_.count, layer_.heads, longest, layer_.keys.size}, "the cache's K", layer_.keys.format};
-  given_.v = {{batch_.count, layer_.heads, longest, layer_.values.size},
-              "the cache's V",
-              layer_.values.format};
+  const auto stand_in = [&](const char* name, const Side& side) {
+    return View{{batch_.count, layer_.heads, longest, side.size}, name, side.format};
+  };
+  given_.k = stand_in("the cache's K", layer_.sealed.keys);
+  given_.v = stand_in("the cache's V", layer_.sealed.values);
   given_.output = view_of("output", attention.output, handles);
   given_.log_sum_exp = optional_view_of("log_sum_exp", attention.log_sum_exp, handles);
   given_.mask = optional_view_of("mask", attention.mask, handles);
@@ -84,229 +95,216 @@ void Attend::validate(const kva_attention& attention, Handles handles) {
   // The kernel for attention may never see these two, and the output's comes last.
   scratch_.backend.require_usable(given_.q);
   scratch_.backend.require_usable(given_.output);
-  if (layer_.window != 0) given_.window_left = std::min(given_.window_left, layer_.window - 1);
+  if (const int64_t window = layer_.description.window; window != 0)
+    given_.window_left = std::min(given_.window_left, window - 1);
   for (int64_t i = 0; i < batch_.count; ++i) {
-    check_position("query_positions", i, first_position(i));
+    check_position("query_positions", i, first_position(batch_, given_, i));
     check_ring(i);
   }
 }
 
-int64_t Attend::first_position(int64_t i) const {
-  return given_.query_positions ? given_.query_positions[i]
-                                : batch_.history(i).length - batch_.tokens_of(i).size();
-}
-
 void Attend::check_ring(int64_t i) const {
-  const int64_t first = batch_.history(i).dropped * kPageTokens;
-  require(
-      first == 0 || batch_.tokens_of(i).empty() || first_position(i) - given_.window_left >= first,
-      "the first query of sequence ", batch_.sequence(i), " is at position ", first_position(i),
-      ", but the ring of layer ", batch_.layer_number, " has dropped the first ", first,
-      " tokens; attend after each append");
+  const int64_t first = batch_.history(i).held().begin;
+  const int64_t position = first_position(batch_, given_, i);
+  require(first == 0 || batch_.tokens_of(i).empty() || position - given_.window_left >= first,
+          "the first query of sequence ", batch_.sequence(i), " is at position ", position,
+          ", but the ring of layer ", batch_.layer_number, " has dropped the first ", first,
+          " tokens; attend after each append");
 }
 
-// The table leaves out what a ring has dropped. A mask's columns can only be moved all alike.
-int64_t Attend::skipped_pages(int64_t i) const {
-  return given_.mask ? least_dropped_ : batch_.history(i).dropped;
-}
-
-int64_t Attend::table_keys(int64_t i) const {
-  return batch_.history(i).length - skipped_pages(i) * kPageTokens;
-}
-
+// It allows for the pages that the call has yet to seal.
 Attend::Part Attend::part_from(int64_t first) const {
   // A mask with fewer batches repeats, so a part that starts within it must end with it.
   const int64_t period = std::max<int64_t>(given_.mask.batches, 1);
   const int64_t end = first % period == 0 ? batch_.count : round_up(first, period);
-  Part part{.sequences = {first, first}};
-  int64_t shortest = INT64_MAX;
+  Part part{{first, first},
+            {{{layer_, kBeforeFirst}, {layer_, kFirst}, {layer_, kSealed}, {layer_, kOpen}}}};
   for (int64_t i = first; i < std::min(end, batch_.count); ++i) {
-    const int64_t longest = std::max(part.longest, table_keys(i));
-    if ((i + 1 - first) * ceil_div(longest, kPageTokens) > table_limit_) break;
-    part.sequences.end = i + 1;
-    part.longest = longest;
-    shortest = std::min(shortest, table_keys(i));
+    const History& history = batch_.history(i);
+    const int64_t queries = batch_.tokens_of(i).size();
+    const int64_t position = std::min(first_position(batch_, given_, i), history.length - 1);
+    Part longer = part;
+    longer.sequences.end = i + 1;
+    longer.most_queries = std::max(part.most_queries, queries);
+    // A ragged batch's long prompts take their steps alone.
+    bool fits = !batch_.starts || longer.most_queries <= step_queries_;
+    for (const Segment segment : kSegments) {
+      SegmentTable& table = longer.tables[segment];
+      table.add(keys_of(history, segment, queries == 0 ? 0 : layer_.due_for(position)));
+      fits = fits && (i + 1 - first) * ceil_div(table.longest(), kPageTokens) <= table_limit_ &&
+             (!given_.mask || table.mask_reach() <= given_.mask.size);
+    }
+    if (i > first && !fits) break;
+    part = longer;
   }
-  const int64_t count = part.sequences.size();
-  int64_t total = 0;
-  const auto add = [&](bool is_needed, int64_t entries) {
-    const int64_t begin = std::exchange(total, total + (is_needed ? entries : 0));
-    return Range{begin, total};
-  };
-  part.table = add(true, count * ceil_div(part.longest, kPageTokens));
-  part.lengths = add(shortest < part.longest, count);
-  part.positions = add(given_.query_positions || step_count() > 1, count);
-  part.starts = add(static_cast<bool>(batch_.starts), count + 1);
+  int64_t entries = 0;
+  for (SegmentTable& table : part.tables) entries = table.lay_out(entries, given_.mask);
+  part.starts = {entries, entries + (batch_.starts ? part.sequences.size() + 1 : 0)};
   return part;
 }
 
-void Attend::lay_out_indices() {
-  for (int64_t i = 0; i < batch_.count; ++i)
-    least_dropped_ = std::min(least_dropped_, batch_.history(i).dropped);
-  int64_t pages = 0;
-  for (int64_t i = 0; i < batch_.count; ++i) pages += ceil_div(table_keys(i), kPageTokens);
-  table_limit_ = std::max(kTableEntriesPerPage * pages, kSmallTableEntries);
-  int64_t most = 0;
-  for (Part part; part.sequences.end < batch_.count;) {
-    part = part_from(part.sequences.end);
-    most = std::max(most, part.starts.end);
-  }
-  entries_ = scratch_.indices.resize(most);
-}
-
-void Attend::fill_indices(const Part& part, Range tokens) {
-  std::ranges::fill(entries_.first(part.starts.end), 0);
-  for (int64_t row = 0; row < part.sequences.size(); ++row) {
-    const int64_t i = part.sequences.begin + row;
-    const History& history = batch_.history(i);
-    int64_t entry = row * ceil_div(part.longest, kPageTokens) + history.dropped - skipped_pages(i);
-    for (const Page* page : history.pages)
-      entries_[entry++] = layer_.pool.distance_to(*page) / kTableUnit;
-    if (!part.lengths.empty()) entries_[part.lengths.begin + row] = table_keys(i);
-    if (!part.positions.empty()) {
-      entries_[part.positions.begin + row] =
-          first_position(i) - skipped_pages(i) * kPageTokens + (batch_.starts ? 0 : tokens.begin);
-    }
-    if (!part.starts.empty())
-      entries_[part.starts.begin + row + 1] = batch_.starts[i + 1] - tokens.begin;
+template <class Visit>
+void Attend::for_each_part(Visit visit) const {
+  for (int64_t first = 0; first < batch_.count;) {
+    const Part part = part_from(first);
+    if (part.most_queries != 0) visit(part);
+    first = part.sequences.end;
   }
 }
 
-int64_t Attend::step_count() const {
-  if (given_.q.batches * batch_.tokens.size() == 0) return 0;
-  const bool is_plain = layer_.keys.is_plain() && layer_.values.is_plain();
-  return is_plain || batch_.starts ? 1 : ceil_div(batch_.tokens.size(), step_queries_);
-}
-
-Range Attend::step_tokens(const Part& part, int64_t number) const {
-  if (batch_.starts)
-    return {batch_.starts[part.sequences.begin], batch_.starts[part.sequences.end]};
-  return step_count() == 1 ? batch_.tokens : piece(number, step_queries_, batch_.tokens.size());
+int64_t Attend::step_count(const Part& part) const {
+  return ceil_div(part.most_queries, step_queries_);
 }
 
 View Attend::rows_of(const View& view, const Part& part, Range tokens) const {
   return tokens_of(batch_.starts ? view : batches_of(view, part.sequences), tokens);
 }
 
-int64_t Attend::room_bytes() const {
-  const int64_t floats = (layer_.keys.is_plain() ? 0 : layer_.keys.padded) +
-                         (layer_.values.is_plain() ? 0 : layer_.values.padded) +
-                         (needs_offsets_ ? 2 : 0);
-  const Range tokens = step_tokens({.sequences = {0, batch_.count}}, 0);
-  return checked_product("q", given_.q.batches * given_.q.heads * tokens.size(),
-                         formats::f32.row_bytes(floats));
-}
-
-// Attention to the mean alone has scale * dot(Q, mean) as its log-sum-exp.
-Problem Attend::offsets_of(const View& q, const View& spare, const View& offsets) const {
-  Problem problem{.q = q, .k = layer_.mean_view(), .output = spare, .log_sum_exp = offsets};
-  problem.k.batches = q.batches;
-  problem.v = problem.k;
-  problem.v.size = 1;
-  complete(problem, {.scale = given_.scale, .precision = KVA_PRECISION_EXACT});
-  return problem;
-}
-
-Attend::Step Attend::step(const Part& part, Range tokens) const {
-  Step step{given_};
-  Problem& main = step.main;
-  for (View* view : {&main.q, &main.output, &main.log_sum_exp})
-    *view = rows_of(*view, part, tokens);
-  main.batches = part.sequences.size();
-  main.queries = main.max_queries = std::min(main.queries, tokens.size());
-  if (!batch_.starts) main.mask = tokens_of(main.mask, tokens);
-  if (main.mask.batches > 1) {
-    const int64_t first = part.sequences.begin % main.mask.batches;
-    main.mask = batches_of(main.mask, {first, std::min(first + main.batches, main.mask.batches)});
-  }
-  if (main.mask.data != nullptr)
-    main.mask.data += main.mask.format->row_bytes(least_dropped_ * kPageTokens);
-
-  const View q = main.q;
-  int64_t used = 0;
+Attend::Step Attend::step_of(const Part& part, int64_t number) const {
+  const Range all =
+      batch_.starts ? Range{batch_.starts[part.sequences.begin], batch_.starts[part.sequences.end]}
+                    : batch_.tokens;
+  Step step{
+      number * step_queries_,
+      step_count(part) == 1 ? all : piece(number, step_queries_, all.size()).shifted(all.begin)};
+  const Shape rows = rows_of(given_.q, part, step.tokens);
   const auto take = [&](const char* name, int64_t size) {
-    View view = scratch_.rows.floats(name, {q.batches, q.heads, q.tokens, size}, used);
-    used += view.rows() * view.row_bytes();
+    View view =
+        scratch_.rows.floats(name, {rows.batches, rows.heads, rows.tokens, size}, step.bytes);
+    step.bytes += round_up(checked_product("q", view.rows(), view.row_bytes()), 16);
     if (batch_.starts) view.batch_stride = 0;
     return view;
   };
-  if (!layer_.keys.is_plain()) main.q = take("q", layer_.keys.padded);
-  if (!layer_.values.is_plain()) main.output = take("output", layer_.values.padded);
-  if (needs_offsets_) {
-    main.logit_offsets = take("logit_offsets", 1);
-    step.offsets = offsets_of(q, take("output", 1), main.logit_offsets);
+  for (const Segment segment : kSegments)
+    step.merges = step.merges || (segment != kOpen && is_called(part.tables[segment], segment));
+  for (const Segment segment : kSegments) {
+    if (!is_called(part.tables[segment], segment)) continue;
+    // Of K's two layouts, one is plain or they are the same.
+    const PageLayout& layout = part.tables[segment].layout();
+    if (!layout.keys.is_plain() && !step.rotated_q) step.rotated_q = take("q", layout.keys.padded);
+    if (step.merges || !layout.values.is_plain())
+      step.outputs[segment] = take("output", layout.values.padded);
+    if (step.merges) step.log_sum_exps[segment] = take("log_sum_exp", 1);
   }
-
-  main.k = layer_.page_view("k", layer_.keys);
-  main.v = layer_.page_view("v", layer_.values);
-  main.k.batch_stride = main.v.batch_stride = kTableUnit;
-  main.keys = part.longest;
-  main.pages = layer_.pool.handles();
-  main.has_sound_indices = true;
-  const auto indices = [&](const char* name, Range entries) {
-    return entries.empty() ? IndexView{} : scratch_.indices.view(name, entries);
-  };
-  main.block_table = indices("block_table", part.table);
-  main.key_lengths = indices("key_lengths", part.lengths);
-  main.query_positions = indices("query_positions", part.positions);
-  main.query_starts = indices("query_starts", part.starts);
   return step;
 }
 
+Problem Attend::problem_of(const Part& part, const Step& step, Segment segment) const {
+  Problem problem = given_;
+  for (View* view : {&problem.q, &problem.output, &problem.log_sum_exp})
+    *view = rows_of(*view, part, step.tokens);
+  problem.batches = part.sequences.size();
+  problem.queries = problem.max_queries = std::min(part.most_queries, step.tokens.size());
+  problem.mask = tokens_of(problem.mask, Range{0, problem.queries}.shifted(step.first_query));
+  if (problem.mask.batches > 1) {
+    const int64_t first = part.sequences.begin % problem.mask.batches;
+    const int64_t end = std::min(first + problem.batches, problem.mask.batches);
+    problem.mask = batches_of(problem.mask, {first, end});
+  }
+  part.tables[segment].describe(scratch_, problem);
+  if (batch_.starts) problem.query_starts = scratch_.indices.view("query_starts", part.starts);
+  if (step.rotated_q && !part.tables[segment].layout().keys.is_plain()) problem.q = step.rotated_q;
+  if (step.outputs[segment]) problem.output = step.outputs[segment];
+  if (step.merges) problem.log_sum_exp = step.log_sum_exps[segment];
+  if (segment != kOpen) problem.sinks = {};
+  return problem;
+}
+
+// The workspace serves both kinds of page, whichever the sequences have so far.
 Plan Attend::plan() const {
+  const Segment named = layer_.seals ? kSealed : kOpen;
   Plan whole{.engine = "none"};
   int64_t bytes = 0;
   int64_t most_keys = -1;
-  for (Part part; part.sequences.end < batch_.count;) {
-    part = part_from(part.sequences.end);
+  for_each_part([&](const Part& part) {
     // All steps but the last are alike.
-    for (int64_t number = step_count() - 1; number >= 0;
+    for (int64_t number = step_count(part) - 1; number >= 0;
          number = std::min<int64_t>(number, 1) - 1) {
-      const Range tokens = step_tokens(part, number);
-      if (tokens.empty()) continue;
-      const auto [main, offsets] = step(part, tokens);
-      const Plan own = Job(scratch_.backend, main, threads_).plan();
-      if (part.longest >= most_keys) whole = own;
-      most_keys = std::max(most_keys, part.longest);
-      bytes = std::max(bytes, own.workspace_bytes);
-      if (needs_offsets_)
-        bytes = std::max(bytes, Job(scratch_.backend, offsets, threads_).plan().workspace_bytes);
+      const Step step = step_of(part, number);
+      for (int segment = named; segment <= kOpen; ++segment) {
+        const Problem problem = problem_of(part, step, static_cast<Segment>(segment));
+        const Plan own = Job(scratch_.backend, problem, threads_).plan();
+        bytes = std::max(bytes, own.workspace_bytes);
+        if (segment != named || problem.keys < most_keys) continue;
+        whole = own;
+        most_keys = problem.keys;
+      }
     }
-  }
+  });
   whole.workspace_bytes = bytes;
   return whole;
 }
 
-Outcome Attend::run_step(const Part& part, Range tokens, const Execution& how) {
-  const Backend& backend = scratch_.backend;
-  const auto is_cancelled = [&](const Problem& problem) {
-    return Job(backend, problem, threads_).run(how) == Outcome::cancelled;
-  };
-  fill_indices(part, tokens);
-  scratch_.indices.upload(how.queue);
-  const auto [main, offsets] = step(part, tokens);
-  if (!layer_.keys.is_plain())
-    backend.convert(rows_of(given_.q, part, tokens), main.q, {.rotation = layer_.keys.rotation},
-                    {how.queue, how.cancellation});
-  if ((needs_offsets_ && is_cancelled(offsets)) || is_cancelled(main)) return Outcome::cancelled;
-  if (!layer_.values.is_plain()) {
-    backend.convert(main.output, rows_of(given_.output, part, tokens),
-                    {.rotation = layer_.values.rotation, .direction = Direction::inverse},
-                    {how.queue, how.cancellation});
+void Attend::upload_indices(const Part& part, const Step& step, void* queue) {
+  const std::span<int64_t> entries = scratch_.indices.resize(part.starts.end);
+  std::ranges::fill(entries, 0);
+  for (int64_t row = 0; row < part.sequences.size(); ++row) {
+    const int64_t i = part.sequences.begin + row;
+    const int64_t position = first_position(batch_, given_, i) + step.first_query;
+    for (const SegmentTable& table : part.tables)
+      table.fill(entries, row, batch_.history(i), position);
+    if (batch_.starts) {
+      entries[part.starts.begin + row + 1] =
+          std::min(batch_.starts[i + 1], step.tokens.end) - step.tokens.begin;
+    }
   }
+  scratch_.indices.upload(queue);
+}
+
+void Attend::merge(const Part& part, const Step& step, const RowLaunch& how) const {
+  std::array<kva_tensor, kSegmentCount> outputs{};
+  std::array<kva_tensor, kSegmentCount> log_sum_exps{};
+  kva_partials partials{.outputs = outputs.data(), .log_sum_exps = log_sum_exps.data()};
+  for (const Segment segment : kSegments) {
+    if (!step.outputs[segment]) continue;
+    outputs[partials.count] = scratch_.rows.tensor_of(step.outputs[segment]);
+    outputs[partials.count].size = given_.output.size;
+    log_sum_exps[partials.count++] = scratch_.rows.tensor_of(step.log_sum_exps[segment]);
+  }
+  const View output = rows_of(given_.output, part, step.tokens);
+  const View log_sum_exp = rows_of(given_.log_sum_exp, part, step.tokens);
+  const View no_sinks;
+  scratch_.backend.merge({partials, scratch_.backend.handles()}, {output, log_sum_exp, no_sinks},
+                         how);
+}
+
+Outcome Attend::run_step(const Part& part, const Step& step, const Execution& how) {
+  const Backend& backend = scratch_.backend;
+  const RowLaunch row_launch{how.queue, how.cancellation};
+  upload_indices(part, step, how.queue);
+  if (step.rotated_q) {
+    backend.convert(rows_of(given_.q, part, step.tokens), step.rotated_q,
+                    {.rotation = layer_.sealed.keys.rotation}, row_launch);
+  }
+  for (const Segment segment : kSegments) {
+    if (!is_called(part.tables[segment], segment)) continue;
+    const Problem problem = problem_of(part, step, segment);
+    if (Job(backend, problem, threads_).run(how) == Outcome::cancelled) return Outcome::cancelled;
+    const Side& values = part.tables[segment].layout().values;
+    if (step.merges ? values.rotation == 0 : values.is_plain()) continue;
+    backend.convert(problem.output,
+                    step.merges ? problem.output : rows_of(given_.output, part, step.tokens),
+                    {values.rotation, Direction::inverse}, row_launch);
+  }
+  if (step.merges) merge(part, step, row_launch);
   return Outcome::finished;
 }
 
 Outcome Attend::run(const Execution& how) {
-  for (Part part; part.sequences.end < batch_.count;) {
-    part = part_from(part.sequences.end);
-    for (int64_t number = 0; number < step_count(); ++number) {
-      const Range tokens = step_tokens(part, number);
-      if (!tokens.empty() && run_step(part, tokens, how) == Outcome::cancelled)
-        return Outcome::cancelled;
-    }
-  }
-  return Outcome::finished;
+  if (given_.q.rows() == 0) return Outcome::finished;
+  observe(cache_, batch_, given_, {how.queue, how.cancellation});
+  // Ahead of the first step, so that no output is written if memory runs out.
+  scratch_.open_handles(layer_);
+  for_each_part([&](const Part& part) {
+    scratch_.rows.reserve(step_of(part, 0).bytes);
+    scratch_.indices.resize(part.starts.end);
+  });
+  Outcome outcome = Outcome::finished;
+  for_each_part([&](const Part& part) {
+    for (int64_t number = 0; number < step_count(part) && outcome == Outcome::finished; ++number)
+      outcome = run_step(part, step_of(part, number), how);
+  });
+  return outcome;
 }
 
 }  // namespace kvattn::cache

@@ -1,62 +1,64 @@
-// Attention over a cache. Each step is one paged call, between a rotation of Q and one of the
-// output.
+// Attention over a cache. A step rotates Q, makes a paged call for each segment of the keys, turns
+// their results back, and merges them.
 #pragma once
 
 #include "cache/cache.h"
+#include "cache/segments.h"
 
 namespace kvattn::cache {
 
 class Attend {
  public:
-  // Validates. With handles that are required, it also makes room for the call.
+  // Validates, and changes nothing.
   Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& attention,
          Handles handles, int threads);
 
   // Has the caller's operands, and the cache's formats.
   [[nodiscard]] const Problem& problem() const { return given_; }
+  // Names the kernel for the sealed pages, if the layer has such.
   [[nodiscard]] Plan plan() const;
   [[nodiscard]] Outcome run(const Execution& how);
 
  private:
-  // Consecutive sequences that share a block table, whose rows are as long as the longest needs.
+  // Consecutive sequences that share block tables, whose rows are as long as the longest needs.
   struct Part {
     Range sequences;
-    int64_t longest = 0;                      // without the skipped pages
-    Range table, lengths, positions, starts;  // among the index arrays; empty if not needed
+    std::array<SegmentTable, kSegmentCount> tables;
+    int64_t most_queries = 0;
+    Range starts;  // the last of the index arrays
   };
 
-  // Some of a part's queries, as the kernels take them.
+  // Some of each of a part's sequences' queries, and where their rows lie in scratch.
   struct Step {
-    Problem main;
-    Problem offsets;  // absent unless the key mean must be put back
+    int64_t first_query;
+    Range tokens;
+    View rotated_q;
+    std::array<View, kSegmentCount> outputs, log_sum_exps;  // absent if they are the caller's
+    bool merges = false;
+    int64_t bytes = 0;
   };
 
   void validate(const kva_attention& attention, Handles handles);
   void check_ring(int64_t i) const;
-  void lay_out_indices();
-  void fill_indices(const Part& part, Range tokens);
-  [[nodiscard]] int64_t first_position(int64_t i) const;
-  [[nodiscard]] int64_t skipped_pages(int64_t i) const;
-  [[nodiscard]] int64_t table_keys(int64_t i) const;
   [[nodiscard]] Part part_from(int64_t first) const;
-  [[nodiscard]] int64_t step_count() const;
-  [[nodiscard]] Range step_tokens(const Part& part, int64_t number) const;
+  template <class Visit>
+  void for_each_part(Visit visit) const;
+  [[nodiscard]] int64_t step_count(const Part& part) const;
   [[nodiscard]] View rows_of(const View& view, const Part& part, Range tokens) const;
-  [[nodiscard]] int64_t room_bytes() const;
-  [[nodiscard]] Step step(const Part& part, Range tokens) const;
-  [[nodiscard]] Outcome run_step(const Part& part, Range tokens, const Execution& how);
-  [[nodiscard]] Problem offsets_of(const View& q, const View& spare, const View& offsets) const;
+  [[nodiscard]] Step step_of(const Part& part, int64_t number) const;
+  [[nodiscard]] Problem problem_of(const Part& part, const Step& step, Segment segment) const;
+  void upload_indices(const Part& part, const Step& step, void* queue);
+  void merge(const Part& part, const Step& step, const RowLaunch& how) const;
+  [[nodiscard]] Outcome run_step(const Part& part, const Step& step, const Execution& how);
 
+  Cache& cache_;
   Scratch& scratch_;
   int threads_;
-  int64_t step_queries_;
   Problem given_;
   Batch batch_;
   const Layer& layer_;
-  bool needs_offsets_ = false;
-  int64_t least_dropped_ = INT64_MAX;  // pages, by any of the sequences
-  int64_t table_limit_ = 0;            // entries in any part's table
-  std::span<int64_t> entries_;
+  int64_t step_queries_;
+  int64_t table_limit_ = 0;  // entries in any part's table
 };
 
 }  // namespace kvattn::cache

@@ -7,9 +7,6 @@
 namespace kvattn::cache {
 namespace {
 
-constexpr int64_t kMaxSequences = 1 << 20;
-constexpr int64_t kMaxLength = int64_t{1} << 40;
-
 int64_t checked_sequences(const char* name, int64_t count) {
   require(count >= 1 && count <= kMaxSequences, name, " is ", count, "; a cache has from 1 to ",
           kMaxSequences, " sequences");
@@ -22,10 +19,10 @@ double host_bytes() {
 
 }  // namespace
 
-Cache::Cache(const Backend& backend, const kva_cache_options& options)
+Cache::Cache(const Backend& backend, const Host& host, const kva_cache_options& options)
     : sequences_(checked_sequences("sequences", options.sequences == 0 ? 1 : options.sequences)),
       capacity_(options.capacity == 0 ? kMaxLength : std::min(options.capacity, kMaxLength)),
-      scratch_(backend) {
+      scratch_(backend, host) {
   require(capacity_ > 0, "capacity is ", capacity_, "; it must be at least 1, or 0 for no limit");
 }
 
@@ -40,6 +37,12 @@ void Cache::check_sequence(const char* name, int64_t sequence) const {
           ", but the cache has ", sequences_);
 }
 
+Range Cache::chosen(int64_t sequence) const {
+  if (sequence == KVA_ALL_SEQUENCES) return {0, sequences_};
+  check_sequence("the call", sequence);
+  return {sequence, sequence + 1};
+}
+
 int64_t Cache::add_layer(const kva_cache_layer& description) {
   layers_.emplace_back(scratch_.backend, description, sequences_);
   return std::ssize(layers_) - 1;
@@ -48,10 +51,18 @@ int64_t Cache::add_layer(const kva_cache_layer& description) {
 void Cache::reserve(int64_t length) {
   require(length >= 0 && length <= capacity_, "length is ", length,
           "; it must be from 0 to the capacity, ", capacity_);
-  const auto pages_of = [&](const Layer& layer) { return sequences_ * layer.pages_for(length); };
+  struct Growth {
+    Pool* pool;
+    int64_t before, after;
+  };
+  std::vector<Growth> all;
   double bytes = 0;
-  for (const Layer& layer : layers_)
-    bytes += static_cast<double>(pages_of(layer)) * static_cast<double>(layer.pool.page_bytes());
+  for (Layer& layer : layers_) {
+    for (const auto& [pool, pages] : layer.pages_for(length)) {
+      all.push_back({pool, pool->size(), pages});
+      bytes += static_cast<double>(pages) * static_cast<double>(pool->page_bytes());
+    }
+  }
   // The host promises any amount of memory that is not touched yet.
   if (const double most =
           scratch_.backend.device().memory() == KVA_MEMORY_HOST ? host_bytes() : 0x1p62;
@@ -59,17 +70,13 @@ void Cache::reserve(int64_t length) {
     fail(KVA_OUT_OF_MEMORY, "length is ", length, ", which takes ", bytes / 0x1p30,
          " GiB; that is more than the device has");
   }
-  std::vector<int64_t> before;
   try {
-    for (Layer& layer : layers_) {
-      before.push_back(layer.pool.size());
-      layer.pool.grow(pages_of(layer), INT64_MAX);
-    }
+    for (const Growth& growth : all) growth.pool->grow(growth.after);
   } catch (...) {
-    for (size_t i = 0; i < before.size(); ++i) layers_[i].pool.shrink(before[i]);
+    for (const Growth& growth : all) growth.pool->shrink(growth.before);
     throw;
   }
-  for (Layer& layer : layers_) layer.reserved_pages = pages_of(layer);
+  for (const Growth& growth : all) growth.pool->set_reserved(growth.after);
 }
 
 kva_cache_info Cache::describe() const {
@@ -79,7 +86,7 @@ kva_cache_info Cache::describe() const {
                       .allocated_bytes = scratch_.bytes()};
   for (const Layer& layer : layers_) {
     info.token_bytes += layer.token_bytes();
-    info.used_bytes += layer.pool.used() * layer.pool.page_bytes();
+    info.used_bytes += layer.used_bytes();
     info.allocated_bytes += layer.allocated_bytes();
   }
   return info;
@@ -91,16 +98,15 @@ const History& Cache::history(int64_t layer, int64_t sequence) {
 }
 
 void Cache::truncate(int64_t sequence, int64_t length) {
-  if (sequence != KVA_ALL_SEQUENCES) check_sequence("the call", sequence);
+  const Range sequences = chosen(sequence);
   require(length >= 0, "length is ", length, ", which is negative");
-  const Range chosen =
-      sequence == KVA_ALL_SEQUENCES ? Range{0, sequences_} : Range{sequence, sequence + 1};
   for (int64_t number = 0; const Layer& layer : layers_) {
-    for (int64_t i = chosen.begin; length > 0 && i < chosen.end; ++i) {
+    for (int64_t i = sequences.begin; length > 0 && i < sequences.end; ++i) {
       const History& history = layer.histories[i];
-      const int64_t first = history.dropped * kPageTokens;
+      const int64_t first = history.held().begin;
+      const int64_t window = layer.description.window;
       const int64_t earliest =
-          std::min(history.length, layer.window == 0 ? kMaxLength : first + layer.window - 1);
+          std::min(history.length, window == 0 ? kMaxLength : first + window - 1);
       require(first == 0 || length >= earliest, "length is ", length, ", but the ring of layer ",
               number, " has dropped the first ", first, " tokens of sequence ", i,
               "; it can go back to ", earliest, ", or to 0");
@@ -108,7 +114,7 @@ void Cache::truncate(int64_t sequence, int64_t length) {
     ++number;
   }
   for (Layer& layer : layers_) {
-    for (int64_t i = chosen.begin; i < chosen.end; ++i) layer.truncate(layer.histories[i], length);
+    for (int64_t i = sequences.begin; i < sequences.end; ++i) layer.histories[i].truncate(length);
   }
 }
 
@@ -118,8 +124,7 @@ void Cache::copy(int64_t from, int64_t to) {
   std::vector<History> copies;
   copies.reserve(layers_.size());
   for (const Layer& layer : layers_) copies.push_back(layer.histories[from]);
-  for (size_t i = 0; i < copies.size(); ++i)
-    layers_[i].replace(layers_[i].histories[to], std::move(copies[i]));
+  for (size_t i = 0; i < copies.size(); ++i) layers_[i].histories[to] = std::move(copies[i]);
 }
 
 void Cache::reorder(const IndexView& sources) {
@@ -131,15 +136,13 @@ void Cache::reorder(const IndexView& sources) {
     for (size_t number = 0; number < all.size(); ++number)
       all[number][i] = layers_[number].histories[sources[i]];
   }
-  for (size_t number = 0; number < all.size(); ++number) {
-    Layer& layer = layers_[number];
-    for (const History& history : all[number]) {
-      for (Page* page : history.pages) ++page->owners;
-    }
-    for (History& history : layer.histories) layer.truncate(history, 0);
-    layer.histories = std::move(all[number]);
-  }
-  sequences_ = count;
+  replace(std::move(all), count);
+}
+
+void Cache::replace(std::vector<std::vector<History>> all, int64_t sequences) noexcept {
+  for (size_t number = 0; number < all.size(); ++number)
+    layers_[number].histories = std::move(all[number]);
+  sequences_ = sequences;
 }
 
 Batch Cache::batch(const kva_cache_batch& given, const View& rows) {

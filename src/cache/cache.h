@@ -3,9 +3,12 @@
 
 #include <deque>
 
-#include "cache/layer.h"
+#include "cache/scratch.h"
 
 namespace kvattn::cache {
+
+inline constexpr int64_t kMaxSequences = 1 << 20;
+inline constexpr int64_t kMaxLength = int64_t{1} << 40;
 
 // The sequences of one call, and where their tokens lie in its tensors.
 struct Batch {
@@ -26,7 +29,7 @@ struct Batch {
 // Its functions validate their arguments, and change nothing if they throw.
 class Cache {
  public:
-  Cache(const Backend& backend, const kva_cache_options& options);
+  Cache(const Backend& backend, const Host& host, const kva_cache_options& options);
 
   int64_t add_layer(const kva_cache_layer& description);
   void set_window(int64_t layer, int64_t window) { layer_at(layer).set_window(window); }
@@ -37,14 +40,20 @@ class Cache {
   void truncate(int64_t sequence, int64_t length);
   void copy(int64_t from, int64_t to);
   void reorder(const IndexView& sources);
+  // For each layer, the histories of so many sequences.
+  void replace(std::vector<std::vector<History>> all, int64_t sequences) noexcept;
 
   // `rows` is the call's Q or K.
   [[nodiscard]] Batch batch(const kva_cache_batch& given, const View& rows);
   [[nodiscard]] int64_t capacity() const { return capacity_; }
   [[nodiscard]] Scratch& scratch() { return scratch_; }
 
+  [[nodiscard]] std::deque<Layer>& layers() { return layers_; }
+  [[nodiscard]] Layer& layer_at(int64_t number);
+  // One sequence, or all for KVA_ALL_SEQUENCES.
+  [[nodiscard]] Range chosen(int64_t sequence) const;
+
  private:
-  Layer& layer_at(int64_t number);
   void check_sequence(const char* name, int64_t sequence) const;
 
   int64_t sequences_, capacity_;

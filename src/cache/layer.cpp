@@ -6,101 +6,185 @@ namespace kvattn::cache {
 namespace {
 
 constexpr int64_t kMaxHeads = 1 << 16;
+constexpr int64_t kFewTokens = 32;
+// The most that two pages hold, when a few tokens are appended at a time.
+constexpr int64_t kUsualExactTokens = kPageTokens - kFewTokens;
+constexpr int64_t kPartAlignment = 64;
+// A long prompt fills a ring with pages that it soon gives back, which it can only do by the slab.
+constexpr int64_t kMostSlabsPerAppend = 16;
 
-int64_t checked_heads(const kva_cache_layer& description) {
-  require(description.heads >= 1 && description.heads <= kMaxHeads, "heads is ", description.heads,
+kva_cache_layer checked(kva_cache_layer layer) {
+  require(layer.heads >= 1 && layer.heads <= kMaxHeads, "heads is ", layer.heads,
           "; it must be from 1 to ", kMaxHeads);
-  return description.heads;
+  const auto check_side = [](const char* size_name, int64_t size, const char* format_name,
+                             kva_format format) {
+    cache_format_of(format_name, format);
+    require(size >= 1 && size <= kMaxHeadSize, size_name, " is ", size, "; it must be from 1 to ",
+            kMaxHeadSize);
+  };
+  check_side("key_size", layer.key_size, "key_format", layer.key_format);
+  check_side("value_size", layer.value_size, "value_format", layer.value_format);
+  if (layer.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN)) {
+    fail(KVA_UNSUPPORTED, "flags is ", layer.flags,
+         "; this version has KVA_CACHE_NO_ROTATION and KVA_CACHE_NO_KEY_MEAN");
+  }
+  require(layer.exact_tokens >= KVA_NO_EXACT_TOKENS, "exact_tokens is ", layer.exact_tokens,
+          "; it must be at least 1, 0 for the default, or KVA_NO_EXACT_TOKENS");
+  layer.exact_tokens =
+      layer.exact_tokens == 0 ? kUsualExactTokens : std::min(layer.exact_tokens, kMaxPosition);
+  return layer;
 }
 
-Side side_of(const char* size_name, int64_t size, const Format& format, uint64_t flags,
-             int64_t offset) {
-  require(size >= 1 && size <= kMaxHeadSize, size_name, " is ", size, "; it must be from 1 to ",
-          kMaxHeadSize);
+Side side_of(kva_format number, int64_t size, uint64_t flags) {
+  const Format& format = cache_format_of("", number);
   // GPUs need rows of an even number of bytes.
   const int64_t padded = round_up(size, format.block_bytes() == 1 ? 2 : format.block_values);
   const bool rotates = format.encoding == Encoding::rotated ||
                        (!format.is_float() && (flags & KVA_CACHE_NO_ROTATION) == 0);
   const auto widest = static_cast<int>(std::min<int64_t>(padded & -padded, kRotationValues));
-  return {&format, size, padded, rotates ? widest : 0, offset};
+  return {&format, size, padded, rotates ? widest : 0};
+}
+
+bool needs_sealing(const kva_cache_layer& layer) {
+  const auto needs = [&](kva_format number) {
+    const Format& format = cache_format_of("", number);
+    return format.is_uniform() || (!format.is_float() && layer.exact_tokens > 0);
+  };
+  return needs(layer.key_format) || needs(layer.value_format);
+}
+
+PageLayout layout_of(const kva_cache_layer& layer, int64_t tokens, bool is_exact) {
+  const auto side = [&](kva_format number, int64_t size) {
+    const bool is_kept = !is_exact || cache_format_of("", number).is_float();
+    return side_of(is_kept ? number : KVA_FORMAT_F16, size, layer.flags);
+  };
+  return {layer.heads, tokens, side(layer.key_format, layer.key_size),
+          side(layer.value_format, layer.value_size)};
+}
+
+// One byte is plenty for a sample: its error is far below the moments' damping.
+PageLayout open_layout(const kva_cache_layer& layer, const Device& device) {
+  PageLayout layout = layout_of(layer, kPageTokens, needs_sealing(layer));
+  if (cache_format_of("", layer.key_format).is_uniform() && device.memory() == KVA_MEMORY_HOST)
+    layout.add_statistics(formats::f8_e4m3, layer.key_size, kPageTokens);
+  return layout;
+}
+
+PageLayout sealed_layout(const kva_cache_layer& layer) {
+  PageLayout layout = layout_of(layer, kPageTokens, false);
+  if (!layout.keys.format->is_float() && (layer.flags & KVA_CACHE_NO_KEY_MEAN) == 0) {
+    layout.add_statistics(formats::f16, layout.keys.padded, 1);
+  } else if (layout.values.format->is_uniform()) {
+    layout.bytes += kPageTokens;  // GPUs read a little past such a row
+  }
+  return layout;
+}
+
+const Device& host_device() {
+  static const Device host;
+  return host;
 }
 
 }  // namespace
 
-Layer::Layer(const Backend& backend, const kva_cache_layer& description, int64_t sequences)
-    : heads(checked_heads(description)),
-      keys(side_of("key_size", description.key_size,
-                   format_of("key_format", description.key_format), description.flags, 0)),
-      values(side_of("value_size", description.value_size,
-                     format_of("value_format", description.value_format), description.flags,
-                     kPageTokens * heads * keys.row_bytes())),
-      wants_mean(!keys.format->is_float() && (description.flags & KVA_CACHE_NO_KEY_MEAN) == 0),
-      pool(backend.device(), values.offset + kPageTokens * heads * values.row_bytes()),
-      histories(sequences),
-      device_mean(backend.device()) {
-  set_window(description.window);
-  if (description.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN)) {
-    fail(KVA_UNSUPPORTED, "flags is ", description.flags,
-         "; this version has KVA_CACHE_NO_ROTATION and KVA_CACHE_NO_KEY_MEAN");
-  }
-  backend.require_usable(page_view("K, in whole blocks,", keys));
-  backend.require_usable(page_view("V, in whole blocks,", values));
+PageLayout::PageLayout(int64_t head_count, int64_t token_count, const Side& k, const Side& v)
+    : heads(head_count), tokens(token_count), keys(k), values(v) {
+  values.offset = round_up(tokens * heads * keys.row_bytes(), kPartAlignment);
+  bytes = statistics_offset_ =
+      round_up(values.offset + tokens * heads * values.row_bytes(), kPartAlignment);
 }
 
-void Layer::set_window(int64_t keys_seen) {
-  require(keys_seen >= 0, "window is ", keys_seen, "; it must be at least 1, or 0 for no ring");
-  window = std::min(keys_seen, kMaxPosition);
+void PageLayout::add_statistics(const Format& format, int64_t size, int64_t token_count) {
+  statistics_ = rows("statistics", {&format, size, size, 0}, nullptr);
+  statistics_.tokens = token_count;
+  bytes = round_up(bytes + token_count * statistics_.token_stride, kPageTokens);
 }
 
-int64_t Layer::allocated_bytes() const {
-  int64_t bytes = pool.bytes() + device_mean.bytes() + bytes_of(mean) + bytes_of(histories);
-  for (const History& history : histories) bytes += bytes_of(history.pages);
-  return bytes;
-}
-
-View Layer::page_view(const char* name, const Side& side) const {
-  return {{pool.size(), heads, kPageTokens, side.padded},
+View PageLayout::rows(const char* name, const Side& side, std::byte* start) const {
+  return {{1, heads, tokens, side.padded},
           name,
           side.format,
-          pool.origin() == nullptr ? nullptr : pool.origin() + side.offset,
+          start == nullptr ? nullptr : start + side.offset,
           0,
           side.row_bytes(),
           heads * side.row_bytes()};
 }
 
-View Layer::mean_view() const {
-  View view = device_mean.floats("the key mean", {1, heads, 1, keys.size});
-  view.batch_stride = view.token_stride = 0;
+View PageLayout::statistics(std::byte* start) const {
+  View view = statistics_;
+  if (view && start != nullptr) view.data = start + statistics_offset_;
   return view;
 }
 
-int64_t Layer::pages_for(int64_t length) const {
+Layer::Layer(const Backend& backend, const kva_cache_layer& given, int64_t sequences)
+    : description(checked(given)),
+      heads(description.heads),
+      exact_tokens(std::max<int64_t>(description.exact_tokens, 0)),
+      seals(needs_sealing(description)),
+      open(open_layout(description, backend.device())),
+      first(layout_of(description, kFirstTokens, true)),
+      sealed(sealed_layout(description)),
+      open_pool(backend.device(), open.bytes),
+      prompt_pool(backend.device(), open.bytes),
+      first_pool(backend.device(), first.bytes),
+      sealed_pool(backend.device(), sealed.bytes),
+      moment_pool(host_device(), formats::f32.row_bytes(heads * moment_floats(sealed.keys.padded))),
+      histories(sequences) {
+  set_window(given.window);
+  backend.require_usable(sealed.rows("K, in whole blocks,", sealed.keys, nullptr));
+  backend.require_usable(sealed.rows("V, in whole blocks,", sealed.values, nullptr));
+}
+
+void Layer::set_window(int64_t keys_seen) {
+  require(keys_seen >= 0, "window is ", keys_seen, "; it must be at least 1, or 0 for no ring");
+  description.window = std::min(keys_seen, kMaxPosition);
+}
+
+int64_t Layer::used_bytes() const {
+  int64_t bytes = 0;
+  for (const Pool* pool : {&open_pool, &prompt_pool, &first_pool, &sealed_pool, &moment_pool})
+    bytes += pool->used() * pool->page_bytes();
+  return bytes;
+}
+
+int64_t Layer::allocated_bytes() const {
+  int64_t bytes = bytes_of(histories);
+  for (const Pool* pool : {&open_pool, &prompt_pool, &first_pool, &sealed_pool, &moment_pool})
+    bytes += pool->bytes();
+  for (const History& history : histories) bytes += bytes_of(history.slots);
+  return bytes;
+}
+
+int64_t Layer::ring_pages() const {
   constexpr int64_t kBeyondWindow = 3;  // for undoing, being filled, and about to be dropped
-  const int64_t all = ceil_div(length, kPageTokens);
-  return window == 0 ? all : std::min(all, ceil_div(window, kPageTokens) + kBeyondWindow);
+  const int64_t window = description.window;
+  return window == 0 ? INT64_MAX : ceil_div(window, kPageTokens) + kBeyondWindow;
 }
 
-void Layer::truncate(History& history, int64_t length) noexcept {
-  if (length >= history.length) return;
-  if (length == 0) history.dropped = 0;
-  history.length = length;
-  for (; history.dropped + std::ssize(history.pages) > ceil_div(length, kPageTokens);
-       history.pages.pop_back())
-    pool.release(history.pages.back());
+std::array<std::pair<Pool*, int64_t>, 4> Layer::pages_for(int64_t length) {
+  const int64_t count = std::ssize(histories);
+  const int64_t all = std::min(ceil_div(length, kPageTokens), ring_pages());
+  const int64_t tail = seals ? ceil_div(exact_tokens + kFewTokens, kPageTokens) + 1 : all;
+  const int64_t due = std::min(due_for(length - 1) / kPageTokens, ring_pages());
+  const bool has_moments = due > 0 && open.statistics(nullptr);
+  return {{{&open_pool, count * std::min(all, tail)},
+           {&sealed_pool, count * due},
+           {&first_pool, due > 0 && exact_tokens > 0 ? count : 0},
+           {&moment_pool, has_moments ? count + 1 : 0}}};
 }
 
-void Layer::drop_before(History& history, int64_t position) noexcept {
-  const int64_t count = window_start(position - kPageTokens) / kPageTokens - history.dropped;
-  if (count <= 0) return;
-  for (Page* page : std::span(history.pages).first(count)) pool.release(page);
-  history.pages.erase(history.pages.begin(), history.pages.begin() + count);
-  history.dropped += count;
+void Layer::make_room(Pool& pool, int64_t count, int64_t capacity) {
+  if (pool.used() + count <= pool.size()) return;
+  int64_t full = 0;
+  for (const auto& [own, pages] : pages_for(capacity)) full = own == &pool ? pages : full;
+  pool.make_room(
+      count, full,
+      std::max({ring_pages(), count / kMostSlabsPerAppend, pool.size() / Pool::kGrowthDivisor}));
 }
 
-void Layer::replace(History& history, History&& other) noexcept {
-  for (Page* page : other.pages) ++page->owners;
-  truncate(history, 0);
-  history = std::move(other);
+void Layer::drop_before(History& history, int64_t position) const noexcept {
+  if (description.window != 0)
+    history.drop_pages_before(position - kPageTokens - description.window + 1);
 }
 
 }  // namespace kvattn::cache

@@ -1,63 +1,89 @@
 // One layer of a cache: how its K and V are stored, and which pages each sequence has.
-//
-// A page is [token][head] of K, and then the same of V.
 #pragma once
 
-#include "cache/scratch.h"
+#include "cache/history.h"
+#include "core/backend.h"
 
 namespace kvattn::cache {
 
 // K or V.
 struct Side {
   const Format* format;
-  int64_t size;    // as callers see it
-  int64_t padded;  // to whole blocks
-  int rotation;    // as in Transform
-  int64_t offset;  // in a page
+  int64_t size;        // as callers see it
+  int64_t padded;      // to whole blocks
+  int rotation;        // as in Transform
+  int64_t offset = 0;  // in a page
 
   [[nodiscard]] int64_t row_bytes() const { return format->row_bytes(padded); }
   // Whether Q or the output can be used as it is.
   [[nodiscard]] bool is_plain() const { return rotation == 0 && padded == size; }
 };
 
-struct History {
-  int64_t length = 0;
-  int64_t dropped = 0;  // pages that a ring has given up, which came before `pages`
-  std::vector<Page*> pages;
+// A page is [token][head] of K, the same of V, and then any statistics: an open page's samples of
+// the queries, or a sealed page's mean keys.
+struct PageLayout {
+  PageLayout(int64_t head_count, int64_t token_count, const Side& k, const Side& v);
+  void add_statistics(const Format& format, int64_t size, int64_t token_count);
+
+  // Of a page at `start`, which may be null.
+  [[nodiscard]] View rows(const char* name, const Side& side, std::byte* start) const;
+  // Absent if there are none.
+  [[nodiscard]] View statistics(std::byte* start) const;
+
+  int64_t heads, tokens;
+  Side keys, values;
+  int64_t bytes;
+
+ private:
+  View statistics_;
+  int64_t statistics_offset_;
 };
 
 struct Layer {
   // Throws for a description that breaks a rule.
-  Layer(const Backend& backend, const kva_cache_layer& description, int64_t sequences);
+  Layer(const Backend& backend, const kva_cache_layer& given, int64_t sequences);
 
-  [[nodiscard]] int64_t token_bytes() const { return pool.page_bytes() / kPageTokens; }
+  [[nodiscard]] int64_t token_bytes() const { return (seals ? sealed : open).bytes / kPageTokens; }
+  [[nodiscard]] int64_t used_bytes() const;
   [[nodiscard]] int64_t allocated_bytes() const;
-  // Strides within a page, from the pool's origin.
-  [[nodiscard]] View page_view(const char* name, const Side& side) const;
-  [[nodiscard]] View mean_view() const;
-
-  // The most pages that a sequence of this length holds, when it grows a few tokens at a time.
-  [[nodiscard]] int64_t pages_for(int64_t length) const;
-  // The first token that a query at this position may see.
-  [[nodiscard]] int64_t window_start(int64_t position) const {
-    return window == 0 ? 0 : std::max<int64_t>(position - window + 1, 0);
+  [[nodiscard]] bool has_feedback() const { return sealed.keys.format->is_uniform(); }
+  // Kernels reach every open page by its distance from this one, which is null if there are none.
+  [[nodiscard]] std::byte* open_origin() const {
+    return open_pool.origin() != nullptr ? open_pool.origin() : prompt_pool.origin();
   }
+
+  // The end of the pages that may be sealed for a query at this position.
+  [[nodiscard]] int64_t due_for(int64_t position) const {
+    return seals ? round_down(std::max<int64_t>(position - exact_tokens, 0), kPageTokens) : 0;
+  }
+  // What each pool holds when all sequences have grown to this length, a few tokens at a time.
+  [[nodiscard]] std::array<std::pair<Pool*, int64_t>, 4> pages_for(int64_t length);
+  // Makes `count` pages spare. No sequence grows beyond `capacity`.
+  void make_room(Pool& pool, int64_t count, int64_t capacity);
+
   void set_window(int64_t keys_seen);
-  void truncate(History& history, int64_t length) noexcept;
   // Keeps what the queries from `position` on can see, and a page more for undoing.
-  void drop_before(History& history, int64_t position) noexcept;
-  void replace(History& history, History&& other) noexcept;
+  void drop_before(History& history, int64_t position) const noexcept;
 
+  kva_cache_layer description;  // with its defaults filled in, and today's window
   int64_t heads;
-  Side keys, values;
-  int64_t window = 0;
-  bool wants_mean;
+  int64_t exact_tokens;  // 0 for none, not even the first ones
+  bool seals;
+  PageLayout open, first, sealed;
 
-  Pool pool;
-  int64_t reserved_pages = 0;
+  // A prompt's open pages are soon sealed. Apart from the others, they can then be freed.
+  Pool open_pool, prompt_pool, first_pool, sealed_pool;
+  Pool moment_pool;  // in host memory
   std::vector<History> histories;
-  std::vector<float> mean;  // [head][size], taken off every key; empty if there is none
-  Room device_mean;
+
+ private:
+  [[nodiscard]] int64_t ring_pages() const;
 };
+
+// How far a page lies from an origin, which may be in another allocation.
+inline int64_t distance(const std::byte* origin, const Page& page) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(page.address) -
+                              reinterpret_cast<uintptr_t>(origin));
+}
 
 }  // namespace kvattn::cache

@@ -1,5 +1,7 @@
 #include "cache/pool.h"
 
+#include "core/error.h"
+
 namespace kvattn::cache {
 namespace {
 
@@ -13,7 +15,7 @@ void Pool::add_slab(int64_t pages) {
   std::byte* first = device_.address(slab.memory.get());
   slab.pages.reserve(pages);
   for (int64_t offset = 0; offset < pages * page_bytes_; offset += page_bytes_)
-    slab.pages.push_back({device_.at(slab.memory, offset), first + offset});
+    slab.pages.push_back({this, device_.at(slab.memory, offset), first + offset});
   spare_.reserve(size_ + pages);
   handles_.reserve(handles_.size() + 1);
   Slab& kept = slabs_.emplace_back(std::move(slab));
@@ -35,7 +37,20 @@ void Pool::grow(int64_t pages, int64_t most_in_a_slab) {
   }
 }
 
+void Pool::make_room(int64_t count, int64_t full, int64_t most_in_a_slab) {
+  const int64_t least = used() + count;
+  if (least <= size_) return;
+  const int64_t wanted = std::min(size_ + size_ / kGrowthDivisor, full);
+  try {
+    grow(std::max(least, wanted), most_in_a_slab);
+  } catch (const Error& error) {
+    if (error.status != KVA_OUT_OF_MEMORY || least >= wanted) throw;
+    grow(least, most_in_a_slab);
+  }
+}
+
 void Pool::shrink(int64_t pages) noexcept {
+  pages = std::max(pages, reserved_);
   for (auto slab = slabs_.end(); slab != slabs_.begin() && size_ > pages;) {
     const std::vector<Page>& own = (--slab)->pages;
     if (size_ - std::ssize(own) < pages || std::ranges::any_of(own, &Page::owners)) continue;
@@ -47,15 +62,10 @@ void Pool::shrink(int64_t pages) noexcept {
   }
 }
 
-Page* Pool::take() noexcept {
-  Page* page = spare_.back();
+PageRef Pool::take() noexcept {
+  PageRef page(spare_.back());
   spare_.pop_back();
-  page->owners = 1;
   return page;
-}
-
-void Pool::release(Page* page) noexcept {
-  if (--page->owners == 0) spare_.push_back(page);
 }
 
 }  // namespace kvattn::cache

@@ -26,6 +26,18 @@ View Room::floats(const char* name, const Shape& shape, int64_t offset) const {
           memory_.get()};
 }
 
+kva_tensor Room::tensor_of(const View& view) const {
+  return {device_.at(memory_, view.data - address()),
+          view.format->id,
+          view.batches,
+          view.heads,
+          view.tokens,
+          view.size,
+          view.batch_stride,
+          view.head_stride,
+          view.token_stride};
+}
+
 std::span<int64_t> IndexArrays::resize(int64_t count) {
   entries_.resize(count);
   if (!is_on_host()) room_.reserve(bytes_of(entries_));
@@ -39,29 +51,34 @@ void IndexArrays::upload(void* queue) {
 }
 
 IndexView IndexArrays::view(const char* name, Range entries) const {
-  const std::byte* data = is_on_host()
-                              ? reinterpret_cast<const std::byte*>(entries_.data() + entries.begin)
-                              : room_.address(entries.begin * int64_t{sizeof(int64_t)});
+  // A plan asks for arrays that there is no room for yet.
+  const auto* on_host = entries.begin < std::ssize(entries_) ? &entries_[entries.begin] : nullptr;
+  const std::byte* data = is_on_host() ? reinterpret_cast<const std::byte*>(on_host)
+                                       : room_.address(entries.begin * int64_t{sizeof(int64_t)});
   return {name, data, sizeof(int64_t), entries.size(), room_.buffer().handle};
 }
 
-void Scratch::inspect(const View& view, int64_t batch, Range tokens, const RowLaunch& how,
-                      const std::function<void(const RowIndex&, std::span<const float>)>& visit) {
-  std::vector<float> host;
-  for (int64_t first = tokens.begin; first < tokens.end; first += kPageTokens) {
-    View part = tokens_of(view, tokens.within({first, first + kPageTokens}));
-    part.data = part.row({batch, 0, 0});
-    part.batches = 1;
-    host.resize(part.rows() * part.size);
-    const int64_t bytes = formats::f32.row_bytes(std::ssize(host));
-    rows.reserve(bytes);
-    backend.convert(part, rows.floats(view.name, part), {}, how);
-    backend.device().copy(rows.buffer(), {.handle = host.data()}, bytes, how.queue);
-    for_each_row(part, [&](const RowIndex& at) {
-      visit({batch, at.head, first + at.token},
-            std::span(host).subspan((at.token * part.heads + at.head) * part.size, part.size));
-    });
-  }
+int64_t Scratch::bytes() const {
+  return rows.bytes() + indices.bytes() + exact.bytes() + encoded.bytes() + bytes_of(sealing) +
+         bytes_of(sequences) + bytes_of(pages) + bytes_of(page_counts) + bytes_of(fetched_) +
+         bytes_of(handles_);
+}
+
+std::span<const float> Scratch::fetch(const View& view, const RowLaunch& how) {
+  fetched_.resize(view.rows() * view.size);
+  const int64_t bytes = formats::f32.row_bytes(std::ssize(fetched_));
+  rows.reserve(bytes);
+  backend.convert(view, rows.floats(view.name, view), {}, how);
+  backend.device().copy(rows.buffer(), {.handle = fetched_.data()}, bytes, how.queue);
+  return fetched_;
+}
+
+std::span<void* const> Scratch::open_handles(const Layer& layer) {
+  if (layer.prompt_pool.size() == 0) return layer.open_pool.handles();
+  handles_.clear();
+  for (const Pool* pool : {&layer.open_pool, &layer.prompt_pool})
+    handles_.insert(handles_.end(), pool->handles().begin(), pool->handles().end());
+  return handles_;
 }
 
 View tokens_of(View view, Range tokens) {

@@ -1,10 +1,9 @@
-// Device memory that a cache's calls reuse. None of it holds K or V for longer than a call.
+// Memory that a cache's calls reuse. None of it holds K or V for longer than a call.
 #pragma once
 
-#include <functional>
+#include <atomic>
 
-#include "cache/pool.h"
-#include "core/backend.h"
+#include "cache/host_page.h"
 
 namespace kvattn::cache {
 
@@ -18,6 +17,8 @@ class Room {
   [[nodiscard]] kva_buffer buffer() const { return device_.at(memory_); }
   // Packed f32, token by token.
   [[nodiscard]] View floats(const char* name, const Shape& shape, int64_t offset = 0) const;
+  // Of such a view.
+  [[nodiscard]] kva_tensor tensor_of(const View& view) const;
   [[nodiscard]] std::byte* address(int64_t offset = 0) const;
 
  private:
@@ -46,26 +47,42 @@ class IndexArrays {
   Room room_;
 };
 
+// The CPU's part in a cache on any backend.
+struct Host {
+  const Sealer& sealer;
+  const std::atomic<int>& threads;
+};
+
 struct Scratch {
-  explicit Scratch(const Backend& given)
-      : backend(given), rows(given.device()), indices(given.device()) {}
+  Scratch(const Backend& given, const Host& given_host)
+      : backend(given),
+        host(given_host),
+        rows(given.device()),
+        indices(given.device()),
+        exact(given),
+        encoded(given) {}
 
-  [[nodiscard]] int64_t bytes() const {
-    return rows.bytes() + indices.bytes() + bytes_of(sequences) + bytes_of(pages) +
-           bytes_of(page_counts);
-  }
-
-  // Brings a batch's rows to the host as f32, a few at a time.
-  void inspect(const View& view, int64_t batch, Range tokens, const RowLaunch& how,
-               const std::function<void(const RowIndex&, std::span<const float>)>& visit);
+  [[nodiscard]] int64_t bytes() const;
+  // Brings rows to the host as packed f32, token by token. They last until the next call.
+  std::span<const float> fetch(const View& view, const RowLaunch& how);
+  // The buffers that a layer's open pages lie in.
+  std::span<void* const> open_handles(const Layer& layer);
 
   const Backend& backend;
+  Host host;
   Room rows;
   IndexArrays indices;
+  // Of sealing, and of all else that needs a page on the host.
+  HostPage exact, encoded;
+  std::vector<std::byte> sealing;
   // Of an append.
   std::vector<int64_t> sequences;
-  std::vector<Page*> pages;          // that it has taken
+  std::vector<PageRef> pages;        // that it has taken
   std::vector<int64_t> page_counts;  // how many of those each sequence gets
+
+ private:
+  std::vector<float> fetched_;
+  std::vector<void*> handles_;
 };
 
 // Some of a view's tokens. An absent view stays absent.

@@ -8,6 +8,7 @@
 #include "core/device.h"
 #include "core/merge.h"
 #include "core/problem.h"
+#include "core/sealing.h"
 
 namespace kvattn {
 
@@ -52,6 +53,13 @@ struct Execution {
   void* workspace_handle = nullptr;
 };
 
+// A backend's own order for K or V of a page: [block of tokens][head], in the bytes of their rows.
+struct PageOrder {
+  int64_t block_tokens;
+  void (*from_rows)(const View& rows, bool is_keys, std::byte* ordered);
+  void (*to_rows)(const std::byte* ordered, bool is_keys, const View& rows);
+};
+
 enum class Outcome { finished, cancelled };
 
 // Holds no state that a call changes, so calls may run at once.
@@ -93,13 +101,20 @@ class Backend {
                        const RowLaunch& how) const {
     convert_plainly(from, to, transform, how);
   }
-  // Waits, and tells whether every row stayed finite. If not, any of the cells may have changed.
-  // `pages` are the handles of the buffers that the cells lie in.
-  [[nodiscard]] virtual bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
-                                   const RowLaunch& how) const {
+  // These two have finished when they return. `pages` are the buffers that the cells lie in.
+  [[nodiscard]] virtual bool are_within_bounds(std::span<const Bounded> all,
+                                               const RowLaunch& how) const {
     return std::ranges::all_of(
-        all, [&](const Storing& one) { return store_plainly(one, how.cancellation); });
+        all, [&](const Bounded& one) { return is_within_bounds(one, how.cancellation); });
   }
+  virtual void store(std::span<const Storing> all, std::span<void* const> /*pages*/,
+                     const RowLaunch& how) const {
+    for (const Storing& one : all) store_plainly(one, how.cancellation);
+  }
+  // Null if the backend leaves that to the CPU's.
+  [[nodiscard]] virtual const Sealer* sealer() const { return nullptr; }
+  // Null if its kernels read a uniform format row by row, as they do all others.
+  [[nodiscard]] virtual const PageOrder* uniform_order() const { return nullptr; }
   virtual void merge(const Parts& parts, const Destination& destination,
                      const RowLaunch& how) const {
     merge_plainly(parts, destination, how.cancellation);

@@ -30,7 +30,7 @@ void for_each_run(const View& from, const Transform& transform, int64_t size,
       const Range given = piece(run, kMaxBlockValues, from.size);
       decode_row(*from.format, from.row(at) + from.format->row_bytes(given.begin), given.size(),
                  values.data());
-      transform.apply(at.head, piece(run, kMaxBlockValues, std::max(size, from.size)), from.size,
+      transform.apply(piece(run, kMaxBlockValues, std::max(size, from.size)), from.size,
                       values.data());
       visit(Run{at, piece(run, kMaxBlockValues, size), values.data()});
     }
@@ -79,15 +79,18 @@ void convert_plainly(const View& from, const View& to, const Transform& transfor
                [&](const Run& run) { store(run, *to.format, to.row(run.at)); });
 }
 
-bool store_plainly(const Storing& storing, const Cancellation& cancellation) {
-  const Format& format = *storing.cells.format;
-  bool finite = true;
+bool is_within_bounds(const Bounded& bounded, const Cancellation& cancellation) {
+  uint32_t greatest = 0;
+  for_each_run(bounded.rows, {}, bounded.rows.size, cancellation, [&](const Run& run) {
+    for (int64_t i = 0; i < run.columns.size(); ++i)
+      greatest = std::max(greatest, magnitude_rank(run.values[i]));
+  });
+  return greatest < bounded.limit_bits << 1;
+}
+
+void store_plainly(const Storing& storing, const Cancellation& cancellation) {
   for_each_run(storing.values, storing.transform, storing.cells.size, cancellation,
-               [&](const Run& run) {
-                 finite = finite && stays_finite(format, run.values, run.columns.size());
-                 if (finite) store(run, format, storing.cell(run.at));
-               });
-  return finite;
+               [&](const Run& run) { store(run, *storing.cells.format, storing.cell(run.at)); });
 }
 
 void require_encodable(const View& values, const Transform& transform, const Format& format,

@@ -24,8 +24,8 @@ void rotate(const Backend& backend, kva_rotation rotation, const kva_tensor& fro
 // With the reference encoders. Writes nothing if a value is refused.
 void convert_plainly(const View& from, const View& to, const Transform& transform,
                      const RowLaunch& how);
-// Returns false, part of the way through, if a row would not stay finite.
-bool store_plainly(const Storing& storing, const Cancellation& cancellation);
+bool is_within_bounds(const Bounded& bounded, const Cancellation& cancellation);
+void store_plainly(const Storing& storing, const Cancellation& cancellation);
 // Throws an Error that names the first block whose values or scale would not be finite.
 void require_encodable(const View& values, const Transform& transform, const Format& format,
                        const Cancellation& cancellation);

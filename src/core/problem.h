@@ -17,6 +17,7 @@ inline constexpr int64_t kNoWindow = int64_t{1} << 62;  // farther than any two 
 struct Sequence {
   int64_t keys;
   int64_t first_query;  // the position of q's token 0, even if that is another sequence's
+  int64_t begin = 0;    // no query sees a key before this one
 };
 
 struct Problem {
@@ -36,6 +37,12 @@ struct Problem {
   // For a kva_cache, whose pages lie in many buffers and whose block table reaches across them.
   std::span<void* const> pages;
   bool has_sound_indices = false;
+  // Also for a kva_cache: each sequence's first key that can be seen, and the bytes of a mask's row
+  // that come before its key 0.
+  IndexView key_begins, mask_starts;
+  // What was taken off K, in f16 at multiples of 16 bytes, with a row for each kPageTokens keys.
+  // With a block table, pages have that many tokens, and this has no stride for tokens.
+  View key_means;
 
   [[nodiscard]] int64_t groups() const { return q.heads / group_size; }
   [[nodiscard]] bool has_indices() const {
@@ -57,20 +64,23 @@ struct Problem {
 
   [[nodiscard]] Sequence sequence(int64_t batch) const {
     const int64_t length = key_lengths ? key_lengths[batch] : key_rows ? listed_keys(batch) : keys;
-    if (!query_positions) return {length, length - tokens(batch).end};
+    const int64_t begin = key_begins ? key_begins[batch] : 0;
+    if (!query_positions) return {length, length - tokens(batch).end, begin};
     const int64_t first_key = key_positions ? key_positions[batch] : 0;
-    return {length, query_positions[batch] - first_key - tokens(batch).begin};
+    return {length, query_positions[batch] - first_key - tokens(batch).begin, begin};
   }
 
   // The keys that the window and the sequence's length let a query see.
   [[nodiscard]] Range window(const Sequence& sequence, int64_t query) const {
     const int64_t position = sequence.first_query + query;
-    return Range{position - window_left, position + window_right + 1}.within({0, sequence.keys});
+    return Range{position - window_left, position + window_right + 1}.within(
+        {sequence.begin, sequence.keys});
   }
 
   [[nodiscard]] const std::byte* mask_row(const RowIndex& query) const {
     return mask.row({query.batch % mask.batches, query.head % mask.heads,
-                     query.token - tokens(query.batch).begin});
+                     query.token - tokens(query.batch).begin}) +
+           (mask_starts ? mask_starts[query.batch] : 0);
   }
 
   [[nodiscard]] bool biased_by_distance() const { return alibi_max_bias > 0 && !mask; }
@@ -109,6 +119,11 @@ struct Problem {
   [[nodiscard]] RowIndex page_of(int64_t batch, int64_t key) const {
     const int64_t pages_per_sequence = block_table.count / batches;
     return {block_table[batch * pages_per_sequence + key / k.tokens], 0, key % k.tokens};
+  }
+
+  [[nodiscard]] const std::byte* key_mean(int64_t batch, int64_t query_head, int64_t key) const {
+    return key_means.row({block_table ? page_of(batch, key).batch : batch, 0, key / kPageTokens}) +
+           head_offset(key_means, query_head);
   }
 
   // Where a sequence's list begins in key_rows.

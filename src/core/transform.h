@@ -6,28 +6,36 @@
 
 namespace kvattn {
 
-// In this order: subtract the centre, pad with zeros, rotate, cut. The two sizes may differ only
-// within a row's last run of 128 values.
+// In this order: pad with zeros, rotate, cut. The two sizes may differ only within a row's last run
+// of 128 values.
 struct Transform {
-  View centre;       // optional: a row of f32 for each head, and no other stride
-  int rotation = 0;  // how many values are rotated together: 32, 64, 128, or 0 for no rotation
+  int rotation = 0;  // how many values are rotated together: 16 to 128, or 0 for no rotation
   Direction direction = Direction::forward;
 
   // To some of a row's values, which start at a multiple of 128. Those from `given` on are padding.
-  void apply(int64_t head, Range columns, int64_t given, float* values) const;
+  void apply(Range columns, int64_t given, float* values) const;
 };
 
 // Rows on their way to scattered cells.
 struct Storing {
   View values;
   Transform transform;
-  View cells;        // has no stride for the batch or the token
-  IndexView places;  // for each [batch][token] of `values`, an offset in bytes into `cells`
+  View cells;
+  IndexView places;  // optional: for each [batch][token] of `values`, bytes to add to its cells
 
   [[nodiscard]] std::byte* cell(const RowIndex& at) const {
-    return cells.row(at) + places[at.batch * values.tokens + at.token];
+    return cells.row(at) + (places ? places[at.batch * values.tokens + at.token] : 0);
   }
 };
+
+// Rows of floats, whose magnitudes should all be below that of an f32.
+struct Bounded {
+  View rows;
+  uint32_t limit_bits;
+};
+
+// Every block format can take a row of such values, with or without a rotation.
+inline constexpr float kAlwaysSealable = 2048;
 
 // Orders values by magnitude, with NaN on top.
 constexpr uint32_t magnitude_rank(float value) { return std::bit_cast<uint32_t>(value) << 1; }

@@ -61,10 +61,19 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
                 << shape.tokens << ", size " << shape.size << ")";
 }
 
-const Format& format_of(const char* name, kva_format id) {
-  require_known(id, 1, std::ssize(kFormats), name, " has unknown format ", id,
-                "; formats are numbered from 1 to ", kFormats.size());
-  return *kFormats[id - 1];
+const Format& cache_format_of(const char* name, kva_format number) {
+  if (number >= KVA_FORMAT_KV2 && number <= KVA_FORMAT_KV5)
+    return *kFormats[kTensorFormats + number - KVA_FORMAT_KV2];
+  require_known(number, 1, kTensorFormats, name, " has unknown format ", number,
+                "; formats are numbered from 1 to ", kTensorFormats);
+  return *kFormats[number - 1];
+}
+
+const Format& format_of(const char* name, kva_format number) {
+  const Format& format = cache_format_of(name, number);
+  require(!format.is_uniform(), name, " has format ", format.name,
+          ", which only kvattn's own cache can hold; for a tensor, q4_0 comes close");
+  return format;
 }
 
 int64_t checked_product(const char* name, int64_t a, int64_t b) {
@@ -81,7 +90,7 @@ int64_t checked_row_bytes(const char* name, const Format& format, int64_t values
   require(values % format.block_values == 0, name, " has size ", values, ", but ", format.name,
           " stores blocks of ", format.block_values, "; pad it to ",
           round_up(values, format.block_values), " or use f16");
-  return bytes;
+  return format.header_bytes() + bytes;
 }
 
 std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handles) {
@@ -109,14 +118,15 @@ void require_within(const char* name, const kva_buffer& buffer, Range bytes, Han
 }
 
 View view_of(const char* name, const kva_tensor& tensor, Handles handles) {
-  const View view{{tensor.batches, tensor.heads, tensor.tokens, tensor.size},
-                  name,
-                  &format_of(name, tensor.format),
-                  address_of(name, tensor.data, handles),
-                  tensor.batch_stride,
-                  tensor.head_stride,
-                  tensor.token_stride,
-                  tensor.data.handle};
+  const View view{
+      {tensor.batches, tensor.heads, tensor.tokens, tensor.size},
+      name,
+      &(handles.takes_uniform_formats ? cache_format_of : format_of)(name, tensor.format),
+      address_of(name, tensor.data, handles),
+      tensor.batch_stride,
+      tensor.head_stride,
+      tensor.token_stride,
+      tensor.data.handle};
   require(view.batches >= 0 && view.heads >= 0 && view.tokens >= 0, name, " has shape ",
           view.shape(), "; extents cannot be negative");
   int64_t elements = std::max({checked_row_bytes(name, *view.format, view.size), int64_t{1}});

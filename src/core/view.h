@@ -19,6 +19,7 @@ struct Handles {
   kva_memory memory = KVA_MEMORY_HOST;
   bool host_too = true;
   const Device* device = nullptr;  // turns its kind of handle into an address
+  bool takes_uniform_formats = false;
 };
 
 struct Shape {
@@ -85,7 +86,8 @@ struct IndexView {
 };
 
 // All of these throw an Error that names the operand.
-const Format& format_of(const char* name, kva_format id);
+const Format& format_of(const char* name, kva_format number);        // of a tensor
+const Format& cache_format_of(const char* name, kva_format number);  // any
 int64_t checked_row_bytes(const char* name, const Format& format, int64_t values);
 int64_t checked_product(const char* name, int64_t a, int64_t b);
 std::byte* address_of(const char* name, const kva_buffer& buffer, Handles handles);

@@ -45,7 +45,26 @@ void decode_blocks(const std::byte* row, int64_t count, float* values) {
   }
 }
 
-constexpr auto kDecoders = per_format([]<const Format & F>() { return &decode_blocks<F>; });
+// Codes follow one another from the lowest bit on, so eight take as many bytes as one has bits.
+template <const Format& F>
+void decode_uniform(const std::byte* row, int64_t count, float* values) {
+  const float scale = from_f16(read<uint16_t>(row));
+  for (int64_t unit = 0; unit < count / 8; ++unit) {
+    uint64_t codes = 0;
+    std::memcpy(&codes, row + F.low.offset + unit * F.low.bits, F.low.bits);
+    for (int i = 0; i < 8; ++i, codes >>= F.low.bits)
+      *values++ =
+          static_cast<float>(2 * static_cast<int>(codes & F.top_code()) - F.top_code()) * scale;
+  }
+}
+
+constexpr auto kDecoders = per_format([]<const Format & F>() {
+  if constexpr (F.is_uniform()) {
+    return &decode_uniform<F>;
+  } else {
+    return &decode_blocks<F>;
+  }
+});
 
 }  // namespace
 

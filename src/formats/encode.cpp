@@ -144,7 +144,14 @@ void encode_blocks(const float* values, int64_t count, std::byte* row) {
   }
 }
 
-constexpr auto kEncoders = per_format([]<const Format & F>() { return &encode_blocks<F>; });
+constexpr auto kEncoders =
+    per_format([]<const Format & F>() -> decltype(&encode_blocks<formats::f32>) {
+      if constexpr (F.is_uniform()) {
+        return nullptr;
+      } else {
+        return &encode_blocks<F>;
+      }
+    });
 
 }  // namespace
 

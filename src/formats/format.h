@@ -29,6 +29,7 @@ enum class Encoding {
   range,      // codes span the least value to the greatest
   fitted,     // the nearest level, then a least-squares scale
   rotated,    // unit length, the turbo rotation, then thresholds
+  uniform,    // one scale opens the whole row, and a code's level is 2 * code - top_code()
 };
 
 enum class Packing {
@@ -52,7 +53,7 @@ struct Plane {
 };
 
 struct Format {
-  kva_format id;
+  kva_format id;  // from 1 on, without gaps
   const char* name;
   Encoding encoding;
   int block_values = 1;
@@ -66,15 +67,24 @@ struct Format {
   [[nodiscard]] constexpr bool is_float() const { return block_values == 1; }
   [[nodiscard]] constexpr bool is_minifloat() const { return encoding == Encoding::minifloat; }
   [[nodiscard]] constexpr Minifloat minifloat() const { return {low.bits, zero}; }
+  // These lie only in the pages of a kva_cache, and have no encoder for a row alone.
+  [[nodiscard]] constexpr bool is_uniform() const { return encoding == Encoding::uniform; }
   [[nodiscard]] constexpr bool has_minimum() const { return minimum_offset != 0; }
   [[nodiscard]] constexpr int code_bits() const { return low.bits + high.bits; }
+  [[nodiscard]] constexpr int top_code() const { return (1 << code_bits()) - 1; }
+  [[nodiscard]] constexpr int header_bytes() const { return is_uniform() ? low.offset : 0; }
+  // As the C API numbers it.
+  [[nodiscard]] constexpr kva_format number() const {
+    return is_uniform() ? KVA_FORMAT_KV2 + low.bits - 2 : id;
+  }
   [[nodiscard]] constexpr int block_bytes() const {
+    if (is_uniform()) return block_values * low.bits / 8;
     if (is_float()) return encoding == Encoding::f32 ? 4 : is_minifloat() ? 1 : 2;
     return std::max(low.offset + block_values * low.bits / 8,
                     high.offset + block_values * high.bits / 8);
   }
   [[nodiscard]] constexpr int64_t row_bytes(int64_t values) const {
-    return values / block_values * block_bytes();
+    return header_bytes() + values / block_values * block_bytes();
   }
 };
 
@@ -229,14 +239,30 @@ inline constexpr Format turbo4a{
     .thresholds = kTurbo4aThresholds,
 };
 
+constexpr Format uniform(const char* name, int bits) {
+  return {.id = KVA_FORMAT_F8_E4M3 + bits - 1,
+          .name = name,
+          .encoding = Encoding::uniform,
+          .block_values = 16,
+          .low = {.offset = 2, .bits = bits}};
+}
+inline constexpr Format kv2 = uniform("kv2", 2);
+inline constexpr Format kv3 = uniform("kv3", 3);
+inline constexpr Format kv4 = uniform("kv4", 4);
+inline constexpr Format kv5 = uniform("kv5", 5);
+
 }  // namespace formats
 
 inline constexpr std::array kFormats{
     &formats::f32,    &formats::f16,    &formats::bf16,    &formats::q8_0,    &formats::q5_1,
     &formats::q5_0,   &formats::q4_1,   &formats::q4_0,    &formats::iq4_nl,  &formats::turbo2,
     &formats::turbo3, &formats::turbo4, &formats::turbo3a, &formats::turbo4a, &formats::f8_e4m3,
+    &formats::kv2,    &formats::kv3,    &formats::kv4,     &formats::kv5,
 };
+inline constexpr int kTensorFormats = formats::kv2.id - 1;  // those that come first
 inline constexpr int kMaxBlockValues = 128;
+// In a page of a kva_cache. A multiple of every kernel's tile, so that no tile straddles two pages.
+inline constexpr int64_t kPageTokens = 128;
 // No block's scale overflows for values up to the first magnitude, and all do beyond the second.
 inline constexpr float kSurelyEncodable = 400;
 inline constexpr float kNeverEncodable = 1e7F;
@@ -247,6 +273,7 @@ constexpr bool suits_kernels(const Format& format) {
   if (format.is_minifloat())
     return format.low.bits >= 3 && format.low.bits <= 6 && format.zero >= 1 && format.zero <= 15;
   if (format.is_float()) return true;
+  if (format.is_uniform()) return format.low.bits >= 2 && format.low.bits <= 5;
   const Plane& low = format.low;
   const Plane& high = format.high;
   const auto& levels = format.levels;

@@ -30,9 +30,9 @@ inline constexpr float kInverseRoot = 0.08838834764831845F;
 
 }  // namespace turbo
 
-// 1 / sqrt(width), for a rotation of 32, 64 or 128 values.
+// 1 / sqrt(width), for a rotation of 16, 32, 64 or 128 values.
 constexpr float rotation_factor(int width) {
-  return width == 64 ? 0.125F : turbo::kInverseRoot * (width == 32 ? 2 : 1);
+  return (width == 16 || width == 64 ? 0.125F : turbo::kInverseRoot) * (width <= 32 ? 2 : 1);
 }
 
 // In place, on Width values: a narrower rotation takes the first of the signs. They may be vectors,
@@ -54,6 +54,18 @@ template <int Width = kRotationValues, class Value>
     }
   }
   for (int i = 0; i < Width; ++i) values[i] *= rotation_factor(Width) * after[i];
+}
+
+// The same for each `width` of `count` values. A width of 0 leaves them as they are.
+template <class Value>
+[[gnu::always_inline]] inline void rotate_runs(Value* values, int64_t count, int width,
+                                               Direction direction) {
+  for (Value* run = values; width != 0 && run < values + count; run += width) {
+    if (width == 16) rotate<16>(run, direction);
+    if (width == 32) rotate<32>(run, direction);
+    if (width == 64) rotate<64>(run, direction);
+    if (width == 128) rotate<128>(run, direction);
+  }
 }
 
 }  // namespace kvattn

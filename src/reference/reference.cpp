@@ -40,7 +40,11 @@ double dot(const double* a, const double* b, int64_t size) {
 class CachedHead {
  public:
   CachedHead(const Problem& problem, const View& cache, int64_t batch, int64_t query_head)
-      : p_(problem), cache_(cache), batch_(batch), head_(query_head / (p_.q.heads / cache.heads)) {}
+      : p_(problem),
+        cache_(cache),
+        batch_(batch),
+        query_head_(query_head),
+        head_(query_head / (p_.q.heads / cache.heads)) {}
 
   // Negative for the padding in a row list.
   [[nodiscard]] int64_t token_of(int64_t key) const {
@@ -52,14 +56,19 @@ class CachedHead {
       RowIndex cell = p_.block_table ? p_.page_of(batch_, key) : RowIndex{batch_, 0, token_of(key)};
       cell.head = head_;
       widen(cache_, cell, values_.data());
+      if (&cache_ == &p_.k && p_.key_means) add_mean(p_.key_mean(batch_, query_head_, key));
     }
     return values_.data();
   }
 
  private:
+  void add_mean(const std::byte* mean) {
+    for (int64_t i = 0; i < cache_.size; ++i) values_[i] += from_f16(read<uint16_t>(mean + 2 * i));
+  }
+
   const Problem& p_;
   const View& cache_;
-  int64_t batch_, head_, key_ = -1;
+  int64_t batch_, query_head_, head_, key_ = -1;
   std::array<double, kMaxHeadSize> values_{};
 };
 
@@ -113,7 +122,7 @@ class Block {
   std::span<Row> rows() { return std::span(rows_).first(count_); }
 
   void for_each_logit(const auto& visit) {
-    for (int64_t key = 0; key < sequence_.keys; ++key) {
+    for (int64_t key = sequence_.begin; key < sequence_.keys; ++key) {
       for (Row& row : rows()) {
         if (const std::optional<double> visible = logit(row, key)) visit(row, key, *visible);
       }

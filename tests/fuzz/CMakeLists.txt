@@ -1,5 +1,5 @@
 # Only the sanitize preset builds it, but clang-tidy reads it from any.
-add_executable(kvattn_fuzzer EXCLUDE_FROM_ALL attention.cpp cache.cpp main.cpp operand.cpp rows.cpp)
+add_executable(kvattn_fuzzer EXCLUDE_FROM_ALL attention.cpp cache.cpp main.cpp operand.cpp rows.cpp saved.cpp)
 target_link_libraries(kvattn_fuzzer PRIVATE kvattn_harness kvattn_static)
 target_link_options(kvattn_fuzzer PRIVATE -fsanitize=fuzzer)
 kvattn_join_sources(kvattn_fuzzer)

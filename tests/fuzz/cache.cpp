@@ -20,8 +20,8 @@ class Series {
       const int64_t used = subject_.cache.info().used_bytes;
       try {
         (this->*in_.any_of({&Series::append, &Series::append, &Series::append, &Series::attend,
-                            &Series::truncate, &Series::copy, &Series::reorder,
-                            &Series::reserve}))();
+                            &Series::truncate, &Series::copy, &Series::reorder, &Series::reserve,
+                            &Series::reload}))();
       } catch (const kva::Error& error) {
         expect(error.status() != KVA_INTERNAL_ERROR, "a plain refusal");
         expect(subject_.cache.info().used_bytes == used, "a refusal takes no pages");
@@ -61,6 +61,10 @@ class Series {
 
   void judge(const Selection& chosen, kva_attention options) {
     options.precision = KVA_PRECISION_EXACT;
+    subject_.trusts_cache = true;
+    expect(subject_.errors(chosen, options, true).share_of(1e-10) <= 1,
+           "attention to what is held");
+    subject_.trusts_cache = false;
     const Errors errors = subject_.errors(chosen, options, true);
     const kva_format widest_loss = std::max(subject_.layer.key_format, subject_.layer.value_format);
     const double bound = widest_loss == KVA_FORMAT_F32    ? 1e-10
@@ -89,6 +93,12 @@ class Series {
 
   void reserve() { subject_.cache.reserve(in_.any_of<int64_t>({300, 0, 2000, -1, INT64_MAX})); }
 
+  void reload() {
+    const Bytes bytes = saved(subject_.cache);
+    subject_.cache.restore(KVA_ALL_SEQUENCES, kva::buffer_stream(bytes.data(), std::ssize(bytes)));
+    expect(saved(subject_.cache) == bytes, "a loaded cache is saved as it was");
+  }
+
   Input& in_;
   Subject subject_;
 };
@@ -97,12 +107,14 @@ class Series {
 
 void cache(Input& input) {
   const bool is_lossless = !input.one_in(2);
-  const kva_cache_layer layer{.key_size = input.between(8, 72),
-                              .value_size = input.between(8, 72),
-                              .key_format = is_lossless ? KVA_FORMAT_F32 : input.any_format(),
-                              .value_format = is_lossless ? KVA_FORMAT_F32 : input.any_format(),
-                              .window = input.any_of({0, 0, 1, 50, 128, 129}),
-                              .flags = static_cast<uint32_t>(input.between(0, 3))};
+  const kva_cache_layer layer{
+      .key_size = input.between(8, 72),
+      .value_size = input.between(8, 72),
+      .key_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
+      .value_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
+      .window = input.any_of({0, 0, 1, 50, 128, 129}),
+      .flags = static_cast<uint32_t>(input.between(0, 3)),
+      .exact_tokens = input.any_of({0, 1, -1, 130})};
   Series(input, layer).run();
 }
 

@@ -32,6 +32,10 @@ class Input {
   int64_t mostly(int64_t usual);
   float mostly_float(float usual);
   kva_format any_format() { return static_cast<kva_format>(between(1, kva_format_count())); }
+  kva_format any_cache_format() {
+    return one_in(2) ? static_cast<kva_format>(between(KVA_FORMAT_KV2, KVA_FORMAT_KV5))
+                     : any_format();
+  }
   kva_format float_format() { return static_cast<kva_format>(between(1, KVA_FORMAT_BF16)); }
   // On any of the instruction sets, with any number of threads.
   const kva::Context& context();
@@ -75,5 +79,6 @@ void attention(Input& input);
 void rows(Input& input);
 void merge(Input& input);
 void cache(Input& input);
+void saved_cache(Input& input);
 
 }  // namespace kvattn::fuzz

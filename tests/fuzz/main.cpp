@@ -36,6 +36,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t count) {
   using namespace kvattn::fuzz;
   Input input({bytes, count});
   input.engine.seed(input.between(0, 255));
-  input.any_of({attention, attention, attention, cache, rows, merge})(input);
+  input.any_of({attention, attention, attention, cache, rows, merge, saved_cache})(input);
   return 0;
 }

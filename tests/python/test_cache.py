@@ -25,16 +25,17 @@ def assert_holds(cache, sequence, k, v):
 
 
 @pytest.mark.parametrize(
-    ("formats", "bound"), [("f16", 1e-5), ("q8_0", 2e-4), ("Q8_0/q4_0", 2e-2), ("turbo4", 4e-2)]
+    ("formats", "bound"),
+    [("f16", 1e-5), ("q8_0", 2e-4), ("Q8_0/q4_0", 2e-2), ("turbo4", 4e-2), ("kv5/kv4", 2e-2)],
 )
 def test_plain_arrays_go_in_and_come_out(formats, bound):
-    output = filled(formats).attend(0, torch.from_numpy(Q))
+    output = filled(formats, exact_tokens=1).attend(0, torch.from_numpy(Q))
     assert isinstance(output, torch.Tensor)
     assert error(output, attend(Q, K, V, causal=True)[0]) < bound
 
 
 def test_bytes_follow_each_layers_formats():
-    cache = kvattn.KVCache(2, 2, 64, ["q8_0/q4_0", "turbo2"])
+    cache = kvattn.KVCache(2, 2, 64, ["q8_0/q4_0", "turbo2"], exact_tokens=0, key_mean=False)
     assert cache.token_bytes == 2 * (68 + 36) + 2 * (34 + 34)
     assert (cache.layers, cache.sequences, cache.used_bytes) == (2, 1, 0)
     assert 0 < cache.allocated_bytes < 256
@@ -42,6 +43,15 @@ def test_bytes_follow_each_layers_formats():
     assert 0 < cache.allocated_bytes - 1024 * cache.token_bytes < 2048
     cache.append(1, normal(2, 130, 64), normal(2, 130, 64))
     assert cache.used_bytes == 2 * cache.page_tokens * 2 * (34 + 34)
+
+
+def test_bytes_count_means_and_exact_tokens():
+    cache = kvattn.KVCache(1, 2, 64, "kv4/kv3")
+    assert cache.token_bytes == 2 * (34 + 26 + 1)
+    cache.append(0, normal(2, 1000, 64), normal(2, 1000, 64))
+    cache.seal()
+    exact, samples = 2 * 2 * 64 * 2, 2 * 64
+    assert cache.used_bytes == 7 * 128 * cache.token_bytes + 128 * (exact + samples) + 4 * exact
 
 
 def test_truncate_copy_and_reorder():

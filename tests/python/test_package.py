@@ -41,8 +41,9 @@ def test_the_readmes_example_runs(run):
     assert "Paris" in run(sys.executable, "-c", sample).stdout
 
 
-def test_the_manuals_examples_run(run):
-    samples = python_samples("docs/python.md")
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/cache.md"])
+def test_the_manuals_examples_run(run, page):
+    samples = python_samples(page)
     assert samples
     run(sys.executable, "-c", "\n".join(samples))
 

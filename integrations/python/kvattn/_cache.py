@@ -1,14 +1,21 @@
 """A KV cache that encodes what it is given, and attends to it in place."""
 
+import io
 from collections.abc import Sequence
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
-from kvattn import _native
+import numpy as np
+from numpy.typing import NDArray
+
+from kvattn import _files, _native
 from kvattn._arrays import Array, ArrayT, Indices, dlpack_device, shape_of
 from kvattn._attention import Options, Precision, Window, count_sequences, count_tokens
 from kvattn._formats import split_pair
 from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
 from kvattn._results import allocate, present
+
+
+EXACT_TOKENS = 96
 
 
 def per_layer(name: str, given: object, layers: int) -> list[Any]:
@@ -32,8 +39,8 @@ def _limit(name: str, given: int | None) -> int:
 class KVCache:
     """Layers of K and V for some sequences. It takes plain arrays, and pads, rotates and encodes.
 
-    It grows a page at a time and never moves what it holds. A refused call changes nothing,
-    and an interrupted `append` adds all of its tokens or none.
+    It grows a page at a time. A refused call changes nothing, and an interrupted `append` adds
+    all of its tokens or none. It can be saved, pickled and copied with `copy.deepcopy`.
 
     Args:
         layers: How many to start with; `add_layer` adds others.
@@ -43,7 +50,9 @@ class KVCache:
         capacity: The greatest length of a sequence; beyond it, `append` raises `CacheFullError`.
         window: Makes all layers, or each, a ring: a query sees this many keys up to its own.
         rotate: Apply a Hadamard rotation ahead of encoding, which spreads outliers.
-        key_mean: Subtract from a layer's keys the mean of its first append.
+        key_mean: Subtract from each page's keys their mean.
+        exact_tokens: In a block format, so many of the latest tokens and up to a page more stay in
+            f16, as do the first four. With 0, tokens are encoded as they come, with no key mean.
         device: As for `torch.device`, or an array that is on it.
     """
 
@@ -60,17 +69,28 @@ class KVCache:
         window: int | Sequence[int | None] | None = None,
         rotate: bool = True,
         key_mean: bool = True,
+        exact_tokens: int = EXACT_TOKENS,
         device: object = None,
     ) -> None:
         if layers < 0:
             raise ValueError(f"layers is {layers}, which is negative")
         if sequences == 0:
             raise ValueError("sequences is 0; it must be at least 1")
-        self._native = _native.Cache(dlpack_device(device), sequences, _limit("capacity", capacity))
+        self._device = dlpack_device(device)
+        self._native = _native.Cache(self._device, sequences, _limit("capacity", capacity))
         self._value_sizes: dict[int, int] = {}
         if layers == 0:
-            options = (heads, head_size, value_size, window, formats, rotate, key_mean)
-            if options != (None, None, None, None, "q8_0", True, True):
+            options = (
+                heads,
+                head_size,
+                value_size,
+                window,
+                formats,
+                rotate,
+                key_mean,
+                exact_tokens,
+            )
+            if options != (None, None, None, None, "q8_0", True, True, EXACT_TOKENS):
                 raise TypeError("layers is 0, so the options of layers belong in add_layer")
             return
         if heads is None or head_size is None:
@@ -85,6 +105,7 @@ class KVCache:
                 window=ring,
                 rotate=rotate,
                 key_mean=key_mean,
+                exact_tokens=exact_tokens,
             )
 
     def add_layer(
@@ -97,12 +118,13 @@ class KVCache:
         window: int | None = None,
         rotate: bool = True,
         key_mean: bool = True,
+        exact_tokens: int = EXACT_TOKENS,
     ) -> int:
         """Returns its number."""
         sizes = (head_size, head_size if value_size is None else value_size)
         ring = _limit("window", window)
         layer = self._native.add_layer(
-            heads, *sizes, *split_pair(formats), ring, bool(rotate), bool(key_mean)
+            heads, *sizes, *split_pair(formats), ring, bool(rotate), bool(key_mean), exact_tokens
         )
         self._value_sizes[layer] = sizes[1]
         return layer
@@ -231,6 +253,66 @@ class KVCache:
         """Sequence i becomes what `sources[i]` was, or empty for -1. Their number may change."""
         self._native.reorder(sources)
 
+    def seal(self, sequence: int | None = None) -> None:
+        """Encodes now the pages that the next append would, in one sequence or in all."""
+        self._native.seal(sequence)
+
+    def describe_layer(self, layer: int) -> dict[str, Any]:
+        """The arguments of `add_layer` that make a layer like it."""
+        return self._native.describe_layer(layer)
+
+    def read(
+        self, layer: int, sequence: int = 0, start: int | None = None, stop: int | None = None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """K and V as attention sees them, shaped (1, head, token, size). By default, all it has."""
+        own = self.describe_layer(layer)
+        length = self.length(layer, sequence)
+        start = self.dropped(layer, sequence) if start is None else start
+        stop = length if stop is None else stop
+        if not 0 <= start <= stop <= length:
+            raise ValueError(f"start is {start} and stop is {stop}, but there are {length} tokens")
+        key, value = (
+            np.empty((1, own["heads"], stop - start, own[size]), np.float32)
+            for size in ("head_size", "value_size")
+        )
+        self._native.read(layer, sequence, start, key, value)
+        return key, value
+
+    def save(self, file: _files.File, sequence: int | None = None) -> None:
+        """Writes one sequence or all. A path gets the whole file, or stays as it was."""
+        with _files.writing(file) as stream:
+            self._native.save(sequence, stream.write)
+
+    @classmethod
+    def load(cls, file: _files.File, *, device: object = None) -> Self:
+        """From what `save` wrote, on any device. A damaged file raises `ValueError`."""
+        return cls._load(file, dlpack_device(device))
+
+    @classmethod
+    def _load(cls, file: _files.File, device: tuple[int, int]) -> Self:
+        cache = cls.__new__(cls)
+        cache._device = device
+        with _files.reading(file) as (stream, size):
+            cache._native = _native.Cache(device, stream.readinto, size, True)
+        cache._value_sizes = {
+            layer: cache.describe_layer(layer)["value_size"] for layer in range(cache.layers)
+        }
+        return cache
+
+    def restore(self, file: _files.File, sequence: int | None = None) -> None:
+        """Replaces one sequence by the one in the file, or all by all. Layers must be alike."""
+        with _files.reading(file) as (stream, size):
+            self._native.restore(sequence, stream.readinto, size)
+
+    def __getstate__(self) -> tuple[bytes, tuple[int, int]]:
+        stream = io.BytesIO()
+        self.save(stream)
+        return stream.getvalue(), self._device
+
+    def __setstate__(self, state: tuple[bytes, tuple[int, int]]) -> None:
+        saved, device = state
+        vars(self).update(vars(self._load(io.BytesIO(saved), device)))
+
     @property
     def layers(self) -> int:
         return self._native.describe()["layers"]
@@ -245,12 +327,12 @@ class KVCache:
 
     @property
     def token_bytes(self) -> int:
-        """For one token of one sequence, in all layers."""
+        """For one sealed token of one sequence, in all layers."""
         return self._native.describe()["token_bytes"]
 
     @property
     def used_bytes(self) -> int:
-        """In pages that hold tokens. A shared page counts once."""
+        """In pages, exact tokens and statistics. What is shared counts once."""
         return self._native.describe()["used_bytes"]
 
     @property

@@ -20,14 +20,23 @@ class Format:
     rotation_values: int
     """Not 0 if the format stores rotated values, as the turbo ones do."""
 
+    header_bytes: int = 0
+    """That a row has ahead of its blocks."""
+
     @property
     def bits_per_value(self) -> float:
+        """Without a row's header."""
         return 8 * self.block_bytes / self.block_values
 
 
-FORMATS: Mapping[str, Format] = MappingProxyType(
+CACHE_FORMATS: Mapping[str, Format] = MappingProxyType(
     {fields[0]: Format(*fields) for fields in _native.formats()}
 )
+"""All that a cache takes."""
+FORMATS: Mapping[str, Format] = MappingProxyType(
+    {name: known for name, known in CACHE_FORMATS.items() if not known.header_bytes}
+)
+"""Those that arrays can have too."""
 
 
 def split_pair(pair: str) -> tuple[str, str]:
@@ -49,6 +58,8 @@ class Quantized(Generic[ArrayT]):
     def __post_init__(self) -> None:
         shape_of("data", self.data)
         object.__setattr__(self, "format", _native.format_name(self.format))
+        if self.format not in FORMATS:
+            raise ValueError(f"format is {self.format}, which only a KVCache can hold")
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -192,7 +192,7 @@ kva_tensor Array::floats() const {
 kva_tensor Array::blocks(kva_format format) const {
   if (dtype_ != scalar(dtype_code::UInt, 8)) wrong_dtype("uint8");
   const kva_format_info info = kva::describe(format);
-  if (extents_[3] % info.block_bytes != 0) {
+  if (info.header_bytes == 0 && extents_[3] % info.block_bytes != 0) {
     wrong_value(name_, "has rows of " + std::to_string(extents_[3]) + " bytes, but " + info.name +
                            " stores blocks of " + std::to_string(info.block_bytes));
   }

@@ -32,13 +32,14 @@ void add_errors(nb::module_& module) {
 
 nb::tuple describe(kva_format number) {
   const kva_format_info info = kva::describe(number);
-  return nb::make_tuple(info.name, info.block_values, info.block_bytes, info.rotation_values);
+  return nb::make_tuple(info.name, info.block_values, info.block_bytes, info.rotation_values,
+                        info.header_bytes);
 }
 
 void add_formats(nb::module_& module) {
   module.def("formats", [] {
     nb::list all;
-    for (const kva_format number : kva::formats()) all.append(describe(number));
+    for (const kva_format number : kva::cache_formats()) all.append(describe(number));
     return all;
   });
   module.def(

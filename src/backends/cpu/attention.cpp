@@ -1,5 +1,7 @@
 #include "backends/cpu/attention.h"
 
+#include "backends/cpu/interleaving.h"
+
 namespace kvattn::cpu {
 namespace {
 
@@ -50,14 +52,17 @@ BlockAttention::BlockAttention(const Tiling& tiling, Arena& arena)
       masking_(problem_, kernels_),
       tiles_(tiling, prefetcher_, arena),
       layout_(layout_of(*tiling.keys, problem_.k.size)),
-      float_layout_(layout_of(kernels_.keys_f32, problem_.k.size)),
+      float_layout_(layout_of(*tiling.float_keys, problem_.k.size)),
       value_size_(padded_size(problem_.v.size)),
       queries_(arena.take<float>(tiling.item_rows * layout_.row_stride())),
       terms_(arena.take<RowTerms>(tiling.item_rows)),
       masked_(arena.take<MaskedRows>(tiling.item_rows)),
       scores_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
       bias_(arena.take<float>(int64_t{kernels_.panel_rows} * kTileKeys)),
-      query_(arena.take<float>((1 + kFloatRows) * float_layout_.row_stride())) {}
+      query_(arena.take<float>((1 + kFloatRows) * float_layout_.row_stride())),
+      plain_queries_(
+          arena.take<float>(problem_.key_means ? tiling.item_rows * float_layout_.words : 0)),
+      mean_logits_(problem_.key_means ? arena.take<float>(tiling.item_rows) : nullptr) {}
 
 Range BlockAttention::begin(const RowBlock& block, Range keys) {
   // Most masks serve all heads, and a worker takes the same rows for one group after another.
@@ -110,6 +115,25 @@ void BlockAttention::load_queries() {
     terms_[row] = {problem_.logit_offsets ? problem_.logit_offsets.scalar(at) : 0,
                    static_cast<float>(problem_.slope(at.head)),
                    load_query(row, *tiling_.keys, queries_ + row * layout_.row_stride())};
+    if (!problem_.key_means) continue;
+    kernels_.of(*problem_.q.format)
+        .to_floats(problem_.q.row(at), static_cast<int>(problem_.q.size),
+                   plain_queries_ + row * float_layout_.words);
+  }
+  mean_page_ = -1;
+}
+
+void BlockAttention::follow_page(int64_t key) {
+  if (std::exchange(mean_page_, key / kPageTokens) == key / kPageTokens) return;
+  const int64_t rows = block_.rows.size();
+  for (int64_t group = 0; group < block_.groups.size(); ++group) {
+    const int64_t head = (block_.groups.begin + group) * problem_.group_size;
+    kernels_.of(formats::f16)
+        .to_floats(problem_.key_mean(block_.batch, head, key), static_cast<int>(problem_.k.size),
+                   query_);
+    kernels_.multiply_by_key(plain_queries_ + group * rows * float_layout_.words,
+                             static_cast<int>(rows), float_layout_.words, query_, problem_.scale,
+                             mean_logits_ + group * rows);
   }
 }
 
@@ -118,6 +142,12 @@ void BlockAttention::prefetch(const RowBlock& block, Range tile) {
     if (tile.empty()) return {};
     const int64_t first = problem_.head_offset(cache, block.groups.begin * problem_.group_size);
     const int64_t last = problem_.head_offset(cache, block.groups.end * problem_.group_size - 1);
+    if (cache.format->is_uniform()) {
+      const auto blocks = static_cast<int>(ceil_div(tile.size(), kBlockKeys));
+      problem_.locate(cache, block.batch, {tile.begin, tile.begin + 1}, starts.data());
+      for (int i = 1; i < blocks; ++i) starts[i] = starts[i - 1] + kBlockKeys * cache.token_stride;
+      return {starts.data(), blocks, first, last - first + cache.head_stride};
+    }
     const int64_t bytes = last - first + cache.row_bytes();
     problem_.locate(cache, block.batch, tile, starts.data());
     // The two ends are enough to guess by: a wrong guess costs only time.
@@ -125,6 +155,12 @@ void BlockAttention::prefetch(const RowBlock& block, Range tile) {
     if (is_one_run) return {starts.data(), 1, first, tile.size() * bytes};
     return {starts.data(), static_cast<int>(tile.size()), first, bytes};
   };
+  if (problem_.key_means && !tile.empty() && tile.begin % kPageTokens == 0) {
+    for (int64_t group = block.groups.begin; group < block.groups.end; ++group) {
+      prefetch_row(problem_.key_mean(block.batch, group * problem_.group_size, tile.begin),
+                   problem_.key_means.row_bytes());
+    }
+  }
   const bool v_inside_k = problem_.v.data == problem_.k.data;
   prefetcher_.start(runs_of(problem_.k, next_tokens_[0]),
                     v_inside_k ? Prefetcher::Runs{} : runs_of(problem_.v, next_tokens_[1]));
@@ -141,8 +177,12 @@ void BlockAttention::attend(Range tile) {
   if (!is_seen) return;
   if (!std::exchange(has_queries_, true)) load_queries();
   if (!std::exchange(saw_keys_, true)) into_.clear(block_.size(), value_size_);
-  problem_.locate(problem_.k, block_.batch, tile, tokens_[0].data());
-  problem_.locate(problem_.v, block_.batch, tile, tokens_[1].data());
+  if (problem_.key_means) follow_page(tile.begin);
+  for (const int side : {0, 1}) {
+    const View& cache = side == 0 ? problem_.k : problem_.v;
+    const Range keys = cache.format->is_uniform() ? Range{tile.begin, tile.begin + 1} : tile;
+    problem_.locate(cache, block_.batch, keys, tokens_[side].data());
+  }
   for (int64_t group = 0; group < block_.groups.size(); ++group) attend_group(group, tile);
 }
 
@@ -173,7 +213,8 @@ void BlockAttention::attend_group(int64_t group, Range tile) {
         keys = visible.range();
         if (keys.empty()) continue;
         // Where sequences are interleaved in one cache, each query sees few of a tile's keys.
-        if (tiling_.is_decode && 2 * visible.count() <= keys.end) {
+        const bool has_rows = !problem_.k.format->is_uniform() && !problem_.v.format->is_uniform();
+        if (tiling_.is_decode && has_rows && 2 * visible.count() <= keys.end) {
           flush();
           attend_gathered(group, rows, bias, visible);
           start_tiles();
@@ -217,19 +258,28 @@ void BlockAttention::attend_panel(const Panel& panel) {
   values.zeroed.for_each([&](int key) {
     for (int row = 0; row < rows; ++row) scores_[row * kTileKeys + key] = NAN;
   });
+  // The softmax adds what the mean gives for nothing, but a cap must come after that.
+  const float* mean_logits = mean_logits_ == nullptr ? nullptr : mean_logits_ + panel.rows.begin;
+  const bool adds_now = mean_logits != nullptr && problem_.softcap != 0;
   for (int row = 0; row < rows; ++row) {
     const RowTerms& terms = terms_[panel.rows.begin + row];
     if (panel.bias[row] == nullptr && problem_.softcap == 0 && terms.offset == 0) continue;
-    kernels_.finish_logits({scores_ + row * kTileKeys, panel.keys, terms.offset, problem_.softcap,
-                            terms.slope, panel.bias[row]});
+    kernels_.finish_logits({scores_ + row * kTileKeys, panel.keys,
+                            adds_now ? terms.offset + mean_logits[row] : terms.offset,
+                            problem_.softcap, terms.slope, panel.bias[row]});
   }
 
   std::array<float, kMaxPanelRows> rescales;
-  values.pipeline.softmax(
-      {scores_, panel.keys, rows, into_.states + panel.rows.begin, rescales.data(), prefetcher_});
-  values.pipeline.accumulate({values.operand, values.pipeline.levels, panel.keys, rows, scores_,
-                              rescales.data(), into_.sums + panel.rows.begin * value_size_,
-                              prefetcher_});
+  values.pipeline.softmax({scores_, panel.keys, rows, into_.states + panel.rows.begin,
+                           rescales.data(), adds_now ? nullptr : mean_logits, prefetcher_});
+  for (Range keys = panel.keys; !keys.empty(); rescales.fill(1)) {
+    const int64_t end = round_up(keys.begin + 1, kShortTileKeys);
+    const Range some = tiling_.has_byte_weights ? keys.within({0, end}) : keys;
+    values.pipeline.accumulate({values.operand, values.pipeline.levels, some, rows, scores_,
+                                rescales.data(), into_.sums + panel.rows.begin * value_size_,
+                                prefetcher_});
+    keys.begin = some.end;
+  }
 }
 
 void BlockAttention::score(const Panel& panel) {
@@ -269,7 +319,7 @@ void BlockAttention::refine_scores(const Panel& panel) {
     });
   }
   for_each_run(rows, kFloatRows, needs_floats, [&](Range run) {
-    const KeyPipeline& floats = kernels_.keys_f32;
+    const KeyPipeline& floats = *tiling_.float_keys;
     const int stride = float_layout_.row_stride();
     for (int64_t row = run.begin; row < run.end; ++row)
       load_query(panel.rows.begin + row, floats, query_ + (1 + row - run.begin) * stride);

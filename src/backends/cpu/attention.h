@@ -53,6 +53,7 @@ class BlockAttention {
 
   QueryErrors load_query(int64_t row, const KeyPipeline& pipeline, float* out) const;
   void load_queries();
+  void follow_page(int64_t key);
   void attend_group(int64_t group, Range tile);
   void attend_gathered(int64_t group, Range rows, float* bias, const KeySet& visible);
   void attend_panel(const Panel& panel);
@@ -74,6 +75,10 @@ class BlockAttention {
   float* scores_;  // [panel row][key]
   float* bias_;    // the same, for rows that need one
   float* query_;   // one row as f32, and then a few as the f32 multiplier takes them
+  // With key means: the block's Q in f32, and what the mean of one page adds to each row's logits.
+  float* plain_queries_;
+  float* mean_logits_;
+  int64_t mean_page_ = -1;
 
   RowBlock block_;
   Range scanned_keys_;

@@ -6,7 +6,9 @@
 
 #include "backends/cpu/encoder.h"
 #include "backends/cpu/engine.h"
+#include "backends/cpu/interleaving.h"
 #include "backends/cpu/processor.h"
+#include "backends/cpu/sealer.h"
 #include "backends/cpu/threads.h"
 #include "common/choice.h"
 #include "core/error.h"
@@ -109,10 +111,28 @@ class Cpu final : public Backend {
   void encode(const View& values, const View& cache, const RowLaunch& how) const override {
     cpu::encode(values, cache, *set_.kernels, how);
   }
-  [[nodiscard]] bool store(std::span<const Storing> all, std::span<void* const> /*pages*/,
-                           const RowLaunch& how) const override {
-    return std::ranges::all_of(
-        all, [&](const Storing& one) { return cpu::store(one, *set_.kernels, how.cancellation); });
+  void convert(const View& from, const View& to, const Transform& transform,
+               const RowLaunch& how) const override {
+    if (transform.rotation == 0 || how.requires_finite ||
+        std::max(from.size, to.size) > kMaxHeadSize)
+      return convert_plainly(from, to, transform, how);
+    cpu::store({from, transform, to}, *set_.kernels, how.cancellation);
+  }
+  [[nodiscard]] bool are_within_bounds(std::span<const Bounded> all,
+                                       const RowLaunch& how) const override {
+    return std::ranges::all_of(all, [&](const Bounded& one) {
+      return cpu::is_within_bounds(one, *set_.kernels, how.cancellation);
+    });
+  }
+  void store(std::span<const Storing> all, std::span<void* const> /*pages*/,
+             const RowLaunch& how) const override {
+    for (const Storing& one : all) cpu::store(one, *set_.kernels, how.cancellation);
+  }
+
+  [[nodiscard]] const Sealer* sealer() const override { return &sealer_; }
+  [[nodiscard]] const PageOrder* uniform_order() const override {
+    static constexpr PageOrder kInterleaved{kBlockKeys, interleave, deinterleave};
+    return &kInterleaved;
   }
 
  private:
@@ -124,6 +144,7 @@ class Cpu final : public Backend {
 
   const InstructionSet& set_;
   ParallelFor parallel_for_;
+  PageSealer sealer_{*set_.kernels, parallel_for_};
   std::string name_ = processor_name();
 };
 

@@ -7,39 +7,7 @@
 namespace kvattn::cpu {
 namespace {
 
-constexpr int kMaxRun = kMaxLanes * kMaxBlockValues;
-
-// Rows are short, so the kernel's lanes are filled with the blocks of several.
-class BlockQueue {
- public:
-  BlockQueue(const Format& format, const Kernels& kernels) : format_(format), kernels_(kernels) {}
-
-  // stage(columns, floats) must give some of the row's values.
-  template <class Stage>
-  void add(int64_t size, std::byte* row, Stage stage) {
-    const int64_t blocks = size / format_.block_values;
-    for (int64_t block = 0; block < blocks;) {
-      const int64_t end = std::min(blocks, block + kernels_.lanes - waiting_);
-      stage(Range{block * format_.block_values, end * format_.block_values},
-            &staged_[waiting_ * format_.block_values]);
-      for (; block < end; ++block) out_[waiting_++] = row + block * block_bytes_;
-      if (waiting_ == kernels_.lanes) flush();
-    }
-  }
-
-  void flush() {
-    if (waiting_ > 0) kernels_.of(format_).encode(staged_.data(), waiting_, out_.data());
-    waiting_ = 0;
-  }
-
- private:
-  const Format& format_;
-  const Kernels& kernels_;
-  int block_bytes_ = format_.block_bytes();
-  int waiting_ = 0;
-  std::array<std::byte*, kMaxLanes> out_{};
-  alignas(kCacheLine) std::array<float, kMaxRun> staged_{};
-};
+constexpr int kMaxRun = RowEncoder::kMaxRun;
 
 class Encoder {
  public:
@@ -70,10 +38,10 @@ class Encoder {
   }
 
   void encode_blocks() {
-    BlockQueue queue(format_, kernels_);
+    RowEncoder queue(format_, kernels_);
     for_each_row(values_, [&](const RowIndex& at) {
-      queue.add(values_.size, cache_.row(at),
-                [&](Range columns, float* to) { stage(at, columns, to); });
+      queue.add_blocks(values_.size, cache_.row(at),
+                       [&](Range columns, float* to) { stage(at, columns, to); });
     });
     queue.flush();
   }
@@ -107,6 +75,18 @@ class Encoder {
 
 }  // namespace
 
+void RowEncoder::add(const float* values, int size, std::byte* row) {
+  if (format_.is_float()) return kernels_.of(format_).encode(values, size, &row);
+  add_blocks(size, row, [&](Range columns, float* to) {
+    std::copy_n(values + columns.begin, columns.size(), to);
+  });
+}
+
+void RowEncoder::flush() {
+  if (waiting_ > 0) kernels_.of(format_).encode(staged_.data(), waiting_, out_.data());
+  waiting_ = 0;
+}
+
 void encode(const View& values, const View& cache, const Kernels& kernels, const RowLaunch& how) {
   if (values.size == 0) return;
   const FloatMode mode(Subnormals::keep);
@@ -118,32 +98,38 @@ void encode(const View& values, const View& cache, const Kernels& kernels, const
   encoder.encode_blocks();
 }
 
-bool store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation) {
+bool is_within_bounds(const Bounded& bounded, const Kernels& kernels,
+                      const Cancellation& cancellation) {
+  const View& values = bounded.rows;
+  const auto size = static_cast<int>(values.size);
+  alignas(kCacheLine) std::array<float, kMaxHeadSize> row;
+  CancellationPoller poller(cancellation);
+  uint32_t greatest = 0;
+  for_each_row(values, [&](const RowIndex& at) {
+    poller.advance(size);
+    kernels.of(*values.format).to_floats(values.row(at), size, row.data());
+    greatest = std::max(greatest,
+                        magnitude_rank(kernels.greatest_magnitude(row.data(), padded_size(size))));
+  });
+  return greatest < bounded.limit_bits << 1;
+}
+
+void store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation) {
   const FloatMode mode(Subnormals::keep);
   const View& values = storing.values;
-  const Format& format = *storing.cells.format;
   const auto size = static_cast<int>(storing.cells.size);
+  const auto rotated = static_cast<int>(std::max(values.size, storing.cells.size));
   alignas(kCacheLine) std::array<float, kMaxHeadSize> row;
-  BlockQueue queue(format, kernels);
+  RowEncoder encoder(*storing.cells.format, kernels);
   CancellationPoller poller(cancellation);
-  bool finite = true;
   for_each_row(values, [&](const RowIndex& at) {
     poller.advance(size);
     kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
-    storing.transform.apply(at.head, {0, size}, values.size, row.data());
-    const float peak = kernels.greatest_magnitude(row.data(), padded_size(size));
-    finite = finite && (format.is_float()
-                            ? stays_finite(format, &peak, 1)
-                            : peak <= kSurelyEncodable || stays_finite(format, row.data(), size));
-    if (!finite) return;
-    std::byte* cell = storing.cell(at);
-    if (format.is_float()) return kernels.of(format).encode(row.data(), size, &cell);
-    queue.add(size, cell, [&](Range columns, float* to) {
-      std::copy_n(&row[columns.begin], columns.size(), to);
-    });
+    std::fill(row.begin() + values.size, row.begin() + rotated, 0.0F);
+    kernels.rotate(row.data(), rotated, storing.transform.rotation, storing.transform.direction);
+    encoder.add(row.data(), size, storing.cell(at));
   });
-  queue.flush();
-  return finite;
+  encoder.flush();
 }
 
 }  // namespace kvattn::cpu

@@ -12,6 +12,7 @@
 #include "core/partial.h"
 #include "core/problem.h"
 #include "formats/format.h"
+#include "formats/rotation.h"
 
 namespace kvattn::cpu {
 
@@ -37,6 +38,7 @@ struct CacheRows {
   int64_t head_offset;
   int count;  // a multiple of Kernels::key_step; the last key is repeated to fill it
   int size, bytes;
+  int64_t token_stride = 0;  // in a uniform format, whose tile is found from its first token alone
 };
 
 // K or V of one head as levels: value = level * scale + minimum, with a scale and a minimum for
@@ -128,7 +130,8 @@ struct SoftmaxJob {
   Range range;
   int rows;
   SoftmaxState* states;
-  float* rescales;  // out: what each row's earlier sums shrink by
+  float* rescales;       // out: what each row's earlier sums shrink by
+  const float* offsets;  // still to be added to each row's logits; may be null
   Prefetcher& prefetcher;
 };
 
@@ -151,6 +154,7 @@ struct Pipeline {
   void (*unpack)(const UnpackJob&) = nullptr;  // null for rows that are multiplied in place
   BlockLevels levels{};                        // block_values is 0 if a row is one block
   Order order{};                               // if it has blocks; else that of to_floats
+  bool has_words = true;                       // or else `unpack` gives only the scales
 };
 
 struct KeyPipeline : Pipeline {
@@ -158,12 +162,33 @@ struct KeyPipeline : Pipeline {
                                 QueryLayout, float* out) = nullptr;
   void (*score)(const ScoreJob&) = nullptr;
   float query_length = 0;  // the most, in steps, at which a block's sum fits int32
+  float code_bias = 0;     // by how much what is multiplied exceeds K's levels
   float noise = 0;         // a logit's error over Q's step and K's scale; 0 in f32
 };
 
 struct ValuePipeline : Pipeline {
   void (*softmax)(const SoftmaxJob&) = nullptr;
   void (*accumulate)(const ValueJob&) = nullptr;
+};
+
+// One block of channels; see kernels/feedback.h.
+struct FeedbackJob {
+  int size, rotation;
+  const float* queries;  // not rotated
+  int query_count, stride;
+  const float* earlier;  // moments, as core/sealing.h has them; may be null
+  float* moments;        // out: those with the queries'
+  float* factor;         // out: [size][size]
+};
+
+// One head of a page, from rows of f32.
+struct UniformJob {
+  int bits;
+  const float* rows;
+  ptrdiff_t size, stride;
+  const float* factors;  // for each block of channels, at its first * kMomentBlock; may be null
+  float* scratch;        // for 12 * lanes rows
+  std::byte* const* out;
 };
 
 struct FormatKernels {
@@ -178,6 +203,9 @@ struct FormatKernels {
   // their own levels.
   KeyPipeline keys{};
   ValuePipeline values{};
+  // In f32, for a uniform format, whose rows are not there to be read one by one.
+  KeyPipeline float_keys{};
+  ValuePipeline float_values{};
 
   // The reference encoder's bytes. Floats: `count` values to out[0]. Blocks: reads `lanes` blocks,
   // and writes the first `count` to out[i].
@@ -198,6 +226,14 @@ struct Kernels {
   void (*merge_rows)(SoftmaxState* states, float* sums, const SoftmaxState* others,
                      const float* other_sums, int rows, int padded);
   float (*greatest_magnitude)(const float* row, int padded);
+  // products[i] = scale * dot(rows[i], key)
+  void (*multiply_by_key)(const float* rows, int count, int padded, const float* key, float scale,
+                          float* products);
+
+  // Each `width` of `count` values; see rotate_runs.
+  void (*rotate)(float* row, int count, int width, Direction);
+  void (*prepare_feedback)(const FeedbackJob&);
+  void (*encode_uniform)(const UniformJob&);
 
   // `hidden` is the pattern of -infinity, over 32 bits.
   Coverage (*survey_mask)(const std::byte* entries, int64_t bytes, uint32_t hidden);

@@ -4,9 +4,7 @@ namespace kvattn::cpu {
 namespace {
 
 constexpr int64_t kDecodeItemRows = 64;
-// A tile's weights are rounded together. In bytes each key may cost the output 1 / (4 * 255^2), so
-// twice as many would leave no room under the bound for hard data.
-constexpr int64_t kShortTileKeys = 64;
+
 constexpr int64_t kStackItems = 4;  // a stack of leaves has room for so many of the largest items
 constexpr int64_t kRowStep = 4;     // multipliers are fastest on multiples of this many rows
 
@@ -32,8 +30,15 @@ bool has_many_rows(const Problem& problem, const View& cache, bool is_decode) {
   return !is_decode || problem.group_size >= (cache.format->is_float() ? 12 : 32);
 }
 
+const KeyPipeline& choose_float_keys(const Problem& problem, const Kernels& kernels) {
+  const Format& format = *problem.k.format;
+  return format.is_uniform() ? kernels.of(format).float_keys : kernels.keys_f32;
+}
+
 const KeyPipeline& choose_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
   const KeyPipeline& own = kernels.of(*problem.k.format).keys;
+  if (problem.k.format->is_uniform())
+    return problem.exact || own.arithmetic == nullptr ? choose_float_keys(problem, kernels) : own;
   const bool is_float = problem.k.format->is_float();
   const bool has_bytes = own.word_values == 4;
   if (!problem.exact) {
@@ -53,8 +58,12 @@ const ValuePipeline& choose_values(const Tiling& tiling) {
   const Problem& problem = tiling.problem;
   const Kernels& kernels = tiling.kernels;
   const ValuePipeline& own = kernels.of(*problem.v.format).values;
+  const bool is_too_coarse = has_byte_weights(own, problem) && !tiling.averages_over(4);
+  if (problem.v.format->is_uniform()) {
+    const bool in_bytes = !problem.exact && own.arithmetic != nullptr && !is_too_coarse;
+    return in_bytes ? own : kernels.of(*problem.v.format).float_values;
+  }
   if (!problem.exact) {
-    const bool is_too_coarse = has_byte_weights(own, problem) && !tiling.averages_over(4);
     if (own.word_values == 4 && !is_too_coarse) return own;
     const bool wants_int16 = is_too_coarse || has_many_rows(problem, problem.v, tiling.is_decode);
     if (wants_int16 && kernels.values_int16.arithmetic != nullptr) return kernels.values_int16;
@@ -66,10 +75,13 @@ const ValuePipeline& choose_values(const Tiling& tiling) {
 // Long tiles have less overhead, but in decode it matters more that one has room for all heads.
 int64_t choose_tile_keys(const Tiling& tiling) {
   const Problem& problem = tiling.problem;
+  // With nothing to unpack, a long tile takes no more room.
+  const bool is_in_place = !tiling.keys->has_words && !tiling.values->has_words;
   if (!tiling.is_decode)
-    return has_byte_weights(*tiling.values, problem) ? kShortTileKeys : kTileKeys;
+    return has_byte_weights(*tiling.values, problem) && !is_in_place ? kShortTileKeys : kTileKeys;
   const int64_t fitting = kBestTileBytes / head_bytes(problem) / problem.groups();
-  return floor_power_of_two(std::clamp<int64_t>(fitting, tiling.kernels.key_step, kShortTileKeys));
+  return floor_power_of_two(std::clamp<int64_t>(fitting, tiling.kernels.key_step,
+                                                is_in_place ? kTileKeys : kShortTileKeys));
 }
 
 // Keeps the rows' queries and sums within a core's cache.
@@ -89,8 +101,10 @@ Tiling::Tiling(const Problem& given, const Kernels& all)
       kernels(all),
       is_decode(problem.queries <= most_decode_queries(problem.group_size)),
       keys(&choose_keys(problem, kernels, is_decode)),
+      float_keys(&choose_float_keys(problem, kernels)),
       values(&choose_values(*this)),
       tile_keys(choose_tile_keys(*this)),
+      has_byte_weights(cpu::has_byte_weights(*values, problem)),
       row_limit_(choose_row_limit(problem)) {
   const int64_t all_rows = problem.rows_per_group() * problem.groups();
   item_rows = std::clamp<int64_t>(all_rows, 1, rows_for(problem.queries));
@@ -127,7 +141,8 @@ Leaves Tiling::leaves(int64_t queries) const {
 // Heads that lie side by side are read together, in address order.
 int64_t Tiling::most_groups(int64_t rows) const {
   const auto is_token_major = [](const View& cache) {
-    return cache.head_stride >= 0 && cache.head_stride <= 2 * cache.row_bytes();
+    return cache.format->is_uniform() ||
+           (cache.head_stride >= 0 && cache.head_stride <= 2 * cache.row_bytes());
   };
   if (!is_decode || problem.mask.heads > 1 || !is_token_major(problem.k) ||
       !is_token_major(problem.v))

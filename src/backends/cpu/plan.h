@@ -17,6 +17,10 @@ constexpr int64_t most_decode_queries(int64_t group_size) {
   return std::max<int64_t>(8, 16 / group_size);
 }
 
+// In bytes, the weights of at most so many keys are rounded together. Each may cost the output
+// 1 / (4 * 255^2), so twice as many would leave no room under the bound for hard data.
+inline constexpr int64_t kShortTileKeys = 64;
+
 // The same rows of some neighbouring groups. A group's rows have a query's heads side by side.
 struct RowBlock {
   int64_t batch = -1;
@@ -72,8 +76,10 @@ class Tiling {
   const Kernels& kernels;
   bool is_decode;
   const KeyPipeline* keys;
+  const KeyPipeline* float_keys;  // for rows whose integers are too coarse
   const ValuePipeline* values;
   int64_t tile_keys;
+  bool has_byte_weights;
   // For each thread: the rows of an item, of all its slots, and of its stack of leaves.
   int64_t item_rows, slot_rows, stack_rows;
 

@@ -7,17 +7,25 @@ namespace {
 int staged_stride(int64_t size) { return padded_size(size) + kCacheLine / sizeof(float); }
 
 int64_t tile_words(const Pipeline& pipeline, const View& cache, int64_t keys) {
-  return pipeline.unpack == nullptr ? 0 : keys * padded_size(cache.size) / pipeline.word_values;
+  if (pipeline.unpack == nullptr || !pipeline.has_words) return 0;
+  return keys * padded_size(cache.size) / pipeline.word_values;
 }
 
 }  // namespace
 
 HeadTiles::HeadTiles(const Tiling& tiling, Prefetcher& prefetcher, Arena& arena)
     : tiling_(tiling), problem_(tiling.problem), kernels_(tiling.kernels), prefetcher_(prefetcher) {
+  const auto rows_of = [](const View& cache) {
+    return CacheRows{.size = static_cast<int>(cache.size),
+                     .bytes = static_cast<int>(cache.row_bytes()),
+                     .token_stride = cache.token_stride};
+  };
+  key_rows_ = rows_of(problem_.k);
+  value_rows_ = rows_of(problem_.v);
   const KeyPipeline& keys = *tiling.keys;
   const ValuePipeline& values = *tiling.values;
   keys_ = make_tile(keys, problem_.k, arena);
-  float_keys_ = make_tile(kernels_.keys_f32, problem_.k, arena);
+  float_keys_ = make_tile(*tiling.float_keys, problem_.k, arena);
   values_ = make_tile(values, problem_.v, arena);
   values_.strip_words = static_cast<int>(tiling.tile_keys) / values.word_values;
 
@@ -25,7 +33,7 @@ HeadTiles::HeadTiles(const Tiling& tiling, Prefetcher& prefetcher, Arena& arena)
   keys_.words = arena.take<float>(tile_words(keys, problem_.k, tiling.tile_keys));
   value_words_ = arena.take<float>(tile_words(values, problem_.v, tiling.tile_keys));
   float_keys_.words = arena.take<float>(
-      keys.noise == 0 ? 0 : tile_words(kernels_.keys_f32, problem_.k, tiling.tile_keys));
+      keys.noise == 0 ? 0 : tile_words(*tiling.float_keys, problem_.k, tiling.tile_keys));
   const int64_t widest = std::max(problem_.k.size, problem_.v.size);
   scratch_ = arena.take<float>(int64_t{kernels_.lanes} * padded_size(widest));
   const bool may_stage = keys.unpack == nullptr || values.unpack == nullptr;
@@ -49,16 +57,21 @@ Tile HeadTiles::make_tile(const Pipeline& pipeline, const View& cache, Arena& ar
 
 void HeadTiles::start(const std::byte** keys, const std::byte** values, int count, int64_t group,
                       int64_t rows) {
-  const auto rows_of = [&](const View& cache, const std::byte** tokens) {
-    const auto padded = static_cast<int>(round_up(count, kernels_.key_step));
-    std::fill(tokens + count, tokens + padded, tokens[count - 1]);
-    return CacheRows{tokens, problem_.head_offset(cache, group * problem_.group_size), padded,
-                     static_cast<int>(cache.size), static_cast<int>(cache.row_bytes())};
+  const int padded = (count + kernels_.key_step - 1) & -kernels_.key_step;
+  const auto aim = [&](CacheRows& own, const View& cache, const std::byte** tokens) {
+    if (!cache.format->is_uniform()) std::fill(tokens + count, tokens + padded, tokens[count - 1]);
+    own.tokens = tokens;
+    own.count = padded;
+    // Dividing is slow, and most groups have a head of their own.
+    own.head_offset = problem_.q.heads == cache.heads * problem_.group_size
+                          ? group * cache.head_stride
+                          : problem_.head_offset(cache, group * problem_.group_size);
   };
-  key_rows_ = rows_of(problem_.k, keys);
-  value_rows_ = rows_of(problem_.v, values);
+  aim(key_rows_, problem_.k, keys);
+  aim(value_rows_, problem_.v, values);
   // One panel is done with K before it needs V, so V can take K's place in the nearest cache.
-  values_.words = rows <= kernels_.panel_rows ? keys_.words : value_words_;
+  shares_words_ = rows <= kernels_.panel_rows && tiling_.keys->has_words;
+  values_.words = shares_words_ ? keys_.words : value_words_;
   has_keys_ = has_float_keys_ = has_values_ = false;
   staged_cache_ = nullptr;
 }
@@ -94,7 +107,7 @@ KeyOperand HeadTiles::keys() {
     return {kernels_.of(formats::f32).keys, {nullptr, stage(problem_.k, key_rows_)}};
   }
   if (!std::exchange(has_keys_, true)) {
-    has_values_ = has_values_ && values_.words != keys_.words;
+    has_values_ = has_values_ && !shares_words_;
     unpack(pipeline, problem_.k, key_rows_, keys_);
     if (pipeline.noise != 0)
       greatest_key_ = kernels_.greatest_visible(keys_.magnitudes, nullptr, {0, key_rows_.count});
@@ -104,7 +117,7 @@ KeyOperand HeadTiles::keys() {
 
 Operand HeadTiles::float_keys() {
   if (!std::exchange(has_float_keys_, true))
-    unpack(kernels_.keys_f32, problem_.k, key_rows_, float_keys_);
+    unpack(*tiling_.float_keys, problem_.k, key_rows_, float_keys_);
   return {&float_keys_, key_rows_};
 }
 
@@ -117,7 +130,7 @@ ValueOperand HeadTiles::values(bool finite) {
     has_finite_values_ = false;
     zeroed_ = {};
     if (has_tile) {
-      has_keys_ = has_keys_ && values_.words != keys_.words;
+      has_keys_ = has_keys_ && !shares_words_;
       unpack(pipeline, problem_.v, value_rows_, values_);
     }
   }

@@ -31,7 +31,7 @@ class HeadTiles {
   // After keys(), if they are integers.
   [[nodiscard]] const float* key_magnitudes() const { return keys_.magnitudes; }
   [[nodiscard]] float greatest_key() const { return greatest_key_; }
-  Operand float_keys();  // for Kernels::keys_f32
+  Operand float_keys();  // for Tiling::float_keys
 
   // With `finite`, rows that are not finite become zeros.
   ValueOperand values(bool finite);
@@ -49,6 +49,7 @@ class HeadTiles {
   Prefetcher& prefetcher_;
   Tile keys_, float_keys_, values_;
   float* value_words_;
+  bool shares_words_ = false;
   float* scratch_;
   float* staged_;  // rows of f32, of K or of V
 

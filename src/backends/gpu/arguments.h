@@ -34,7 +34,9 @@ struct BlockShape {
   int low, low_step, low_mask, high;
 };
 
+// In a uniform format a row is one block, and those 8 bytes may pass its end by 6.
 constexpr BlockShape shape_of(const Format& format) {
+  if (format.is_uniform()) return {INT16_MAX, 15, format.low.offset, format.low.bits, ~1, 0};
   const bool split = format.low.packing == Packing::split_halves;
   return {
       format.block_bytes(), std::countr_zero(static_cast<unsigned>(format.block_values / kUnit)),
@@ -55,7 +57,7 @@ struct Indices {
 };
 
 struct Sequences {
-  Indices key_lengths, query_positions, key_positions, block_table;
+  Indices key_lengths, query_positions, key_positions, block_table, key_begins, mask_starts;
   int keys;  // the most
   int page_tokens, table_width;
 };
@@ -83,7 +85,7 @@ inline constexpr int kSlotHeader = 2;
 using Refusal = int32_t*;
 
 struct AttentionArguments {
-  Operand q, mask, logit_offsets;
+  Operand q, mask, logit_offsets, key_means;
   Cache k, v;
   Destination destination;
   Sequences sequences;
@@ -144,7 +146,7 @@ struct Codec {
 };
 
 struct Conversion {
-  Operand from, to, centre;
+  Operand from, to;
   Indices places;  // if set, an offset in bytes to add to `to`, for each [batch][token]
   RowRange rows;
   Fault* fault;  // if set, nothing is written: the kernel only looks for faults

@@ -35,6 +35,8 @@ class Gpu : public Device {
   }
   // Starts the work that launches have held back.
   virtual void flush(void* /*queue*/) const {}
+  // Waits for the queue, and leaves faults to the next synchronisation.
+  virtual void finish(void* queue) const = 0;
 
   [[nodiscard]] Fault* fault() const { return reinterpret_cast<Fault*>(log_address_); }
   // For a call that reports its own refusal, so that the next synchronisation does not.
@@ -66,7 +68,6 @@ class Gpu : public Device {
   virtual void launch_utility(Utility kernel, int groups, const void* arguments, size_t bytes,
                               const Submission& to) const = 0;
   virtual void clear(const kva_buffer& buffer, int64_t bytes, void* queue) const = 0;
-  virtual void finish(void* queue) const = 0;
 
   Memory log_;  // two Faults, then the refusals
   std::byte* log_address_ = nullptr;

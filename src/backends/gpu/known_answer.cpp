@@ -31,6 +31,7 @@ class Question {
     const bool has_reference = kernel.key_arithmetic == std::string_view("f16");
     attention_.k = add(*like.k.format, 1, keys, like.k.size, 2, has_reference ? kernel.keys : keys);
     attention_.v = add(*like.v.format, 1, keys, like.v.size, value_peak_);
+    if (like.key_means) means_ = add(formats::f16, 1, ceil_div(keys, kPageTokens), like.k.size);
     if (like.mask) attention_.mask = add(*like.mask.format, 1, queries, keys);
     attention_.softcap = like.softcap != 0 ? 3 : 0;
     attention_.alibi_max_bias = like.alibi_max_bias > 0 ? 20 : 0;
@@ -86,18 +87,32 @@ class Question {
       const float offset = (at - start) / row >= first_offset_row ? 8 : 0;
       for (float& value : values)
         value = offset + std::uniform_real_distribution<float>(-peak, peak)(engine_);
-      encode_row(format, values.data(), size, &bytes_[at]);
+      if (format.is_uniform()) {
+        make_up_codes(format, peak, std::span(bytes_).subspan(at, row));
+      } else {
+        encode_row(format, values.data(), size, &bytes_[at]);
+      }
     }
-    return {{.offset = start}, format.id, 1, heads, tokens, size, 0, row, heads * row};
+    return {{.offset = start}, format.number(), 1, heads, tokens, size, 0, row, heads * row};
+  }
+
+  void make_up_codes(const Format& format, float peak, std::span<std::byte> row) {
+    for (std::byte& codes : row) codes = static_cast<std::byte>(engine_() >> 8);
+    const float share = std::uniform_real_distribution<float>(0.75F, 1)(engine_);
+    write(row.data(), to_f16(share * peak / static_cast<float>(format.top_code())));
   }
 
   [[nodiscard]] Problem over(const kva_buffer& memory, Handles handles) const {
     kva_attention attention = attention_;
+    kva_tensor means = means_;
     for (kva_tensor* tensor :
-         {&attention.q, &attention.k, &attention.v, &attention.mask, &attention.output}) {
+         {&attention.q, &attention.k, &attention.v, &attention.mask, &attention.output, &means}) {
       if (tensor->format != 0) tensor->data = {memory.memory, memory.handle, tensor->data.offset};
     }
-    return validate(attention, handles);
+    handles.takes_uniform_formats = true;
+    Problem problem = validate(attention, handles);
+    problem.key_means = optional_view_of("key_means", means, handles);
+    return problem;
   }
 
   // It comes last.
@@ -112,6 +127,7 @@ class Question {
   std::minstd_rand engine_;
   std::vector<std::byte> bytes_;
   kva_attention attention_{};
+  kva_tensor means_{};
 };
 
 double error_of(const Gpu& gpu, const AttentionKernel& kernel, const Problem& like) {

@@ -31,7 +31,7 @@ Codec codec_of(const Format& format) {
 ConvertArguments conversion_of(const View& from, const View& to, const Transform& transform) {
   Conversion call{.from = operand_of(from),
                   .to = operand_of(to),
-                  .centre = operand_of(transform.centre),
+
                   .runs_per_row = static_cast<int>(ceil_div(to.size, kUtilityThreads)),
                   .overflow_bits = overflow_bits(*to.format),
                   .rotates = transform.rotation != 0 ? 1 : 0,
@@ -63,23 +63,31 @@ void launch_convert(const Gpu& gpu, const View& from, const View& to, const Tran
     call.refusal = gpu.new_refusal(how.queue);
     call.fault = gpu.fault();
   }
-  const std::array inputs{from.handle, transform.centre.handle};
-  launch_conversion(gpu, call, from, {how.queue, inputs, {&to.handle, 1}});
+  launch_conversion(gpu, call, from, {how.queue, {&from.handle, 1}, {&to.handle, 1}});
 }
 
-bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
-                  void* queue) {
+bool launch_bounds_check(const Gpu& gpu, std::span<const Bounded> all, void* queue) {
   auto* const refusal = gpu.new_refusal(queue);
+  for (const auto& [rows, limit_bits] : all) {
+    ConvertArguments call = conversion_of(rows, rows, {});
+    call.overflow_bits = limit_bits;
+    call.refusal = refusal;
+    call.fault = gpu.unread_fault();
+    launch_rows(gpu, Utility::convert, call, rows, call.runs_per_row,
+                {queue, {&rows.handle, 1}, {}});
+  }
+  return !gpu.was_refused(refusal, queue);
+}
+
+void launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
+                  void* queue) {
   for (const Storing& storing : all) {
     ConvertArguments call = conversion_of(storing.values, storing.cells, storing.transform);
     call.places = indices_of(storing.places);
-    call.refusal = refusal;
-    call.fault = gpu.unread_fault();
-    const std::array inputs{storing.values.handle, storing.transform.centre.handle,
-                            storing.places.handle};
+    const std::array inputs{storing.values.handle, storing.places.handle};
     launch_conversion(gpu, call, storing.values, {queue, inputs, pages});
   }
-  return !gpu.was_refused(refusal, queue);
+  gpu.finish(queue);
 }
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,

@@ -11,8 +11,9 @@ namespace kvattn::gpu {
 void launch_convert(const Gpu& gpu, const View& from, const View& to, const Transform& transform,
                     const RowLaunch& how);
 
-// As Backend::store.
-bool launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
+// As Backend::are_within_bounds and Backend::store.
+bool launch_bounds_check(const Gpu& gpu, std::span<const Bounded> all, void* queue);
+void launch_store(const Gpu& gpu, std::span<const Storing> all, std::span<void* const> pages,
                   void* queue);
 
 void launch_merge(const Gpu& gpu, const Parts& parts, const kvattn::Destination& destination,

@@ -33,7 +33,8 @@ class KnownAnswers {
   // Only the first question about a kernel and a format takes time, or allocates.
   bool passes(const Gpu& gpu, int kernel, const Problem& wanted) {
     const Record formats = Record{1} << index_of(*wanted.k.format) |
-                           Record{1} << (kFormats.size() + index_of(*wanted.v.format));
+                           Record{1} << (kFormats.size() + index_of(*wanted.v.format)) |
+                           (wanted.key_means ? kWithMeans : 0);
     std::atomic<Record>& record = records_[kernel];
     const auto is_settled = [&] {
       return (record & kFailed) != 0 || (record & formats) == formats;
@@ -59,8 +60,8 @@ class KnownAnswers {
  private:
   // A bit for each format that has passed as K, and one for each as V.
   using Record = uint64_t;
-  static constexpr Record kFailed = Record{1} << 63;
-  static_assert(2 * kFormats.size() < 64);
+  static constexpr Record kWithMeans = Record{1} << 62, kFailed = Record{1} << 63;
+  static_assert(2 * kFormats.size() <= 62);
 
   std::mutex lock_;
   std::array<std::atomic<Record>, kTilings.size()> records_{};

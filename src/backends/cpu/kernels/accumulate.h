@@ -15,12 +15,25 @@ struct WeightTerms {
   RowFloats steps, inverse_steps, offsets;
 };
 
+// Where an Accumulator finds its strips, and what their words lack of the levels.
+struct TileStrips {
+  template <class Dots>
+  static constexpr bool kIsShifted = Dots::kBiasesLevels;
+  static float shift(const BlockLevels& levels) { return static_cast<float>(-levels.limit); }
+
+  KVATTN_INLINE static const float* strip(const Tile& tile, const CacheRows& /*rows*/,
+                                          ptrdiff_t dimension, size_t first_word) {
+    return tile.words + dimension * tile.strip_words + first_word * kStrip;
+  }
+};
+
 // Takes `count` rows, which is a multiple of Rows.
-template <class Dots, int Rows>
+template <class Dots, class Strips, int Rows>
 class Accumulator {
  public:
   KVATTN_INLINE Accumulator(const ValueJob& job, int first_row, int count)
       : tile_(*job.values.tile),
+        cache_(job.values.cache),
         prefetcher_(job.prefetcher),
         weights_(job.weights + first_row * kTileKeys),
         rescales_(job.rescales + first_row),
@@ -29,7 +42,8 @@ class Accumulator {
         begin_(job.range.begin),
         end_(job.range.end),
         count_(count),
-        level_limit_(job.levels.limit) {}
+        level_limit_(job.levels.limit),
+        shift_(Strips::shift(job.levels)) {}
 
   KVATTN_INLINE void run() {
     std::array<WeightTerms, kMaxHeadSize / 32> terms;
@@ -56,7 +70,8 @@ class Accumulator {
   static constexpr int kStride = kTileKeys / Dots::kValues;
   // Signed bytes have too few bits alone, so a second plane has what the first lost.
   static constexpr int kPlanes = Dots::kValues == 4 && !Dots::kUnsignedRows ? 2 : 1;
-  static_assert(kPlanes == 1 || !Dots::kBiasesLevels, "a second plane takes no offset");
+  static constexpr bool kIsShifted = Strips::template kIsShifted<Dots>;
+  static_assert(kPlanes == 1 || !kIsShifted, "a second plane takes no offset");
 
   // In int16, as large as a tile's sum allows, with room for dither.
   [[nodiscard]] KVATTN_INLINE float weight_limit() const {
@@ -126,11 +141,10 @@ class Accumulator {
           store(to, as<F32>(pack_shorts(rounded[0], rounded[1])));
           store(to + kLanes, as<F32>(pack_shorts(rounded[2], rounded[3])));
         }
-        if constexpr (Dots::kBiasesLevels) {
+        if constexpr (kIsShifted) {
           const I32 sum = wrapping_add(wrapping_add(rounded[0], rounded[1]),
                                        wrapping_add(rounded[2], rounded[3]));
-          shifted[row] =
-              mul_add(to_float(sum), splat(static_cast<float>(-level_limit_)), shifted[row]);
+          shifted[row] = mul_add(to_float(sum), splat(shift_), shifted[row]);
         }
         if (!has_shifts) return;
         unroll<4>([&](int i) KVATTN_LAMBDA {
@@ -141,7 +155,7 @@ class Accumulator {
       });
       key = opaque(key + 4 * kLanes);
     } while (key < end_);
-    if (!Dots::kBiasesLevels && !has_shifts) return;
+    if (!kIsShifted && !has_shifts) return;
     float* offsets = &terms.offsets[first_row];
     store_first<kFew>(
         offsets, mul_add(across_four<add>(shifted), load(&terms.steps[first_row]), load(offsets)));
@@ -155,8 +169,7 @@ class Accumulator {
     prefetcher_.advance(Dots::kCost * 2 * Rows * count);
 
     const auto products = multiply<Dots, Rows>(
-        words + first_word, kStride,
-        tile_.words + dimension * tile_.strip_words + first_word * kStrip, count);
+        words + first_word, kStride, Strips::strip(tile_, cache_, dimension, first_word), count);
     float* sums = sums_ + first_row * size_ + dimension;
     unroll<Rows>([&](int i) KVATTN_LAMBDA {
       const int row = first_row + i;
@@ -171,6 +184,7 @@ class Accumulator {
   }
 
   Tile tile_;
+  CacheRows cache_;
   Prefetcher& prefetcher_;
   const float* weights_;
   const float* rescales_;
@@ -178,17 +192,18 @@ class Accumulator {
   float* sums_;
   ptrdiff_t begin_, end_;
   int count_, level_limit_;
+  float shift_;
 };
 
-template <class Dots, int Rows>
+template <class Dots, class Strips, int Rows>
 [[gnu::noinline]] void accumulate_tile_rows(const ValueJob& job, int first_row, int count) {
-  Accumulator<Dots, Rows>(job, first_row, count).run();
+  Accumulator<Dots, Strips, Rows>(job, first_row, count).run();
 }
 
-template <class Dots>
+template <class Dots, class Strips = TileStrips>
 void accumulate_tile(const ValueJob& job) {
   for_row_shares<kMaxRows>(job.rows, [&](auto rows, int first, int count) KVATTN_LAMBDA {
-    accumulate_tile_rows<Dots, rows>(job, first, count);
+    accumulate_tile_rows<Dots, Strips, rows>(job, first, count);
   });
 }
 

@@ -15,7 +15,7 @@ struct FloatDots : DotsBase {
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<F32, Rows>& sums, const float* rows, ptrdiff_t stride,
-                                 const float* strip) {
+                                 const auto& strip) {
     for_each_product<Rows>(
         rows, stride, strip,
         [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
@@ -29,14 +29,13 @@ inline constexpr int kMaxRows = kRegisters / 4;
 
 // sums[row][lane of the strip] = the sum over `words` words of rows[row] times the strip
 template <class Dots, int Rows>
-KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, const float* strip,
-                            ptrdiff_t words) {
+KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, auto strip, ptrdiff_t words) {
   Sums<typename Dots::Sum, Rows> sums{};
   const float* end = rows + words;
   do {
     Dots::template step<Rows>(sums, rows, stride, strip);
     rows = opaque(rows + kStepWords);
-    strip += kStepWords * kStrip;
+    next_step(strip);
   } while (rows != end);
   Dots::template finish<Rows>(sums);
   return sums;
@@ -47,6 +46,18 @@ inline QueryErrors copy_query(const KeyPipeline& /*pipeline*/, const float* row,
   std::memcpy(out, row, sizeof(float) * padded);
   write(out + padded, QueryTerms{.step = scale});
   return {};
+}
+
+inline void multiply_by_key(const float* rows, int count, int padded, const float* key, float scale,
+                            float* products) {
+  for (int row = 0; row < count; ++row, rows += padded) {
+    VectorPair sums{};
+    for (int i = 0; i < padded; i += 2 * kLanes) {
+      sums = {mul_add(load(rows + i), load(key + i), sums[0]),
+              mul_add(load(rows + i + kLanes), load(key + i + kLanes), sums[1])};
+    }
+    products[row] = across<add>(sums[0] + sums[1])[0] * scale;
+  }
 }
 
 // Starts the scores with each block's minimum times its sum of Q.

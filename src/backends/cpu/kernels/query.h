@@ -25,7 +25,6 @@ QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int pa
   constexpr int kPlanes = Dots::kValues == 4 ? 2 : 1;
   const int size = padded / layout.blocks;
   const float inverse_length = 1 / pipeline.query_length;
-  const auto bias = static_cast<float>(pipeline.levels.limit);
   std::array<float, kMaxHeadSize / 32> steps;
   float most_lost = 1;
   for (int block = 0; block < layout.blocks; ++block, row += size) {
@@ -55,7 +54,7 @@ QueryErrors quantize_query(const KeyPipeline& pipeline, const float* row, int pa
       }
       if (kPlanes == 2 && plane == 0) most_lost = std::max(most_lost, across<add>(lost)[0]);
       const float value = scale * step / (plane == 1 ? kPlaneRatio : 1);
-      const float offset = Dots::kBiasesLevels ? -bias * across<add>(to_float(rounded_sum))[0] : 0;
+      const float offset = -pipeline.code_bias * across<add>(to_float(rounded_sum))[0];
       write(words + layout.words + 3 * block,
             QueryTerms{value, offset * value, across<add>(sum)[0] * scale});
     }

@@ -44,10 +44,13 @@ KVATTN_INLINE void softmax_rows(const SoftmaxJob& job, int first_row) {
   Quad maxima{};
   F32 earlier_maxima{};
   F32 earlier_sums{};
+  F32 offsets{};
   unroll<Rows>([&](int row) KVATTN_LAMBDA {
-    maxima[row] = splat(states[row].row_max);
-    earlier_maxima = lane_indices() == row ? maxima[row] : earlier_maxima;
-    earlier_sums = lane_indices() == row ? splat(states[row].row_sum) : earlier_sums;
+    const I32 is_own = lane_indices() == row;
+    maxima[row] = splat(kHidden);
+    earlier_maxima = is_own ? splat(states[row].row_max) : earlier_maxima;
+    earlier_sums = is_own ? splat(states[row].row_sum) : earlier_sums;
+    if (job.offsets != nullptr) offsets = is_own ? splat(job.offsets[first_row + row]) : offsets;
   });
   for (int64_t key = range.begin; key < range.end; key += kStrip) {
     unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {
@@ -55,15 +58,18 @@ KVATTN_INLINE void softmax_rows(const SoftmaxJob& job, int first_row) {
           max(maxima[n % Rows], load(scores + n % Rows * kTileKeys + key + n / Rows * kLanes));
     });
   }
-  const F32 row_maxima = across_four<max>(maxima);
+  const F32 greatest = across_four<max>(maxima);
+  const F32 row_maxima = max(earlier_maxima, greatest + offsets);
   const F32 bases = finite_max(row_maxima);
+  // Taking a huge offset off again need not give back the greatest score.
+  const F32 score_bases = greatest + offsets == bases ? greatest : max(bases - offsets, greatest);
   Quad sums{};
   for (int64_t key = range.begin; key < range.end; key += kLanes) {
     if (key % 32 == 0) job.prefetcher.advance(12 * Rows * 32 / kLanes);
 
     unroll<Rows>([&](int row) KVATTN_LAMBDA {
       float* at = scores + row * kTileKeys + key;
-      const F32 weight = exp<Fit>(load(at) - bases[row]);
+      const F32 weight = exp<Fit>(load(at) - score_bases[row]);
       store(at, weight);
       sums[row] += weight;
     });

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "backends/cpu/kernels/encode.h"
+#include "backends/cpu/kernels/encode_uniform.h"
+#include "backends/cpu/kernels/feedback.h"
 #include "backends/cpu/kernels/in_place.h"
+#include "backends/cpu/kernels/interleaved.h"
 #include "backends/cpu/kernels/multiply.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/kernels/unpack_f32.h"
@@ -22,6 +25,13 @@ constexpr Kernels f32_kernels() {
                   .keys = {{"f32"}, copy_query, score_in_place<F>},
                   .values = {{"f32"}, softmax<kFineExp>, accumulate_in_place<F>},
                   .encode = narrow_floats<F>};
+        } else if constexpr (F.is_uniform()) {
+          return {.float_keys = {{"f32", 1, unpack_interleaved_f32<F.low.bits, true>},
+                                 copy_query,
+                                 score_tile<FloatDots>},
+                  .float_values = {{"f32", 1, unpack_interleaved_f32<F.low.bits, false>},
+                                   softmax<kFineExp>,
+                                   accumulate_float_tile}};
         } else {
           return {.decode = [](const FormatKernels& /*format*/, const std::byte* row, int size,
                                float* out) { decode_row(F, row, size, out); },
@@ -33,6 +43,10 @@ constexpr Kernels f32_kernels() {
       .finish_logits = finish_logits,
       .merge_rows = merge_rows,
       .greatest_magnitude = greatest_magnitude,
+      .multiply_by_key = multiply_by_key,
+      .rotate = rotate_row,
+      .prepare_feedback = prepare_feedback,
+      .encode_uniform = encode_uniform,
       .survey_mask = survey_mask,
       .visible_bits = visible_bits,
   };

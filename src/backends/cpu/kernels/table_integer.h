@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/accumulate.h"
+#include "backends/cpu/kernels/interleaved_bytes.h"
 #include "backends/cpu/kernels/query.h"
 #include "backends/cpu/kernels/requantize.h"
 #include "backends/cpu/kernels/table_f32.h"
@@ -19,6 +20,8 @@ constexpr bool fits(float error) {
   return kLevels<F, Most>.limit <= Most && table_error(F, kLevels<F, Most>.step) <= error;
 }
 
+inline constexpr float kRoundingError = 0.29F;  // 1 / sqrt(12)
+
 template <class Dots>
 inline constexpr const char* kArithmetic = Dots::kValues == 4 ? "int8" : "int16";
 
@@ -30,12 +33,12 @@ constexpr KeyPipeline key_pipeline() {
   // A block's levels have at most twice this length, and typically a little less than it.
   constexpr float kRootOfBlock = F.block_values == 32 ? 5.66F : 11.32F;
   const float length = static_cast<float>(kOwn.limit) * kRootOfBlock / 2;
-  constexpr float kRoundingError = 0.29F;  // 1 / sqrt(12)
   return {{kArithmetic<Dots>, Dots::kValues, unpack_keys<kLayout, Dots, kWideTable>, kOwn,
            chunk_order<kLayout, key_element<kLayout, Dots::kValues>>()},
           quantize_query<Dots>,
           score_tile<Dots>,
           0x1p31F * 0.99F / (2 * length),
+          Dots::kBiasesLevels ? static_cast<float>(kOwn.limit) : 0,
           kRoundingError * length * (kWideTable ? 1.5F : 1)};  // such a table is rounded too
 }
 
@@ -74,11 +77,31 @@ constexpr FormatKernels block_kernels(FormatKernels kernels) {
   return kernels;
 }
 
+template <int Bits>
+constexpr FormatKernels uniform_kernels(FormatKernels kernels) {
+  if constexpr (constexpr int kHalf = 1 << (Bits - 1); kHalf <= kMaxByteLevel) {
+    using KeyDots = ByteDots<false, kHalf>;
+    using ValueDots = ByteDots<true, ValueCodes<Bits>::kLimit>;
+    kernels.keys = {{"int8", 4, unpack_interleaved_scales<Bits, true>, {}, {}, false},
+                    quantize_query<KeyDots>,
+                    score_interleaved<Bits, KeyDots>,
+                    0x1p20F,  // no row of bytes is as long
+                    kHalf - 0.5F,
+                    kRoundingError};
+    kernels.values = {{"int8", 4, unpack_interleaved_scales<Bits, false>, {}, {}, false},
+                      softmax<kCoarseExp>,
+                      accumulate_tile<ValueDots, ValueCodes<Bits>>};
+  }
+  return kernels;
+}
+
 constexpr Kernels integer_kernels() {
   Kernels kernels = f32_kernels();
   kernels.formats = per_format([&]<const Format & F>() {
     if constexpr (F.is_float()) {
       return kernels.of(F);
+    } else if constexpr (F.is_uniform()) {
+      return uniform_kernels<F.low.bits>(kernels.of(F));
     } else {
       return block_kernels<F>(kernels.of(F));
     }
@@ -90,6 +113,7 @@ constexpr Kernels integer_kernels() {
                           quantize_query<ShortDots>,
                           score_tile<ShortDots>,
                           kRowLength,
+                          0,
                           kNoise};
     kernels.values_int16 = {{"int16", 2, unpack_values_int16, {.limit = kShortLimit}},
                             softmax<kCoarseExp>,

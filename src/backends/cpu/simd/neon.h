@@ -92,7 +92,7 @@ struct ShortDots : DotsBase {
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
-                                 const float* strip) {
+                                 const auto& strip) {
     for_each_product<Rows>(
         rows, stride, strip,
         [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
@@ -118,7 +118,7 @@ struct SameSignDots : DotsBase {
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
-                                 const float* strip) {
+                                 const auto& strip) {
     for_each_product<Rows>(
         rows, stride, strip,
         [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
@@ -131,7 +131,7 @@ struct SameSignDots : DotsBase {
                       : as<I32>(vdotq_laneq_s32(sum, as<I8>(levels), words, kLane));
           } else if (word % 2 == 0) {
             const float* pair = rows + row / 2 * 2 * stride + word / 4 * 4;
-            const F32 next = load(strip + (word + 1) * kStrip + half * kLanes);
+            const F32 next = word_of<word | 1>(strip, half);
             sum = multiply_2x2(sum, zip_halves(word % 4 / 2, load(pair), load(pair + stride)),
                                row % 2 == 0 ? vzip1q_f32(levels, next) : vzip2q_f32(levels, next));
           }

@@ -199,13 +199,31 @@ struct DotsBase {
   KVATTN_INLINE static void finish(auto& /*sums*/) {}
 };
 
+// A strip is a Tile's words, or an object that makes such words as they are wanted.
+template <int Word, class Strip>
+KVATTN_INLINE F32 word_of(const Strip& strip, int half) {
+  if constexpr (std::is_pointer_v<Strip>) {
+    return load(strip + Word * kStrip + half * kLanes);
+  } else {
+    return strip.template word<Word>(half);
+  }
+}
+
+template <class Strip>
+KVATTN_INLINE void next_step(Strip& strip) {
+  if constexpr (std::is_pointer_v<Strip>) {
+    strip += kStepWords * kStrip;
+  } else {
+    strip.advance();
+  }
+}
+
 // Calls visit(Count<word>, row, half, the row's words, that half of the strip's word).
 template <int Rows, int First = 0, int Words = kStepWords, class Visit>
-KVATTN_INLINE void for_each_product(const float* rows, ptrdiff_t stride, const float* strip,
+KVATTN_INLINE void for_each_product(const float* rows, ptrdiff_t stride, const auto& strip,
                                     Visit visit) {
   unroll<Words>([&](auto i) KVATTN_LAMBDA {
-    const std::array levels{load(strip + (First + i) * kStrip),
-                            load(strip + (First + i) * kStrip + kLanes)};
+    const std::array levels{word_of<First + i>(strip, 0), word_of<First + i>(strip, 1)};
     KVATTN_UNROLL
     for (int row = 0; row < Rows; ++row) {
       visit(Count<First + i>{}, row, 0, rows + row * stride, levels[0]);

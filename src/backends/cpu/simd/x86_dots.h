@@ -14,7 +14,7 @@ struct ShortDots : DotsBase {
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
-                                 const float* strip) {
+                                 const auto& strip) {
     for_each_product<Rows>(
         rows, stride, strip,
         [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
@@ -33,7 +33,7 @@ struct ByteRunDots : DotsBase {
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
-                                 const float* strip) {
+                                 const auto& strip) {
     unroll<kStepWords / Run>([&](auto run) KVATTN_LAMBDA {
       Sums<I16, Rows> shorts;
       for_each_product<Rows, run * Run, Run>(

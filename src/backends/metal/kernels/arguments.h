@@ -4,7 +4,7 @@
 namespace msl {
 
 enum FormatId { kF32 = 1, kF16, kBf16 };
-enum Encoding { kMinifloat = 3, kMagnitude, kPeak, kRange, kFitted, kRotated };
+enum Encoding { kMinifloat = 3, kMagnitude, kPeak, kRange, kFitted, kRotated, kUniform };
 
 struct Plane {
   int offset, bits, split_halves;
@@ -33,7 +33,7 @@ struct Indices {
 };
 
 struct Sequences {
-  Indices key_lengths, query_positions, key_positions, block_table;
+  Indices key_lengths, query_positions, key_positions, block_table, key_begins, mask_starts;
   int keys, page_tokens, table_width;
 };
 
@@ -50,7 +50,7 @@ struct Items {
 };
 
 struct Attention {
-  Operand q, mask, logit_offsets;
+  Operand q, mask, logit_offsets, key_means;
   Cache k, v;
   Destination destination;
   Sequences sequences;
@@ -103,7 +103,7 @@ struct Codec {
 };
 
 struct Convert {
-  Operand from, to, centre;
+  Operand from, to;
   Indices places;
   RowRange rows;
   device Fault* fault;

@@ -10,6 +10,25 @@
 
 namespace msl {
 
+// The wave's part of Q times the mean of a page, which was taken off its keys.
+METAL_FUNC float times_mean(constant Attention& call, const thread Group& group, int page,
+                            thread Rows& queries) {
+  constant Sequences& sequences = call.sequences;
+  RowIndex at = {group.item.batch, group.item.group / call.k.groups_per_head, page};
+  if (sequences.block_table.data != nullptr)
+    at.batch = load_index(sequences.block_table, at.batch * sequences.table_width + page);
+  const device uchar* mean = row_of(call.key_means, at);
+  float product = 0;
+  KVATTN_UNROLL
+  for (int i = 0; i < 2 * kMostDimBlocks; ++i) {
+    const int dim = dim_of(group, kKeyBlocks, i / 2) + i % 2;
+    if (i / 2 >= kKeyBlocks || dim >= kKeySize) continue;
+    product = fma(queries.blocks[i / 2].thread_elements()[i % 2],
+                  from_half_bits(load<ushort>(mean + 2L * dim)), product);
+  }
+  return sum_along_row(product);
+}
+
 // Returns whether all that the thread decoded fits f16.
 template <typename T>
 METAL_FUNC bool sweep(constant Attention& call, const thread Group& group, int tile_keys,
@@ -18,6 +37,8 @@ METAL_FUNC bool sweep(constant Attention& call, const thread Group& group, int t
   const bool in_floats = sizeof(T) == 4;
   const bool uses_reference = !in_floats && !is_float(key_format());
   float reference_product = 0;
+  float mean_product = 0;
+  int mean_page = -1;
   bool fits = true;
   weight = Weight{kHidden, 0};
   KVATTN_UNROLL
@@ -40,8 +61,12 @@ METAL_FUNC bool sweep(constant Attention& call, const thread Group& group, int t
 
     if (call.values_in_keys == 0)
       fetch_tile(call, group, call.v, value_format(), kValueSize, tile, fetched);
+    const int page = (group.first_key + tile.first) / kPageTokens;
+    if (!is_float(key_format()) && call.key_means.data != nullptr && page != mean_page)
+      mean_product = times_mean(call, group, page, queries);
+    mean_page = page;
     Scores scores = {};
-    if (has_rows(group)) scores = score<T>(group, tile, queries, reference_product);
+    if (has_rows(group)) scores = score<T>(group, tile, queries, reference_product + mean_product);
     if (kDimWaves > 1) offer_scores(group, tile, scores);
     if (in_floats && group.member == 0)
       atomic_store_explicit(&notes.faulty_keys, 0U, memory_order_relaxed);

@@ -173,7 +173,6 @@ METAL_FUNC void convert(constant Convert& call, threadgroup Run& run, int group,
   const RowIndex at = row_at(call.rows, group / call.runs_per_row);
   const int index = group % call.runs_per_row * kUtilityThreads + member;
   float value = decoded(call, run, at, index, member);
-  if (index < call.centre.size) value -= load_float(kF32, row_of(call.centre, at), index);
   if (call.rotates != 0) value = rotated(call, run, member, value);
   const bool exists = index < call.to.size;
   device uchar* row = row_of(call.to, at);

@@ -13,6 +13,7 @@ namespace msl {
 
 constant constexpr int kBlock = 8;  // the side of a matrix
 constant constexpr int kSpan = 8192;
+constant constexpr int kPageTokens = 128;
 
 // Function constants cannot size an array. So arrays have these sizes, loops over them are
 // unrolled in full, and a pipeline drops the turns that it does not need.
@@ -98,14 +99,16 @@ METAL_FUNC void describe_row(constant Attention& call, const thread Group& group
   const long position = query + entry_or(sequences.query_positions, batch, keys - tokens.count) -
                         entry_or(sequences.key_positions, batch, 0);
   threadgroup RowTerms& terms = terms_of(group, row);
-  terms.begin = int(clamped<long>(position - call.window_left, 0, keys));
-  terms.end = int(clamped<long>(position + call.window_right + 1, 0, keys));
+  const long first = entry_or(sequences.key_begins, batch, 0);
+  terms.begin = int(clamped<long>(position - call.window_left, first, keys));
+  terms.end = int(clamped<long>(position + call.window_right + 1, first, keys));
   if (kMaskFormat != 0) {
     terms.mask_offset = offset_of(
         call.mask, RowIndex{batch % call.mask_batches, int(at.head) % call.mask_heads, query});
+    terms.mask_offset += entry_or(sequences.mask_starts, batch, 0);
   }
   if (kHasAlibi != 0) {
-    terms.nearest = int(clamped<long>(position, 0, keys));
+    terms.nearest = int(clamped<long>(position, first, keys));
     terms.beyond = fabs(float(position - terms.nearest));
     terms.slope =
         alibi_slope(call.alibi_max_bias, int(at.head), call.items.groups * call.items.group_size);

@@ -67,7 +67,22 @@ METAL_FUNC Raw fetch_minifloats(const device uchar* row, int unit, int size) {
   return raw;
 }
 
+// A unit has as many bytes as a code has bits. Each low word gets four of its codes.
+METAL_FUNC Raw fetch_uniform(Format format, const device uchar* row, int unit) {
+  const int bits = format.low.bits;
+  const device uchar* low = row + format.low.offset + (unit * bits & ~1);
+  ulong all = bits == 2 ? uint(load<ushort>(low)) : load_word(low);
+  if (bits == 5) all |= ulong(load<ushort>(low + 4)) << 32;
+  all >>= (unit * bits & 1) * 8;
+  Raw raw = {};
+  raw.words[kLowWord] = uint(all);
+  raw.words[kLowWord + 1] = uint(all >> 4 * bits);
+  raw.words[kScaleWord] = load<ushort>(row);
+  return raw;
+}
+
 METAL_FUNC Raw fetch_codes(Format format, const device uchar* row, int unit) {
+  if (format.encoding == kUniform) return fetch_uniform(format, row, unit);
   const uint units = format.block_values / kUnit;
   const device uchar* block = row + uint(unit) / units * format.block_bytes;
   const uint within = uint(unit) % units;
@@ -127,6 +142,12 @@ METAL_FUNC Floats unpack(Format format, Raw raw, int unit, const threadgroup flo
       result.values[i] = format.encoding == kMinifloat
                              ? from_minifloat(format, as_type<uchar4>(raw.words[i / 4])[i % 4])
                              : float_in(format.id, raw, i);
+      continue;
+    }
+    if (format.encoding == kUniform) {
+      const int top = (1 << format.low.bits) - 1;
+      const int own = int(raw.words[kLowWord + i / 4] >> i % 4 * format.low.bits & top);
+      result.values[i] = fma(float(2 * own - top), scale, offsets.values[i]);
       continue;
     }
     const uint codes = codes_in(format, raw, unit, i / 4);

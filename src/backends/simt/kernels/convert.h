@@ -18,11 +18,8 @@ class Convert {
     const int first = group_index() % call.runs_per_row * kUtilityThreads;
     const int index = first + thread_index();
     float value = 0;
-    if (index < call.from.size) {
+    if (index < call.from.size)
       value = decode(call.from_codec, call.from.row(at.batch, at.head, at.token), index);
-      if (call.centre.data != nullptr)
-        value -= load_float(KVA_FORMAT_F32, call.centre.row(0, at.head, 0), index);
-    }
     if (call.rotates != 0) value = rotated(call, value);
 
     const Format& format = call.to_codec.format;

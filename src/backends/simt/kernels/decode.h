@@ -54,7 +54,10 @@ class Decode {
     while (tile < span.tiles()) {
       const int next = span.seen_tile_from(tile + 1);
       Staging<G>::wait(call, place, Side::keys, kKeyBuffer);
-      auto scores = DirectKeys<G>(place, kKeyBuffer).score(call.k, query_factor);
+      const DirectKeys<G> keys(place, kKeyBuffer);
+      auto scores = keys.score(call.k, query_factor);
+      if (const std::byte* mean = key_mean(call, item, span.first_key(tile)))
+        keys.add_mean(mean, call.k.size, scores);
       request(Side::keys, next);
       softmax.to_logits(scores, power_of_two(DirectKeys<G>::score_shift(call.k, query_factor)),
                         span.first_key(tile), Span<G>::is_open(tile));

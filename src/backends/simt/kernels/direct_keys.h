@@ -56,6 +56,17 @@ class DirectKeys {
     return scores;
   }
 
+  // Puts back the mean that was taken off the keys.
+  KVATTN_DEVICE void add_mean(const std::byte* mean, int size, Scores& scores) const {
+    KVATTN_ROLLED
+    for (int run = 0; run * kRun < size; ++run) {
+      const Halves own = load_mean(mean, 4 * run | quad_, size);
+      KVATTN_UNROLL
+      for (int block = 0; block < G::kKeyBlocks; ++block)
+        multiply<KVA_FORMAT_F16>(run, {own, own}, into(scores, block));
+    }
+  }
+
  private:
   // Of a key's length times the peak of scale * Q. At this, rounded levels cost a logit about 3e-3
   // and the output 1e-5.

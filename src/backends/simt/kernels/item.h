@@ -61,6 +61,22 @@ KVATTN_DEVICE float logit_offset(const AttentionArguments& call, const RowIndex&
   return load_scalar(call.logit_offsets, at.batch, at.head, at.token);
 }
 
+// The mean of a key's page, which was taken off its K. Null if there is none.
+KVATTN_DEVICE const std::byte* key_mean(const AttentionArguments& call, const Item& item,
+                                        unsigned key) {
+  if (call.key_means.data == nullptr) return nullptr;
+  const Sequences& sequences = call.sequences;
+  const int64_t entry = int64_t{item.batch} * sequences.table_width + key / kPageTokens;
+  const bool is_paged = sequences.block_table.data != nullptr;
+  return call.key_means.row(is_paged ? load_index(sequences.block_table, entry) : item.batch,
+                            item.group / call.k.groups_per_head, key / kPageTokens);
+}
+
+// Zeros beyond its end.
+KVATTN_DEVICE Halves load_mean(const std::byte* mean, int unit, int size) {
+  return unit * kUnit < size ? load<Halves>(mean + unit * int{sizeof(Halves)}) : Halves{};
+}
+
 KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& item, int row) {
   const Sequences& sequences = call.sequences;
   const RowIndex at = item.at(call.items, row);
@@ -72,8 +88,9 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
   const int64_t query = at.token - tokens.first;
   const int64_t position = query + entry(sequences.query_positions, length - tokens.count) -
                            entry(sequences.key_positions, 0);
+  const int64_t first = entry(sequences.key_begins, 0);
   const auto within = [&](int64_t key) KVATTN_LAMBDA {
-    return static_cast<int>(clamped<int64_t>(key, 0, length));
+    return static_cast<int>(clamped<int64_t>(key, first, length));
   };
   RowTerms terms{.begin = within(position - call.window_left),
                  .end = within(position + call.window_right + 1),
@@ -85,7 +102,8 @@ KVATTN_DEVICE RowTerms describe_row(const AttentionArguments& call, const Item& 
   const auto head = static_cast<int>(at.head);
   if (call.mask.data != nullptr) {
     terms.mask_offset =
-        call.mask.offset(item.batch % call.mask_batches, head % call.mask_heads, query);
+        call.mask.offset(item.batch % call.mask_batches, head % call.mask_heads, query) +
+        entry(sequences.mask_starts, 0);
   }
   if (call.alibi_max_bias > 0)
     terms.slope = alibi_slope(call.alibi_max_bias, head, call.items.groups * call.items.group_size);

@@ -52,10 +52,11 @@ class Queries {
 
   [[nodiscard]] KVATTN_DEVICE const auto& held() const { return held_; }
 
-  // Notes for each row, in f32, what taking the reference off K takes off its logits.
+  // Notes for each row, in f32, what taking the reference and any mean off K takes off its logits.
   template <class Destination>
   static KVATTN_DEVICE void set_offsets(const AttentionArguments& call, const Item& item,
-                                        float key_unit, Destination reference_logit) {
+                                        float key_unit, const std::byte* mean,
+                                        Destination reference_logit) {
     KVATTN_ROLLED
     for (int row = G::fresh_thread() / kRowLanes; row < G::kRows; row += G::kThreads / kRowLanes) {
       const RowIndex at = item.at(call.items, row);
@@ -64,10 +65,14 @@ class Queries {
       KVATTN_ROLLED
       for (int unit = G::fresh_thread() % kRowLanes; unit < G::kUnits; unit += kRowLanes) {
         const Floats values = load_floats(call.q.format, query, unit, call.q.size);
-        const Floats reference = widened(simt::load<Halves>(G::reference() + unit * kUnit));
-        KVATTN_UNROLL
-        for (int i = 0; i < kUnit; ++i)
-          product = mul_add(values[i], reference[i] * key_unit, product);
+        const auto add = [&](const Halves& key, float factor) KVATTN_LAMBDA {
+          const Floats wide = widened(key);
+          KVATTN_UNROLL
+          for (int i = 0; i < kUnit; ++i) product = mul_add(values[i], wide[i] * factor, product);
+        };
+        if constexpr (G::kInHalves)
+          add(simt::load<Halves>(G::reference() + unit * kUnit), key_unit);
+        if (mean != nullptr) add(load_mean(mean, unit, call.k.size), -1);
       }
       product = sum_over_lanes<kRowLanes>(product);
       if (G::thread() % kRowLanes == 0) reference_logit(row) = -call.scale * product;

@@ -39,7 +39,7 @@ class Softmax {
     for_rows(scores, [&](auto& blocks, int i, const RowTerms& terms) KVATTN_LAMBDA {
       const float factor = terms.factor * key_unit;
       for_columns(blocks, i, [&](float& score, int, int) KVATTN_LAMBDA {
-        score = G::kInHalves ? mul_add(score, factor, terms.reference_logit) : score * factor;
+        score = mul_add(score, factor, terms.reference_logit);
       });
     });
   }

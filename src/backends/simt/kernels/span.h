@@ -44,6 +44,12 @@ class Span {
     return tile;
   }
 
+  // False only if the tile before it is of the same page, and seen.
+  [[nodiscard]] KVATTN_DEVICE bool enters_page(int tile) const {
+    return tile == 0 || (first_key(tile) & (kPageTokens - 1)) == 0 ||
+           in_all_lanes(bits_of(G::seen(), tile - 1) == 0);
+  }
+
   struct KeyPair {
     int first, second;
   };

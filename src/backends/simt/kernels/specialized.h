@@ -134,7 +134,8 @@ class Specialized {
     const RowCopies& copies = call.staging.of(Which);
     // f32 would need more registers.
     if (copies.are_regular == 0 || copies.need_aligning != 0 ||
-        call.cache(Which).format == KVA_FORMAT_F32)
+        call.cache(Which).format == KVA_FORMAT_F32 ||
+        (Which == Side::keys && call.key_means.data != nullptr))
       return tile;
     const int end = span.open_tiles_end(tile) - 2;
     if (tile >= end) return tile;

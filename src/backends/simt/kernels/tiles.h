@@ -57,25 +57,18 @@ class Tiles {
 
   // Each of these three decodes what was requested, and has a barrier after its stores.
   //
-  // If a tile of K shows that the reference key must move, it is decoded again, and the result is
-  // true. Each row's new reference logit then goes to reference_logit(row).
+  // If a tile of K shows that the reference key must move, it is decoded again. Then, and on a page
+  // with a new mean, the result is true, and each row's reference_logit(row) has been set.
   template <class Destination>
   KVATTN_DEVICE bool decode_keys(const Item& item, int tile, Destination reference_logit) {
-    for (bool has_moved = false;; has_moved = true) {
-      while (const int grown = decode<Side::keys>()) {
-        Reference<G>::scale(power_of_two(-grown));
-        G::sync();
-      }
-      if constexpr (G::kInHalves) {
-        if (has_moved ||
-            !Reference<G>::is_stale(G::keys(stage_), Span<G>::central_keys(tile), key_unit()))
-          return has_moved;
-        Reference<G>::move(G::keys(stage_), tile);
-        Queries<G>::set_offsets(call_, item, key_unit(), reference_logit);
-      } else {
-        return false;
-      }
-    }
+    const bool has_moved = decode_about_reference(item, tile, reference_logit);
+    // Only now are the fetched bytes' registers free.
+    if (call_.key_means.data == nullptr || !(has_moved || span_.enters_page(tile)))
+      return has_moved;
+    Queries<G>::set_offsets(call_, item, key_unit(), key_mean(call_, item, span_.first_key(tile)),
+                            reference_logit);
+    G::sync();
+    return true;
   }
   // Returns what sums of earlier tiles shrink by.
   KVATTN_DEVICE float decode_values() {
@@ -135,6 +128,26 @@ class Tiles {
   }
 
  private:
+  template <class Destination>
+  KVATTN_DEVICE bool decode_about_reference(const Item& item, int tile,
+                                            Destination reference_logit) {
+    for (bool has_moved = false;; has_moved = true) {
+      while (const int grown = decode<Side::keys>()) {
+        Reference<G>::scale(power_of_two(-grown));
+        G::sync();
+      }
+      if constexpr (G::kInHalves) {
+        if (has_moved ||
+            !Reference<G>::is_stale(G::keys(stage_), Span<G>::central_keys(tile), key_unit()))
+          return has_moved;
+        Reference<G>::move(G::keys(stage_), tile);
+        Queries<G>::set_offsets(call_, item, key_unit(), nullptr, reference_logit);
+      } else {
+        return false;
+      }
+    }
+  }
+
   [[nodiscard]] KVATTN_DEVICE int buffer_of(Side side) const {
     return G::kSpecialized ? 2 * static_cast<int>(side) + stage_ : 0;
   }

@@ -477,12 +477,66 @@ class BlockUnits : public BlockBytes {
   }
 };
 
+// A unit has as many bytes as a code has bits. It is fetched from the even address at or before it.
+template <int Id>
+class UniformUnits : public BlockBytes {
+  static constexpr int kBits = kFormats[Id - 1]->low.bits;
+  static constexpr int kOffset = kFormats[Id - 1]->low.offset;
+  static constexpr int kTop = (1 << kBits) - 1;
+
+ public:
+  static constexpr bool kHasMinimum = false, kRoundsLevels = false, kRoundsTwice = false;
+  static constexpr int kBlockUnits = kRun / kUnit;  // which share a scale, as all of a row's do
+
+  static KVATTN_DEVICE Raw staged(const std::byte* row, int unit) {
+    const std::byte* low = row + kOffset + (unit * kBits & ~1);
+    Raw raw{};
+    raw[kLow] = kBits == 2 ? load<Half>(low) : load_words<1>(low)[0];
+    if constexpr (kBits == 5) raw[kLow + 1] = load<Half>(low + 4);
+    raw[kHeader] = load<Half>(row);
+    return raw;
+  }
+
+  static KVATTN_DEVICE float scale(const Raw& raw) { return low_half(raw[kHeader]); }
+  static KVATTN_DEVICE Word peak_bits(const Raw& raw) {
+    return std::bit_cast<Word>(magnitude(scale(raw)) * kTop);
+  }
+
+  // An f16 of 0x6400 + n is 1,024 + n.
+  static KVATTN_DEVICE Halves levels(const Raw& raw, int unit) {
+    const uint64_t all = (uint64_t{raw[kLow + 1]} << 32 | raw[kLow]) >> (unit * kBits & 1) * 8;
+    Halves halves;
+    KVATTN_UNROLL
+    for (int i = 0; i < kUnit / 2; ++i) {
+      const auto pair = static_cast<Word>(all >> 2 * kBits * i);
+      const Word doubled = (pair << 1 & 2 * kTop) | (pair << (17 - kBits) & 2 * kTop << 16);
+      halves[i] = add_halves(doubled | 0x64006400, (0xE400U + kTop) * 0x10001);
+    }
+    return halves;
+  }
+
+  static KVATTN_DEVICE Floats to_floats(const Raw& raw, int unit) {
+    Floats values = widened(levels(raw, unit));
+    KVATTN_UNROLL
+    for (float& value : values) value *= scale(raw);
+    return values;
+  }
+
+  static KVATTN_DEVICE Halves to_halves(const Raw& raw, int unit, float factor,
+                                        const Halves& offsets) {
+    const Word scales =
+        mul_add_halves(low_shorts(raw[kHeader], raw[kHeader]), both_halves(factor), 0);
+    return scaled(levels(raw, unit), scales, offsets);
+  }
+};
+
 template <int Id>
 inline constexpr int kBlockBytes = kFormats[Id - 1]->block_bytes();
 template <int Id>
-using Units =
+using Units = std::conditional_t<
+    (Id > kTensorFormats), UniformUnits<Id>,
     std::conditional_t<kBlockBytes<Id> == 1, MinifloatUnits<Id>,
-                       std::conditional_t<(kBlockBytes<Id> <= 4), FloatUnits<Id>, BlockUnits<Id>>>;
+                       std::conditional_t<(kBlockBytes<Id> <= 4), FloatUnits<Id>, BlockUnits<Id>>>>;
 
 // A unit of two staged rows, times `factor`. Each word has a value of the first, and the same of
 // the second.

@@ -2,6 +2,7 @@
 #define Address uint64_t
 
 const int kUnit = 8;
+const int kPageTokens = 128;
 const int kSlotHeader = 2;
 const int kUtilityThreads = 128;
 const int kMaxMergeParts = 32;
@@ -24,7 +25,7 @@ struct Indices {
 };
 
 struct Sequences {
-  Indices key_lengths, query_positions, key_positions, block_table;
+  Indices key_lengths, query_positions, key_positions, block_table, key_begins, mask_starts;
   int keys, page_tokens, table_width;
 };
 

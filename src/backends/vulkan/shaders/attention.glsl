@@ -36,7 +36,7 @@ Side keys() { return Side(key_format(), kKeySize, 0); }
 Side values() { return Side(value_format(), kValueSize, 16); }
 
 layout(std430, binding = 0) uniform Arguments {
-  Operand q, mask, logit_offsets;
+  Operand q, mask, logit_offsets, key_means;
   Cache k, v;
   Destination destination;
   Sequences sequences;
@@ -107,13 +107,15 @@ Row describe_row(int row) {
   const int64_t query = at.token - tokens.x;
   const int64_t position = query + entry_of(call.sequences.query_positions, count - tokens.y) -
                            entry_of(call.sequences.key_positions, 0);
-  const int64_t nearest = clamp(position, 0l, count);
-  Row terms = Row(0, int(clamp(position - call.window_left, 0l, count)),
-                  int(clamp(position + call.window_right + 1, 0l, count)), int(nearest),
+  const int64_t first = entry_of(call.sequences.key_begins, 0);
+  const int64_t nearest = clamp(position, first, count);
+  Row terms = Row(0, int(clamp(position - call.window_left, first, count)),
+                  int(clamp(position + call.window_right + 1, first, count)), int(nearest),
                   float(abs(position - nearest)), 1, 0, Weight(kHidden, 0));
   if (call.mask.data != 0) {
     terms.mask = row_of(call.mask, RowIndex(item.batch % call.mask_batches,
                                             int(at.head) % call.mask_heads, query));
+    terms.mask += Address(entry_of(call.sequences.mask_starts, 0));
   }
   if (call.alibi_max_bias > 0) terms.slope = alibi_slope(int(at.head));
   if (call.logit_offsets.data != 0) terms.offset = load_scalar(call.logit_offsets, at);
@@ -160,6 +162,23 @@ Address locate(Cache cache, Address head, int key) {
     key -= page * call.sequences.page_tokens;
   }
   return head + Address(uint(key)) * Address(cache.operand.token_stride);
+}
+
+// The mean of a key's page, which was taken off its K.
+Address locate_mean(int key) {
+  int64_t page = item.batch;
+  if (call.sequences.block_table.data != 0) {
+    const int64_t entry = int64_t(item.batch) * call.sequences.table_width + key / kPageTokens;
+    page = load_index(call.sequences.block_table, entry);
+  }
+  const RowIndex at = RowIndex(0, item.group / call.k.groups_per_head, key / kPageTokens);
+  return row_of(call.key_means, at) +
+         Address(page * call.key_means.batch_stride);
+}
+
+bool has_means() { return key_formatBlockValues != 1 && call.key_means.data != 0; }
+Unit load_mean(Address mean, int unit) {
+  return unpack_floats(kF16, fetch_floats(kF16, mean, unit, kKeySize, true));
 }
 
 // ---- Logits ----

@@ -17,7 +17,7 @@ struct Codec {
 };
 
 layout(std430, binding = 0) uniform Arguments {
-  Operand from, to, centre;
+  Operand from, to;
   Indices places;
   RowRange rows;
   Address fault, refusal;
@@ -243,7 +243,6 @@ void main() {
   const int first = int(gl_WorkGroupID.x) % call.runs_per_row * kUtilityThreads;
   const int index = first + thread_index();
   float value = index < call.from.size ? decode(row_of(call.from, at), index) : 0;
-  if (index < call.centre.size) value -= load_float(kF32, row_of(call.centre, at), index);
   if (call.rotates != 0) value = rotated(value);
 
   const Format format = call.to_codec.format;

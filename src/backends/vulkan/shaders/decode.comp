@@ -65,6 +65,7 @@ void score(Address head, int key) {
   Address sharers_keys[kSharers];
   float scores[kSharers][kRows];
   const Address own_key = locate(call.k, head, key);
+  const Address mean = has_means() ? locate_mean(key) : Address(0);  // a tile lies in one page
   [[unroll]] for (int j = 0; j < kSharers; ++j) {
     sharers_keys[j] = own_key;
     if (kSharers > 1) {
@@ -79,6 +80,10 @@ void score(Address head, int key) {
     Unit decoded[kSharers];
     [[unroll]] for (int j = 0; j < kSharers; ++j)
       decoded[j] = unpack(keys(), fetch(keys(), sharers_keys[j], unit, kWholeUnits != 0), unit);
+    if (has_means()) {
+      const Unit common_part = load_mean(mean, unit);
+      [[unroll]] for (int j = 0; j < kSharers; ++j) decoded[j] += common_part;
+    }
     [[unroll]] for (int row = 0; row < kRows; ++row) {
       const int at = 2 * (row * kKeyUnits + unit);
       const Unit query = Unit(queries[at], queries[at + 1]);

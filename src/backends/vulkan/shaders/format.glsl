@@ -1,6 +1,6 @@
 // A format as gpu/shader_blocks.h hands it over, from the description in formats/format.h.
 const int kMinifloat = 3, kMagnitude = 4, kPeak = 5, kRange = 6, kFitted = 7,
-          kRotated = 8;  // Encoding
+          kRotated = 8, kUniform = 9;  // Encoding
 
 struct Plane {
   int offset, bits, split_halves;

@@ -120,6 +120,22 @@ void decode_values() {
 Row row;
 Weight weight;  // the total is the thread's own until the end
 float row_factor, row_offset;
+float mean_logit = 0;
+int mean_page = -1;
+
+// All threads call it.
+void follow_page(int key) {
+  if (!has_means() || key / kPageTokens == mean_page) return;
+  mean_page = key / kPageTokens;
+  const Address mean = locate_mean(key);
+  const Address query = row_of(call.q, index_of(min(own_row(), kRows - 1)));
+  float product = 0;
+  [[dont_unroll]] for (int unit = place_in(kSharers); unit < kKeyUnits; unit += kSharers) {
+    product =
+        add_product(product, load_unit(call.q.format, query, unit, kKeySize), load_mean(mean, unit));
+  }
+  mean_logit = call.scale * shared_sum(product);
+}
 
 // A hidden key's score may be NaN, so it is replaced, not added to.
 vec4 add_bias(vec4 logits, vec4 entries, int first_key, uint faulty) {
@@ -136,8 +152,8 @@ Unit logits_of(int unit, int first_key, bool is_plain) {
   [[unroll]] for (int slice = 1; slice * kSliceSize < kKeySize; ++slice)
     scores += exchanged(slice, own_row(), unit);
   const vec4 factor = vec4(row_factor * key_unit());
-  Unit logits =
-      Unit(fma(scores[0], factor, vec4(row_offset)), fma(scores[1], factor, vec4(row_offset)));
+  const vec4 offset = vec4(row_offset + mean_logit);
+  Unit logits = Unit(fma(scores[0], factor, offset), fma(scores[1], factor, offset));
   if (call.softcap != 0) logits = Unit(soft_cap(logits[0]), soft_cap(logits[1]));
   if (is_plain) return logits;
   const int first = first_key + unit * kUnit;
@@ -204,6 +220,7 @@ void attend_stretch(int first_key, int tile, int tiles) {
     decode_values();
     const float shrink = value_unit() == last_value_unit ? 1 : last_value_unit / value_unit();
     last_value_unit = value_unit();
+    follow_page(first_key + tile * kKeys);
     if (has_own_row()) softmax(first_key + tile * kKeys, is_open(tile) && faulty_keys == 0, shrink);
     barrier();
 

@@ -70,8 +70,17 @@ uint unit_in_block(Format format, int unit) {
   return uint(unit) % uint(format.block_values / kUnit);
 }
 
+// A unit has as many bytes as a code has bits. `first` gets the pairs of bytes that hold them.
+Raw fetch_uniform(Format format, Address row, int unit) {
+  const Address low = row + Address(uint(format.low.offset + (unit * format.low.bits & ~1)));
+  const uint second = format.low.bits > 2 ? load_short(low + 2) : 0;
+  const uint third = format.low.bits > 4 ? load_short(low + 4) : 0;
+  return Raw(uvec4(load_short(low), second, third, 0), uvec4(load_short(row), 0, 0, 0));
+}
+
 Raw fetch(Side side, Address row, int unit, bool is_whole) {
   const Format format = side.format;
+  if (format.encoding == kUniform) return fetch_uniform(format, row, unit);
   if (format.encoding == kMinifloat)
     return Raw(fetch_minifloats(row, unit, side.size, is_whole), uvec4(0));
   if (is_float(format)) return fetch_floats(format.id, row, unit, side.size, is_whole);
@@ -153,7 +162,20 @@ Unit unpack_floats(int format, Raw raw) {
               uintBitsToFloat(words.zzww << up & 0xFFFF0000u));
 }
 
+Unit uniform_levels(Format format, Raw raw, int unit) {
+  const int bits = format.low.bits;
+  const int skew = (unit * bits & 1) * 8;
+  const uint low = (raw.first.x | raw.first.y << 16) >> skew;
+  // The last four codes of five bits start in the second pair of bytes.
+  const uint high = bits == 5 ? (raw.first.y | raw.first.z << 16) >> skew + 4 : low >> 4 * bits;
+  const uvec4 shifts = uvec4(0, 1, 2, 3) * bits;
+  const uint top = (1u << bits) - 1;
+  return Unit(vec4(uvec4(low) >> shifts & top), vec4(uvec4(high) >> shifts & top)) * 2 - float(top);
+}
+
 Unit unpack(Side side, Raw raw, int unit) {
+  if (side.format.encoding == kUniform)
+    return uniform_levels(side.format, raw, unit) * scale_and_minimum(raw).x;
   if (side.format.encoding == kMinifloat)
     return unpack_floats(kF16, as_halves(side.format, raw)) * half_factor(side.format);
   if (is_float(side.format)) return unpack_floats(side.format.id, raw);
