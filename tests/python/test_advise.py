@@ -15,13 +15,15 @@ import pytest
 import torch
 import transformers
 
-from kvattn import FORMATS
+from bench import quality
+from kvattn import CACHE_FORMATS
 from kvattn._advise import planning, units
 from kvattn._advise.command import advise
 from kvattn.transformers import KVattnCache
 from scripts import texts
 
 ODD_NAME = 'my <img src=x> "model\'s" & co'
+BUDGET = 480 * 1024
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,7 @@ def folder(tmp_path_factory):
 def finished(folder):
     source = folder.parent / "<b>text.txt"
     source.write_text(texts.licence("GPL-3"), encoding="utf-8-sig", newline="\r\n")
-    options = ("--text", source, "--context", "1k", "--tokens", "256", "--budget", "280KiB")
+    options = ("--text", source, "--context", "1k", "--tokens", "256", "--budget", str(BUDGET))
     result = subprocess.run(
         [Path(sys.executable).with_name("kvattn"), "advise", folder, *options],
         cwd=folder.parent,
@@ -69,22 +71,30 @@ def report(folder, finished):
 def test_it_finds_the_sensitive_layer_and_spends_the_budget_there(report):
     assert max(report["layers"], key=lambda layer: layer["key"])["layer"] == 1
     plan, pair = report["plan"], report["recommended_pair"]
-    key_bits = [FORMATS[pair.partition("/")[0]].bits_per_value for pair in plan["formats"]]
+    key_bits = [CACHE_FORMATS[pair.partition("/")[0]].bits_per_value for pair in plan["formats"]]
     assert key_bits[1] > key_bits[2]
-    assert max(plan["context_bytes"], pair["context_bytes"]) <= 280 * 1024
-    assert plan["quality"]["kl_divergence"] < pair["quality"]["kl_divergence"]
+    assert max(plan["context_bytes"], pair["context_bytes"]) <= BUDGET
+    for field in ("kl_divergence", "recall_kl_divergence"):
+        assert plan["quality"][field] < pair["quality"][field]
     assert report["recommended"] == plan
+
+
+def test_passages_that_would_stay_exact_are_lengthened(report, finished):
+    assert report["passage_tokens"] == 512
+    assert "Passages will have 512 tokens" in finished.stderr
 
 
 def test_each_pair_has_its_figures(report, finished):
     pairs = {pair["formats"]: pair for pair in report["pairs"]}
-    divergences = [pairs[f"{n}/{n}"]["quality"]["kl_divergence"] for n in ("f16", "q8_0", "q4_0")]
-    assert 0 == divergences[0] < divergences[1] < divergences[2]
-    assert pairs["q8_0/q4_0"]["token_bytes"] == 3 * (68 + 36)
+    for field in ("kl_divergence", "recall_kl_divergence"):
+        found = [pairs[f"{n}/{n}"]["quality"][field] for n in ("f16", "q8_0", "kv4", "kv2")]
+        assert 0 == found[0] < found[1] < found[2] < found[3]
+    # Each page has a mean of 64 keys in f16, which is a byte for each of its tokens.
+    assert pairs["q8_0/q4_0"]["token_bytes"] == 3 * (68 + 36 + 1)
     assert all(name in finished.stdout for name in pairs)
     key, value = report["llama_cpp"]["formats"].split("/")
     assert f"-c 1024 -fa on -ctk {key} -ctv {value}" in finished.stdout
-    assert report["llama_cpp"]["context_bytes"] <= 280 * 1024
+    assert report["llama_cpp"]["context_bytes"] <= BUDGET
     assert "Sensitivity by layer" in finished.stderr
 
 
@@ -94,6 +104,7 @@ def test_each_figure_has_an_interval_wherever_it_is_shown(folder, report, finish
         *((plan["quality"], name) for name in ("kl_divergence", "top_token_agreement")),
         *((plan["quality"], name) for name in ("perplexity", "perplexity_change")),
         *((report["layers"][1], name) for name in ("key", "value")),
+        (plan["quality"], "recall_kl_divergence"),
         (report, "key_share"),
     ]
     for fields, name in figures:
@@ -106,7 +117,7 @@ def test_each_figure_has_an_interval_wherever_it_is_shown(folder, report, finish
     shown = f"{kl:.5f} ±{high - kl:.5f}"
     row = next(line for line in finished.stdout.splitlines() if line.startswith("per-layer plan"))
     assert shown in row
-    assert row.count("±") == 4
+    assert row.count("±") == 5
     assert f"<td>{shown}</td>" in (folder.parent / "kvattn-advice.html").read_text("utf-8")
 
 
@@ -117,8 +128,20 @@ def test_the_printed_python_runs_and_takes_the_stated_bytes(report, finished):
     exec(code, scope)
     cache = KVattnCache(scope["model"].config, scope["formats"])
     with torch.no_grad():
-        scope["model"](torch.ones(1, 1024, dtype=torch.long), cache=cache)
-    assert cache.used_bytes == report["plan"]["context_bytes"]
+        for ids in torch.ones(32, 1, 32, dtype=torch.long):
+            scope["model"](ids, cache=cache)
+    assert cache.token_bytes == report["plan"]["token_bytes"]
+    # The rest is spare pages, which a layer needs while it seals.
+    assert 0.7 < cache.used_bytes / report["plan"]["context_bytes"] <= 1
+
+
+def test_the_benchmark_ranks_the_plan_above_every_smaller_pair(folder, finished, capsys):
+    advice = str(folder.parent / "kvattn-advice.json")
+    quality.main(["plan", str(folder), "--advice", advice, "--tokens", "512", "--passages", "1"])
+    ranked = [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert ranked[0] == "plan"
+    assert "kv2/kv2" in ranked
+    assert "f16/f16" not in ranked
 
 
 def test_the_page_stands_alone_and_keeps_names_as_text(folder, finished):
@@ -167,7 +190,11 @@ def test_the_least_run_without_a_budget_on_an_ascii_terminal(folder, monkeypatch
     # With no budget, whatever is offered is harmless beyond its noise.
     report = json.loads((tmp_path / "kvattn-advice.json").read_text())
     for name in ("recommended", "recommended_pair", "llama_cpp"):
-        assert 0 < report[name]["quality"]["kl_divergence_interval"][1] < 0.01
+        for field in ("kl_divergence_interval", "recall_kl_divergence_interval"):
+            assert report[name]["quality"][field][1] < 0.01
+    # Such a short context is all exact, which must not make a format look lossless.
+    lossless = [one["formats"] for one in report["pairs"] if not one["quality"]["kl_divergence"]]
+    assert lossless == ["f16/f16"]
 
 
 def test_quantities_as_people_type_them():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvattn._advise import choosing, intervals, study, wording
+from kvattn._advise.judging import summarize
 from kvattn._advise.report import Choice, Report
-from kvattn._advise.subject import summarize
 
 TOKENS = 2048
 # Passages differ in how hard they are, for every format alike. The mean is 1.
@@ -17,13 +17,14 @@ WOBBLE = np.repeat([1.0, -1.0, -1.0, 1.0] * 4, TOKENS // 16)
 PLAN = ["q8_0/q4_0", "q4_0/q4_0"]
 
 
-def quality(divergence):
+def quality(divergence, recall_factor=1):
     ones = np.ones(len(divergence))
-    return summarize(divergence, ones, ones, ones)
+    return summarize(divergence, ones, ones, ones, recall_factor * divergence)
 
 
-def choice(formats, size, kl, wobble=0.0):
-    return Choice(formats, size, size, quality(kl * HARDNESS * (1 + wobble * WOBBLE)), 1, (1, 1))
+def choice(formats, size, kl, wobble=0.0, recall_factor=1):
+    found = quality(kl * HARDNESS * (1 + wobble * WOBBLE), recall_factor)
+    return Choice(formats, size, size, found, 1, (1, 1))
 
 
 def correlated(random, trials):
@@ -38,10 +39,12 @@ def test_intervals_hold_the_true_value_although_tokens_are_correlated():
     random = np.random.default_rng(0)
     held = []
     for one, other in zip(correlated(random, 400), correlated(random, 400), strict=True):
-        found = summarize(np.exp(one), (one < 1.2816) * 1.0, 2.1 + other + one / 9, 2 + other)
+        surprises = 2.1 + other + one / 9, 2 + other
+        found = summarize(np.exp(one), (one < 1.2816) * 1.0, *surprises, np.exp(other))
         share = np.array([intervals.block_means(np.exp(x)) for x in (one, other)])
         truths = (
             (np.exp(0.5), found.kl_divergence_interval),
+            (np.exp(0.5), found.recall_kl_divergence_interval),
             (0.9, found.top_token_agreement_interval),
             (np.exp(2.1), found.perplexity_interval),
             (np.exp(0.1) - 1, found.perplexity_change_interval),
@@ -69,6 +72,13 @@ def test_a_steady_gain_counts_even_where_the_intervals_overlap():
     assert choosing.best_within([large, small], 100) is large
     assert choosing.best_within([large, small], 89) is small
     assert choosing.best_within([large, small], 49) is None
+
+
+def test_good_prose_does_not_make_up_for_bad_recall():
+    forgetful = choice("forgetful", 50, 0.001, recall_factor=15)
+    sound = choice("sound", 90, 0.002, recall_factor=2)
+    assert choosing.best_within([forgetful, sound], 100) is sound
+    assert choosing.smallest_harmless([forgetful, sound]) is sound
 
 
 def test_noise_is_no_excuse_for_a_choice_that_is_both_larger_and_worse():
@@ -113,7 +123,8 @@ def test_without_a_budget_it_goes_up_until_a_pair_is_clearly_harmless():
 def test_only_the_better_of_pair_and_plan_is_recommended(plan_kl, winner, code):
     pair, plan = choice("q5_0/q5_0", 90, 0.02), choice(PLAN, 95, plan_kl)
     report = Report(
-        *("model", "text", "cpu", 1024, 1024, TOKENS, TOKENS, 100, True, [pair], [], 0.5, (0, 1)),
+        *("model", "text", "cpu", 1024, 1024, TOKENS, TOKENS, TOKENS),
+        *(100, True, [pair], [], 0.5, (0, 1)),
         recommended=choosing.best_within([pair, plan], 100),
         recommended_pair=pair,
         plan=plan,

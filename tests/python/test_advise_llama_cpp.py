@@ -9,7 +9,10 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from kvattn._advise import llama_cpp, study
-from kvattn._advise.subject import Judge, LayerShape, Subject
+from kvattn._advise.judging import Judge
+from kvattn._advise.sizes import LayerShape
+from kvattn._advise.subject import Subject
+from kvattn._advise.trials import make_trial
 from scripts import conda_forge, plugin, texts
 from scripts.models.checkpoint import Checkpoint
 from scripts.models.smollm import write_smollm
@@ -105,8 +108,8 @@ def test_the_prediction_is_what_the_host_does(tmp_path, head_size, pair):
     predicted = study.measure_in_llama_cpp(subject, Judge(subject, tokens[None]), pair)
     assert predicted.kl_divergence == pytest.approx(real, rel=0.1)
     # The errors are not only as large but the same, which they are under no other rotation.
-    ours = subject.predict(tokens, llama_cpp.Cache(subject.model.config, pair))
-    assert divergence(with_pair, ours[1:]) < 0.05 * real
+    ours, _ = subject.predict(make_trial(tokens), llama_cpp.Cache(subject.model.config, pair))
+    assert divergence(with_pair, ours) < 0.05 * real
 
 
 def test_formats_that_the_host_refuses_are_not_offered(tmp_path):
@@ -121,3 +124,5 @@ def test_sizes_count_the_cells_that_llama_server_allocates():
     assert llama_cpp.tokens_held({0: full, 1: windowed}, 8000) == {0: 8192, 1: 2560}
     assert llama_cpp.tokens_held({0: full, 1: windowed}, 1000) == {0: 1024, 1: 1024}
     assert llama_cpp.tokens_held({0: windowed}, 8000) == {0: 8192}
+    # It has no exact tokens and no means.
+    assert llama_cpp.Sizes({0: full}, 1000).in_all("q8_0/q4_0") == 1024 * (68 + 36)

@@ -12,13 +12,13 @@ HARMLESS_DIVERGENCE = 0.01
 
 
 def excess(one: Quality, two: Quality) -> Interval:
-    """How much more `one` diverges than `two`.
+    """How much more `one` diverges than `two`, over prose and recall.
 
     Both were measured on the same blocks. A hard block is hard for both, so their difference is
     known far better than their own intervals suggest.
     """
-    mean = one.kl_divergence - two.kl_divergence
-    margin = intervals.margin(np.subtract(one.kl_divergence_by_block, two.kl_divergence_by_block))
+    mean = one.overall - two.overall
+    margin = intervals.margin(np.subtract(one.overall_by_block, two.overall_by_block))
     return mean - margin, mean + margin
 
 
@@ -27,14 +27,16 @@ def is_clearly_worse(choice: Choice, other: Choice) -> bool:
 
 
 def is_harmless(choice: Choice) -> bool:
-    return choice.quality.kl_divergence_interval[1] < HARMLESS_DIVERGENCE
+    quality = choice.quality
+    most = max(quality.kl_divergence_interval[1], quality.recall_kl_divergence_interval[1])
+    return most < HARMLESS_DIVERGENCE
 
 
 def _undominated(choices: Iterable[Choice]) -> list[Choice]:
     """From the smallest up, those that diverge less than every smaller one."""
     kept: list[Choice] = []
-    for choice in sorted(choices, key=lambda one: (one.context_bytes, one.quality.kl_divergence)):
-        if not kept or choice.quality.kl_divergence < kept[-1].quality.kl_divergence:
+    for choice in sorted(choices, key=lambda one: (one.context_bytes, one.quality.overall)):
+        if not kept or choice.quality.overall < kept[-1].quality.overall:
             kept.append(choice)
     return kept
 

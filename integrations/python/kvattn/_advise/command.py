@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens",
         type=parse_count,
         metavar="N",
-        help="in each passage that quality is measured on (default: 2k, or the context)",
+        help="in each passage that is measured, at least 512 (default: 2k, or the context)",
     )
     add(
         "--passages",
@@ -82,7 +82,9 @@ def _output_paths(prefix: str) -> tuple[Path, Path]:
     return paths
 
 
-def _lengths(options: argparse.Namespace, longest: int | None) -> tuple[int, int]:
+def _lengths(
+    options: argparse.Namespace, longest: int | None, shortest_passage: int
+) -> tuple[int, int]:
     context = options.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
     tokens = options.tokens or min(_USUAL_PASSAGE, context)
     for flag, length in (("--context", context), ("--tokens", tokens)):
@@ -90,7 +92,10 @@ def _lengths(options: argparse.Namespace, longest: int | None) -> tuple[int, int
             raise AdviceError(f"{flag} is {length}; it must be at least {_LEAST_TOKENS}")
         if longest is not None and length > longest:
             raise AdviceError(f"{flag} is {length}, but the model's limit is {longest}")
-    return context, tokens
+    least = min(shortest_passage, longest or shortest_passage)
+    if options.tokens and tokens < least:
+        print(f"Passages will have {least} tokens, since fewer stay mostly exact.", file=sys.stderr)
+    return context, max(tokens, least)
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -105,7 +110,7 @@ def _run(options: argparse.Namespace) -> None:
     words = text.read_text(options.text) if options.text else text.default_text()
     names = (options.model, options.text.name if options.text else text.DEFAULT_TEXT_NAME)
     model = subject.Subject(options.model, options.device, options.dtype)
-    context, tokens = _lengths(options, model.longest_context)
+    context, tokens = _lengths(options, model.longest_context, text.SHORTEST_PASSAGE)
     passages = text.cut_passages(words, model.tokenizer, tokens, options.passages)
     report = study.study(model, passages, context, options.budget, names)
 

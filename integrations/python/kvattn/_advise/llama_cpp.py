@@ -1,7 +1,8 @@
 """What llama.cpp does to K and V, so that its flags can be measured in transformers.
 
 This follows `llama-kv-cache.cpp` as of b9222 and f5e6915c2. llama.cpp fills its own cache, so
-nothing that kvattn's cache does applies: it has another rotation, no key mean and no padding.
+nothing that kvattn's cache does applies: it has another rotation, and no exact tokens, key mean or
+padding.
 """
 
 import functools
@@ -12,9 +13,11 @@ from typing import Any
 import torch
 
 from kvattn import FORMATS, dequantize, quantize
-from kvattn._advise.subject import LayerShape, Subject
+from kvattn._advise import sizes
+from kvattn._advise.sizes import LayerShape
+from kvattn._advise.stepping import SteppedCache
+from kvattn._advise.subject import Subject
 from kvattn._formats import split_pair
-from kvattn.transformers import KVattnCache
 
 NAMES = ("f16", "q8_0", "q5_1", "q5_0", "q4_1", "iq4_nl", "q4_0")
 
@@ -49,6 +52,18 @@ def tokens_held(layers: Mapping[int, LayerShape], context: int) -> dict[int, int
     return held
 
 
+class Sizes(sizes.Sizes):
+    """Of llama-server's cache."""
+
+    def token_bytes(self, layer: int, pair: str) -> int:
+        shape = self._layers[layer]
+        sides = zip(shape.sizes, (FORMATS[name] for name in split_pair(pair)), strict=True)
+        return shape.heads * sum(size // one.block_values * one.block_bytes for size, one in sides)
+
+    def of_layer(self, layer: int, pair: str) -> int:
+        return tokens_held(self._layers, self._context)[layer] * self.token_bytes(layer, pair)
+
+
 def _rotation_width(side: int, head_size: int) -> int:
     """K takes the greatest power of two that divides a head, and V takes 64. 1 is no rotation."""
     if head_size % _LEAST_ROTATION:
@@ -79,7 +94,7 @@ def _as_stored(states: torch.Tensor, side: int, name: str, interleaved: bool) ->
     return rotate(dequantize(stored))[..., order.argsort()].to(states.device)
 
 
-class Cache(KVattnCache):
+class Cache(SteppedCache):
     """An f16 cache whose contents have been through llama.cpp's rotation and formats."""
 
     def __init__(self, config: Any, pair: str) -> None:

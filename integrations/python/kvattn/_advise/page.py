@@ -35,7 +35,7 @@ def _error_bars(axes: Axes, places: list[float], spans: list[Interval], colour: 
     axes.vlines(places, [s[0] for s in spans], [s[1] for s in spans], colour, linewidth=1)
 
 
-def _label(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -> None:
+def label_points(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -> None:
     """Puts each name beside its point, or a little higher or lower if another is there."""
     figure.draw_without_rendering()
     taken = [
@@ -55,18 +55,22 @@ def _label(figure: Figure, axes: Axes, points: list[tuple[float, float, str]]) -
 
 
 def _quality_plot(report: Report) -> str:
-    figure, axes = _axes(f"Cache at {report.context:,} tokens (MiB)", "KL divergence from f16", 5.5)
+    figure, axes = _axes(
+        f"Cache at {report.context:,} tokens (MiB)",
+        "KL divergence from f16, mean of prose and recall",
+        5.5,
+    )
     points: list[tuple[float, float, str]] = []
     for choices, style, colour, label in (
         (report.pairs, "o", _BLUE, "K/V pair"),
         ([report.plan], "D", _ORANGE, "Per-layer plan"),
     ):
         # f16 is the reference, and its 0 has no place on a logarithmic axis.
-        shown = [one for one in choices if one.quality.kl_divergence > 0]
+        shown = [one for one in choices if one.quality.overall > 0]
         sizes = [one.context_bytes / _MIB for one in shown]
-        divergences = [one.quality.kl_divergence for one in shown]
+        divergences = [one.quality.overall for one in shown]
         axes.plot(sizes, divergences, style, color=colour, label=label, markersize=4)
-        _error_bars(axes, sizes, [one.quality.kl_divergence_interval for one in shown], colour)
+        _error_bars(axes, sizes, [one.quality.overall_interval for one in shown], colour)
         points += zip(sizes, divergences, map(wording.name_of, shown), strict=True)
     axes.axvline(
         report.budget_bytes / _MIB,
@@ -79,7 +83,7 @@ def _quality_plot(report: Report) -> str:
     axes.set_yscale("log")
     axes.margins(x=0.14)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
-    _label(figure, axes, points)
+    label_points(figure, axes, points)
     return _image(figure)
 
 

@@ -1,15 +1,15 @@
-"""Shares a memory budget among the K and V of all layers."""
+"""Shares a memory budget among the layers."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 Options = Mapping[str, tuple[int, float]]
-"""Each format's bytes, and the divergence that it is expected to add."""
+"""Each pair's bytes, and the divergence that it is expected to add."""
 
 
 def least_divergent(parts: Sequence[Options], budget: int) -> list[str]:
-    """A format for each part. Divergences add up, so this is a multiple-choice knapsack.
+    """An option for each part. Divergences add up, so this is a multiple-choice knapsack.
 
     Part by part, it keeps the choices so far that no other beats in both bytes and divergence.
     """

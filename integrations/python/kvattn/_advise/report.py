@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass
 
+from kvattn._advise import intervals
 from kvattn._advise.intervals import Interval
 
 
 @dataclass(frozen=True)
 class Quality:
+    """On prose, but for the fields that say recall."""
+
     kl_divergence: float
     """From the predictions with an f16 cache, in nats per token."""
     kl_divergence_interval: Interval
     kl_divergence_by_block: list[float]
     """In consecutive blocks of tokens, which are the same for every choice."""
+    recall_kl_divergence: float
+    """On shuffled quotes from far back, which exact recent tokens cannot help to continue."""
+    recall_kl_divergence_interval: Interval
+    recall_kl_divergence_by_block: list[float]
     top_token_agreement: float
     top_token_agreement_interval: Interval
     perplexity: float
@@ -20,13 +27,29 @@ class Quality:
     """From an f16 cache's, as a fraction. It varies far less with the text."""
     perplexity_change_interval: Interval
 
+    @property
+    def overall(self) -> float:
+        """The mean of the two divergences, by which choices are ranked."""
+        return (self.kl_divergence + self.recall_kl_divergence) / 2
+
+    @property
+    def overall_by_block(self) -> list[float]:
+        both = zip(self.kl_divergence_by_block, self.recall_kl_divergence_by_block, strict=True)
+        return [(prose + recall) / 2 for prose, recall in both]
+
+    @property
+    def overall_interval(self) -> Interval:
+        return intervals.of_positive_mean(self.overall, self.overall_by_block)
+
 
 @dataclass(frozen=True)
 class Choice:
     formats: str | list[str]
     """A pair, or one for each layer."""
     token_bytes: int
+    """For a sealed token."""
     context_bytes: int
+    """With exact tokens and statistics."""
     quality: Quality
     decode_tokens_per_second: float
     decode_tokens_per_second_interval: Interval
@@ -34,7 +57,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The divergence when only this layer's K, or its V, is q4_0."""
+    """The overall divergence when only this layer's K, or its V, is q4_0."""
 
     layer: int
     key: float
@@ -51,7 +74,8 @@ class Report:
     context: int
     passage_tokens: int
     held_out_tokens: int
-    """The scored tokens behind each `Quality`."""
+    """The scored tokens of prose behind each `Quality`."""
+    recall_tokens: int
     calibration_tokens: int
     """Those behind the sensitivities, on which the plan was chosen."""
     budget_bytes: int

@@ -13,16 +13,19 @@ from tqdm import tqdm
 from kvattn._advise import AdviceError, intervals, llama_cpp
 from kvattn._advise.choosing import HARMLESS_DIVERGENCE, best_within, smallest_harmless
 from kvattn._advise.intervals import Interval
+from kvattn._advise.judging import Judge
 from kvattn._advise.planning import least_divergent
 from kvattn._advise.report import Choice, Quality, Report, Sensitivity
-from kvattn._advise.subject import Formats, Judge, Subject
+from kvattn._advise.sizes import Sizes
+from kvattn._advise.subject import Subject
 from kvattn._advise.text import Passages
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 
-NAMES = ("f16", "q8_0", "q5_1", "q5_0", "q4_1", "iq4_nl", "q4_0", "turbo4", "turbo3", "turbo2")
+# Each further name costs runs, and the other formats have a kv format of about their size.
+NAMES = ("f16", "q8_0", "q4_0", "kv5", "kv4", "kv3", "kv2")
 # Keys are nearly always the more sensitive, so the mixed pairs spend more on them.
-_MIXED_PAIRS = ("q8_0/q5_0", "q8_0/q4_0", "q8_0/turbo3", "q5_1/q4_0")
+_MIXED_PAIRS = ("q8_0/q4_0", "kv4/kv3", "kv3/kv2")
 _PROBE = "q4_0"
 _FINALISTS = 3
 _SIDES = (0, 1)
@@ -42,34 +45,6 @@ def _progress(what: str, steps: Iterable[T]) -> Iterable[T]:
     return tqdm(steps, desc=f"{what:<22}", unit="run", mininterval=1)
 
 
-class Sizes:
-    """A cache's bytes at one context length."""
-
-    def __init__(self, subject: Subject, context: int, *, in_llama_cpp: bool = False) -> None:
-        self._layers = subject.layers
-        self._held = (
-            llama_cpp.tokens_held(self._layers, context)
-            if in_llama_cpp
-            else {number: layer.tokens_held(context) for number, layer in self._layers.items()}
-        )
-
-    def of_part(self, layer: int, side: int, name: str) -> int:
-        return self._held[layer] * self._layers[layer].token_bytes(side, name)
-
-    def _parts(self, formats: Formats) -> Iterable[tuple[int, int, str]]:
-        for layer in self._layers:
-            names = split_pair(formats if isinstance(formats, str) else formats[layer])
-            yield from ((layer, side, names[side]) for side in _SIDES)
-
-    def in_all(self, formats: Formats) -> int:
-        return sum(self.of_part(*part) for part in self._parts(formats))
-
-    def per_token(self, formats: Formats) -> int:
-        return sum(
-            self._layers[at].token_bytes(side, name) for at, side, name in self._parts(formats)
-        )
-
-
 @dataclass(frozen=True)
 class Calibration:
     """A part's divergence is taken as its own with q4_0, times the format's ratio to q4_0."""
@@ -79,27 +54,25 @@ class Calibration:
     ratios: dict[tuple[int, str], float]
     """By side and format."""
 
-    def of_part(self, layer: int, side: int, name: str) -> float:
-        return self.probes[layer, side].kl_divergence * self.ratios[side, name]
+    def of_layer(self, layer: int, pair: str) -> float:
+        sides = enumerate(split_pair(pair))
+        return sum(
+            self.probes[layer, side].overall * self.ratios[side, name] for side, name in sides
+        )
 
     def of_pair(self, pair: str) -> float:
-        names = split_pair(pair)
-        return sum(self.of_part(layer, side, names[side]) for layer, side in self.probes)
+        return sum(self.of_layer(layer, pair) for layer, side in self.probes if side == 0)
 
-    def of_layer(self, layer: int) -> Sensitivity:
+    def sensitivity(self, layer: int) -> Sensitivity:
         key, value = (self.probes[layer, side] for side in _SIDES)
         return Sensitivity(
-            layer,
-            key.kl_divergence,
-            key.kl_divergence_interval,
-            value.kl_divergence,
-            value.kl_divergence_interval,
+            layer, key.overall, key.overall_interval, value.overall, value.overall_interval
         )
 
     def key_share(self) -> tuple[float, Interval]:
         by_block = np.zeros((len(_SIDES), intervals.BLOCKS))
         for (_, side), quality in self.probes.items():
-            by_block[side] += quality.kl_divergence_by_block
+            by_block[side] += quality.overall_by_block
         return intervals.share_of(by_block[0], by_block.sum(axis=0))
 
 
@@ -112,7 +85,7 @@ def calibrate(subject: Subject, judge: Judge) -> Calibration:
         probes[layer, side] = judge.measure(formats)
     sides = list(itertools.product(_SIDES, NAMES[1:]))
     whole = {
-        (side, name): judge.measure(_one_side(side, name)).kl_divergence
+        (side, name): judge.measure(_one_side(side, name)).overall
         for side, name in _progress("K and V by format", sides)
     }
     ratios = {
@@ -121,20 +94,17 @@ def calibrate(subject: Subject, judge: Judge) -> Calibration:
     return Calibration(probes, ratios | {(side, "f16"): 0.0 for side in _SIDES})
 
 
-def make_plan(subject: Subject, sizes: Sizes, calibration: Calibration, budget: int) -> list[str]:
-    parts = list(calibration.probes)
-    options = [
-        {name: (sizes.of_part(*part, name), calibration.of_part(*part, name)) for name in NAMES}
-        for part in parts
-    ]
-    chosen = dict(zip(parts, least_divergent(options, budget), strict=True))
-    return [
-        _pair(*(chosen.get((layer, side), "f16") for side in _SIDES))
-        for layer in range(subject.layer_count)
-    ]
-
-
 ALL_PAIRS = tuple(itertools.starmap(_pair, itertools.product(NAMES, NAMES)))
+
+
+def make_plan(subject: Subject, sizes: Sizes, calibration: Calibration, budget: int) -> list[str]:
+    # By pair, since a layer has exact tokens on both sides if either has a block format.
+    options = [
+        {pair: (sizes.of_layer(at, pair), calibration.of_layer(at, pair)) for pair in ALL_PAIRS}
+        for at in subject.layers
+    ]
+    chosen = dict(zip(subject.layers, least_divergent(options, budget), strict=True))
+    return [chosen.get(layer, "f16/f16") for layer in range(subject.layer_count)]
 
 
 def measure_in_llama_cpp(subject: Subject, judge: Judge, pair: str) -> Quality:
@@ -144,12 +114,13 @@ def measure_in_llama_cpp(subject: Subject, judge: Judge, pair: str) -> Quality:
 def _calibrate_llama_cpp(subject: Subject, judge: Judge) -> dict[str, float]:
     """The expected divergence of each pair that it accepts.
 
-    kvattn's own calibration would mislead here, since its key mean can hide a fragile K.
+    kvattn's own calibration would mislead here, since its exact tokens and key means can hide a
+    fragile K.
     """
     names = [llama_cpp.names_for(subject, side) for side in _SIDES]
     parts = [(side, name) for side in _SIDES for name in names[side] if name != "f16"]
     alone = {
-        part: measure_in_llama_cpp(subject, judge, _one_side(*part)).kl_divergence
+        part: measure_in_llama_cpp(subject, judge, _one_side(*part)).overall
         for part in _progress("K and V in llama.cpp", parts)
     }
     return {
@@ -184,8 +155,7 @@ def finalists(
 
 
 def _require_room(subject: Subject, sizes: Sizes, context: int, budget: int) -> None:
-    parts = itertools.product(subject.layers, _SIDES)
-    least = sum(min(sizes.of_part(*part, name) for name in NAMES) for part in parts)
+    least = sum(min(sizes.of_layer(at, pair) for pair in ALL_PAIRS) for at in subject.layers)
     if budget < least:
         raise AdviceError(
             f"the budget is {show_bytes(budget)}, but {context:,} tokens take {show_bytes(least)} "
@@ -197,19 +167,19 @@ def study(
     subject: Subject, passages: Passages, context: int, budget: int | None, names: tuple[str, str]
 ) -> Report:
     """`names` are those of the model and the text."""
-    sizes = Sizes(subject, context)
+    sizes = Sizes(subject.layers, context)
     if budget is not None:
         _require_room(subject, sizes, context, budget)
-    calibrator = Judge(subject, passages.calibration)
+    calibrator = Judge(subject, passages.calibration, brief=True)
     calibration = calibrate(subject, calibrator)
     expected_in_llama_cpp = _calibrate_llama_cpp(subject, calibrator)
-    calibration_tokens = calibrator.scored_tokens
+    calibration_tokens = calibrator.prose_tokens + calibrator.recall_tokens
     del calibrator  # its predictions are large
     judge = Judge(subject, passages.held_out)
-    host_sizes = Sizes(subject, context, in_llama_cpp=True)
+    host_sizes = llama_cpp.Sizes(subject.layers, context)
 
-    def choice(formats: str | list[str], sizes: Sizes, quality: Quality) -> Choice:
-        rates = [1 / seconds for seconds in subject.decode_steps(formats, context)]
+    def choice(formats: str | list[str], sizes: Sizes, quality: Quality, **options: int) -> Choice:
+        rates = [1 / seconds for seconds in subject.decode_steps(formats, context, **options)]
         speed = statistics.median(rates), intervals.of_median(rates)
         return Choice(formats, sizes.per_token(formats), sizes.in_all(formats), quality, *speed)
 
@@ -218,7 +188,7 @@ def study(
         return choice(pair, sizes, judge.measure(pair))
 
     def measure_for_llama_cpp(pair: str) -> Choice:
-        return choice(pair, host_sizes, measure_in_llama_cpp(subject, judge, pair))
+        return choice(pair, host_sizes, measure_in_llama_cpp(subject, judge, pair), exact_tokens=0)
 
     def best(choices: list[Choice]) -> Choice | None:
         return smallest_harmless(choices) if budget is None else best_within(choices, budget)
@@ -242,12 +212,13 @@ def study(
         device=str(subject.model.device),
         context=context,
         passage_tokens=passages.held_out.shape[1],
-        held_out_tokens=judge.scored_tokens,
+        held_out_tokens=judge.prose_tokens,
+        recall_tokens=judge.recall_tokens,
         calibration_tokens=calibration_tokens,
         budget_bytes=limit,
         budget_was_given=budget is not None,
-        pairs=sorted(pairs, key=lambda one: (-one.context_bytes, one.quality.kl_divergence)),
-        layers=[calibration.of_layer(layer) for layer in subject.layers],
+        pairs=sorted(pairs, key=lambda one: (-one.context_bytes, one.quality.overall)),
+        layers=[calibration.sensitivity(layer) for layer in subject.layers],
         key_share=key_share,
         key_share_interval=key_share_interval,
         recommended=recommended,

@@ -1,52 +1,26 @@
 """The model under study: loading it, and running it on a cache of chosen formats."""
 
+import copy
 import inspect
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from kvattn import FORMATS, KVCache
-from kvattn._advise import AdviceError, intervals
-from kvattn._advise.report import Quality
+from kvattn._advise import AdviceError
+from kvattn._advise.sizes import Formats, LayerShape
+from kvattn._advise.stepping import STEP_TOKENS, SteppedCache
+from kvattn._advise.trials import Trial
 from kvattn.transformers import KVattnCache
 
-Formats = str | Sequence[str]
-
-_MOST_SCORED_TOKENS = 1024
 _TIMED_STEPS = 12
 
 
-@dataclass(frozen=True)
-class LayerShape:
-    heads: int
-    sizes: tuple[int, int]
-    """Of K and V."""
-    window: int | None
-
-    def token_bytes(self, side: int, name: str) -> int:
-        known = FORMATS[name]
-        return self.heads * math.ceil(self.sizes[side] / known.block_values) * known.block_bytes
-
-    def tokens_held(self, context: int) -> int:
-        """In whole pages, as the cache counts them."""
-        # Two sizes, whose tables cancel.
-        small, large = (KVCache(1, 1, size, "f16", window=self.window) for size in (1, 2))
-        small.reserve(context)
-        large.reserve(context)
-        extra_bytes = large.allocated_bytes - small.allocated_bytes
-        return extra_bytes // (large.token_bytes - small.token_bytes)
-
-
-class _Recorder(KVattnCache):
+class _Recorder(SteppedCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config, "f32")
         self.shapes: dict[int, LayerShape] = {}
@@ -104,26 +78,37 @@ class Subject:
         """Those that have K and V."""
         if not self.layers:
             raise AdviceError(f"{name} keeps no KV cache")
+        self._cache_type = SteppedCache if recorder.was_read_once else KVattnCache
 
-    def cache(self, formats: Formats, **options: bool) -> KVattnCache:
-        return KVattnCache(self.model.config, formats, **options)
+    def cache(self, formats: Formats, **options: Any) -> KVattnCache:
+        return self._cache_type(self.model.config, formats, **options)
 
     @torch.inference_mode()
-    def _logits(self, ids: torch.Tensor, cache: KVattnCache, only_last: bool = False) -> Any:
+    def _logits(self, ids: torch.Tensor, cache: transformers.Cache, only_last: bool = False) -> Any:
         options = {"logits_to_keep": 1} if only_last and self._can_skip_logits else {}
         ids = ids[None].to(self.model.device)
         return self.model(ids, cache=cache, use_cache=True, **options).logits[0]
 
-    def predict(self, passage: torch.Tensor, cache: KVattnCache) -> torch.Tensor:
-        """Log-probabilities for the passage's end. Its start is the prompt, as in generation."""
-        scored = min(len(passage) // 2, _MOST_SCORED_TOKENS)
-        self._logits(passage[: -scored - 1], cache, only_last=True)
-        logits = self._logits(passage[-scored - 1 : -1], cache)
-        return torch.log_softmax(logits, -1, dtype=torch.float32)
+    def predict(self, trial: Trial, cache: transformers.Cache) -> Iterator[torch.Tensor]:
+        """Log-probabilities for each continuation, with the cache read in short steps."""
+        takes_long_calls = isinstance(cache, SteppedCache | transformers.DynamicCache)
 
-    def decode_steps(self, formats: Formats, context: int) -> Iterator[float]:
+        def calls(ids: torch.Tensor) -> list[torch.Tensor]:
+            return [ids] if takes_long_calls else list(torch.split(ids, STEP_TOKENS))
+
+        def follow(tokens: torch.Tensor, own: transformers.Cache) -> torch.Tensor:
+            logits = [self._logits(ids, own) for ids in calls(tokens[:-1])]
+            joined = logits[0] if takes_long_calls else torch.cat(logits)
+            return torch.log_softmax(joined, -1, dtype=torch.float32)
+
+        for ids in calls(trial.prompt):
+            self._logits(ids, cache, only_last=True)
+        yield follow(trial.prose, copy.deepcopy(cache))
+        yield follow(trial.recall, cache)
+
+    def decode_steps(self, formats: Formats, context: int, **options: Any) -> Iterator[float]:
         """Seconds for each step at the end of a context, which is filled with noise."""
-        cache = self.cache(formats)
+        cache = KVattnCache(self.model.config, formats, **options)
         steps = min(_TIMED_STEPS, context - 1)
         generator = torch.Generator().manual_seed(0)
         widest = max(layer.heads * max(layer.sizes) for layer in self.layers.values())
@@ -140,70 +125,3 @@ class Subject:
             begin = time.perf_counter()
             self._logits(torch.zeros(1, dtype=torch.long), cache)[0, 0].item()
             yield time.perf_counter() - begin
-
-
-def summarize(
-    divergence: NDArray[np.float64],
-    agreed: NDArray[np.float64],
-    surprise: NDArray[np.float64],
-    f16_surprise: NDArray[np.float64],
-) -> Quality:
-    """Each argument has a value for each scored token, in the text's order."""
-
-    def exp_of_mean(values: NDArray[np.float64]) -> list[float]:
-        margin = intervals.margin(intervals.block_means(values))
-        return [float(np.exp(values.mean() + shift)) for shift in (0, -margin, margin)]
-
-    kl, by_block = float(divergence.mean()), intervals.block_means(divergence)
-    agreement = float(agreed.mean())
-    agreement_interval = (
-        intervals.of_proportion(agreement, intervals.block_means(agreed), len(agreed))
-        if kl
-        else (agreement, agreement)  # the reference itself
-    )
-    perplexity, low, high = exp_of_mean(surprise)
-    change, least, most = (ratio - 1 for ratio in exp_of_mean(surprise - f16_surprise))
-    return Quality(
-        kl_divergence=kl,
-        kl_divergence_interval=intervals.of_positive_mean(kl, by_block),
-        kl_divergence_by_block=by_block,
-        top_token_agreement=agreement,
-        top_token_agreement_interval=agreement_interval,
-        perplexity=perplexity,
-        perplexity_interval=(low, high),
-        perplexity_change=change,
-        perplexity_change_interval=(least, most),
-    )
-
-
-class Judge:
-    """Compares caches with an f16 one, on some passages."""
-
-    def __init__(self, subject: Subject, passages: torch.Tensor) -> None:
-        self._subject = subject
-        self._passages = passages
-        self._expected = [subject.predict(passage, subject.cache("f16")) for passage in passages]
-        self.scored_tokens = sum(map(len, self._expected))
-
-    def measure(self, formats: Formats, **options: bool) -> Quality:
-        return self.measure_cache(lambda: self._subject.cache(formats, **options))
-
-    def measure_cache(self, new_cache: Callable[[], KVattnCache]) -> Quality:
-        slices = []
-        for passage, expected in zip(self._passages, self._expected, strict=True):
-            actual = self._subject.predict(passage, new_cache())
-            following = passage[-len(actual) :, None].to(actual.device)
-            # In slices, since each row is as long as the vocabulary.
-            for p, q, tokens in zip(
-                *(x.split(16) for x in (expected, actual, following)), strict=True
-            ):
-                gap = (p - q).nan_to_num(nan=0.0)  # both may rule a token out
-                # Adding q - p, which sums to 0, makes each term positive and cancels rounding.
-                divergence = (p.exp() * gap + q.exp() - p.exp()).sum(-1).clamp(min=0)
-                agreed = p.argmax(-1) == q.argmax(-1)
-                surprises = (-x.gather(-1, tokens)[:, 0] for x in (q, p))
-                slices.append(torch.stack([divergence, agreed, *surprises]).cpu())
-        by_token = torch.cat(slices, dim=1).double()
-        if not torch.isfinite(by_token).all():
-            raise AdviceError("the model's logits are not finite; try --dtype float32")
-        return summarize(*by_token.numpy())

@@ -12,7 +12,8 @@ import torch
 from kvattn._advise import AdviceError
 
 DEFAULT_TEXT_NAME = "Python's language reference"
-SHORTEST_PASSAGE = 128
+SHORTEST_PASSAGE = 512
+"""A shorter one is read mostly from exact tokens, so that every format would look good."""
 
 
 def default_text() -> str:

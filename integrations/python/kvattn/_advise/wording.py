@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from kvattn._advise.choosing import HARMLESS_DIVERGENCE, excess, is_clearly_worse
 from kvattn._advise.intervals import Interval
 from kvattn._advise.report import Choice, Quality, Report
+from kvattn._advise.stepping import STEP_TOKENS
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 
-HEADINGS = ("K/V", "Bytes/token", "Cache", "KL", "Same top", "Perplexity", "Tokens/s", "Verdict")
+HEADINGS = (
+    *("K/V", "Bytes/token", "Cache", "KL, prose", "KL, recall"),
+    *("Same top", "Perplexity", "Tokens/s", "Verdict"),
+)
 NOISE = (
     "± covers a 95% confidence interval. More --passages narrow those of quality, and speed's "
-    "holds only on an idle machine. A verdict compares KL with the recommended choice's on the "
-    "same tokens, which can tell two apart even if their intervals overlap."
+    "holds only on an idle machine. A verdict compares the mean of the two KLs with the "
+    "recommended choice's on the same tokens, which can tell two apart even if their intervals "
+    "overlap."
 )
 
 
@@ -30,6 +35,10 @@ def _with_margin(value: float, interval: Interval, style: str) -> str:
 
 def divergence(quality: Quality) -> str:
     return _with_margin(quality.kl_divergence, quality.kl_divergence_interval, ".5f")
+
+
+def recall_divergence(quality: Quality) -> str:
+    return _with_margin(quality.recall_kl_divergence, quality.recall_kl_divergence_interval, ".5f")
 
 
 def _agreement(choice: Choice) -> str:
@@ -52,6 +61,7 @@ def cells(report: Report, choice: Choice) -> tuple[str, ...]:
         f"{choice.token_bytes:,}",
         show_bytes(choice.context_bytes),
         divergence(quality),
+        recall_divergence(quality),
         _agreement(choice),
         _with_margin(quality.perplexity_change, quality.perplexity_change_interval, "+.1%"),
         _with_margin(
@@ -69,11 +79,13 @@ def method(report: Report) -> str:
     f16 = next(pair.quality for pair in report.pairs if pair.formats == "f16/f16")
     perplexity = _with_margin(f16.perplexity, f16.perplexity_interval, ",.2f")
     return (
-        f"Quality is against an f16 cache (perplexity {perplexity}), on "
-        f"{report.held_out_tokens:,} tokens of {report.text}, at the ends of passages of "
-        f"{report.passage_tokens:,}. The plan was chosen on {report.calibration_tokens:,} other "
-        f"tokens. Memory and decode speed ({report.device}) are for one sequence of "
-        f"{report.context:,} tokens."
+        f"Quality is against an f16 cache (perplexity {perplexity}), in passages of "
+        f"{report.passage_tokens:,} tokens of {report.text}, read {STEP_TOKENS} at a time. Prose "
+        f"is {report.held_out_tokens:,} tokens at their ends, and recall is "
+        f"{report.recall_tokens:,} of shuffled quotes from their starts. Divergence grows with a "
+        f"passage's length. The plan was chosen on {report.calibration_tokens:,} other tokens. "
+        f"Memory and decode speed ({report.device}) are for one sequence of {report.context:,} "
+        "tokens. Bytes/token is for a sealed token; the cache has exact ones and statistics too."
     )
 
 
@@ -83,7 +95,8 @@ def budget(report: Report) -> str:
         return f"The budget is {size}."
     return (
         f"No --budget was given, so it is {size}: what the smallest pair takes whose KL divergence "
-        f"is clearly below {HARMLESS_DIVERGENCE}. The flags for llama.cpp meet the same bound."
+        f"is clearly below {HARMLESS_DIVERGENCE} on both prose and recall. The flags for "
+        "llama.cpp meet the same bound."
     )
 
 
@@ -107,22 +120,26 @@ class Advice:
 
 def _summary(choice: Choice) -> str:
     words = (
-        f"{show_bytes(choice.context_bytes)}, KL {divergence(choice.quality)}, and the same top "
-        f"token {_agreement(choice)} of the time."
+        f"{show_bytes(choice.context_bytes)}, KL {divergence(choice.quality)} on prose and "
+        f"{recall_divergence(choice.quality)} on recall, and the same top token "
+        f"{_agreement(choice)} of the time."
     )
-    if choice.quality.kl_divergence > 10 * HARMLESS_DIVERGENCE:
+    if (
+        max(choice.quality.kl_divergence, choice.quality.recall_kl_divergence)
+        > 10 * HARMLESS_DIVERGENCE
+    ):
         words += " That harms the model; raise the budget or shorten the context."
     return words
 
 
 def divergence_gap(one: Quality, two: Quality) -> str:
-    return _with_margin(one.kl_divergence - two.kl_divergence, excess(one, two), "+.5f")
+    return _with_margin(one.overall - two.overall, excess(one, two), "+.5f")
 
 
 def _comparison(choice: Choice, recommended: Choice) -> str:
     gap = divergence_gap(choice.quality, recommended.quality)
     meaning = "so it is worse" if is_clearly_worse(choice, recommended) else "which is within noise"
-    return f"Its KL is {gap} from the recommended choice's, {meaning}."
+    return f"Its mean KL is {gap} from the recommended choice's, {meaning}."
 
 
 def _python(report: Report, choice: Choice) -> str:
@@ -146,8 +163,8 @@ def _for_llama_cpp(report: Report) -> Advice:
     return Advice(
         f"llama.cpp: {key}/{value}",
         f"{_summary(report.llama_cpp)} llama.cpp fills its own cache, so this was measured with "
-        "its rotation in place of kvattn's rotation and key mean. Its builds from before April "
-        "2026 do not rotate, and lose more.",
+        "its rotation, and without kvattn's exact tokens and key means. Its builds from before "
+        "April 2026 do not rotate, and lose more.",
         f"kvattn run -- llama-server -m MODEL.gguf -c {report.context} -fa on "
         f"-ctk {key} -ctv {value}",
     )

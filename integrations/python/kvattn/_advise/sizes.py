@@ -1,0 +1,54 @@
+"""The bytes that a model's cache takes."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kvattn import KVCache
+
+Formats = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    heads: int
+    sizes: tuple[int, int]
+    """Of K and V."""
+    window: int | None
+
+
+@functools.cache
+def _ask_cache(shape: LayerShape, pair: str, context: int) -> tuple[int, int]:
+    """A layer's bytes for one sealed token, and in all."""
+    key_size, value_size = shape.sizes
+    one, two = (
+        KVCache(1, heads, key_size, pair, value_size=value_size, window=shape.window)
+        for heads in (1, 2)
+    )
+    one.reserve(context)
+    two.reserve(context)
+    # The difference is one head, without the tables in host memory.
+    return shape.heads * one.token_bytes, shape.heads * (two.allocated_bytes - one.allocated_bytes)
+
+
+class Sizes:
+    """What kvattn's cache reserves for a context: pages, exact tokens, means and statistics."""
+
+    def __init__(self, layers: Mapping[int, LayerShape], context: int) -> None:
+        self._layers, self._context = layers, context
+
+    def token_bytes(self, layer: int, pair: str) -> int:
+        return _ask_cache(self._layers[layer], pair, self._context)[0]
+
+    def of_layer(self, layer: int, pair: str) -> int:
+        return _ask_cache(self._layers[layer], pair, self._context)[1]
+
+    def _pairs(self, formats: Formats) -> Iterator[tuple[int, str]]:
+        return ((at, formats if isinstance(formats, str) else formats[at]) for at in self._layers)
+
+    def in_all(self, formats: Formats) -> int:
+        return sum(self.of_layer(*one) for one in self._pairs(formats))
+
+    def per_token(self, formats: Formats) -> int:
+        """What each further token adds."""
+        return sum(self.token_bytes(*one) for one in self._pairs(formats))
