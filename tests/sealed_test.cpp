@@ -168,6 +168,34 @@ TEST_P(SealedOnCpu, QueriesSteerTheErrorOfKeysAwayFromThemselves) {
   }
 }
 
+TEST_P(SealedOnCpu, QueriesThatAllPointOneWayRuinNoKey) {
+  Subject subject(context(), layer_of(KVA_FORMAT_KV2, 64));
+  subject.query_bias = [](const Index& at) { return at.i == 3 ? 400.0F : 0; };
+  subject.append(one(230));
+  subject.answer(one(230));
+  subject.cache.seal();
+  double worst = 0;
+  for (int64_t token = 0; token < 128; ++token)
+    worst = std::max(worst, key_error(subject, 0, token, token + 1));
+  EXPECT_LT(worst, 1);
+}
+
+// Even weights and queries of one sign, with the greatest codes, are too much for sums in int16.
+TEST_P(SealedOnCpu, TheGreatestSumsDoNotOverflow) {
+  for (const kva_format format : {KVA_FORMAT_KV3, KVA_FORMAT_KV4, KVA_FORMAT_KV5}) {
+    Subject subject(context(),
+                    layer_of(format, 128, KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN));
+    const auto by_token = [](const Index& at) { return at.token % 64 == 0 ? -300.0F : 300.0F; };
+    subject.append(one(360), by_token, [](const Index&) { return -300; });
+    subject.query_bias = [](const Index&) { return 300; };
+    subject.cache.seal();
+    subject.trusts_cache = true;
+    const Errors errors = subject.errors(one(1), {.softcap = 1}, true);
+    EXPECT_LT(errors.worst, 2e-4);
+    EXPECT_LT(errors.log_sum_exp, 1e-2);
+  }
+}
+
 TEST_P(SealedOnCpu, ASequenceGetsTheSameBitsAloneAndBesideOthersOnAnyThreads) {
   for (const kva_format format :
        std::initializer_list<kva_format>{KVA_FORMAT_KV4, KVA_FORMAT_Q4_0}) {
@@ -380,6 +408,24 @@ TEST(Sealing, ForksGoOnSharingThePagesThatTheySeal) {
   EXPECT_EQ(subject.cache.info().used_bytes, together);
   subject.truncate(0, 0);
   EXPECT_EQ(subject.cache.info().used_bytes, 0);
+}
+
+TEST(Sealing, AForkThatSealsASharedPageFirstChangesNoBit) {
+  const kva::Context context;
+  const auto keys = [&](bool fork_seals) {
+    Subject subject(context, layer_of(KVA_FORMAT_Q4_0, 32, 0, 10));
+    subject.append(one(300));
+    const Array mask = padding_mask({130}, 1, 300);
+    subject.answer(one(1), {.mask = mask.tensor()});
+    subject.reorder({0, 0});
+    subject.truncate(1, 256);
+    subject.append(Selection::even({1}, 100));
+    if (fork_seals) subject.cache.seal(1);
+    subject.append(one(100));
+    subject.cache.seal(0);
+    return subject.held(0).keys;
+  };
+  EXPECT_TRUE(same_bits(keys(true), keys(false)));
 }
 
 TEST(Sealing, WhatIsReservedIsEnoughForGeneration) {

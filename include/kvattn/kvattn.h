@@ -556,8 +556,9 @@ KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* bat
  * ring.
  *
  * The first call that reaches a token also informs its sealing. If the mask hides the token from
- * its own query, it is padding: it counts neither among the first 4 nor towards a mean. On the
- * host, that query guides the rounding of later keys in the kv formats. */
+ * its own query, or from the first if the call lacks that one, it is padding: it counts neither
+ * among the first 4 nor towards a mean. On the host, its query guides the rounding of later keys in
+ * the kv formats. */
 KVA_API kva_status kva_cache_plan(kva_cache* cache, const kva_cache_batch* batch,
                                   const kva_attention* attention, kva_plan* plan);
 KVA_API kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,

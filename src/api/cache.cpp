@@ -1,4 +1,6 @@
 // Entry points of the KV cache.
+#include <optional>
+
 #include "api/boundary.h"
 #include "api/launch.h"
 #include "backends/cpu/backend.h"
@@ -138,8 +140,11 @@ kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,
     const kva_launch how = read_waitable_launch(context, launch);
     cache::Attend call(contents, read_sized("batch", batch), read_sized("attention", attention),
                        context.backend->handles(), context.threads);
-    const Workspace workspace(context, how, call.problem(), call.plan().workspace_bytes);
-    require_finished(call.run(workspace.execution()));
+    std::optional<Workspace> workspace(std::in_place, context, how, call.problem(),
+                                       call.plan().workspace_bytes);
+    if (call.observe(workspace->execution()))
+      workspace.emplace(context, how, call.problem(), call.plan().workspace_bytes);
+    require_finished(call.run(workspace->execution()));
   });
 }
 

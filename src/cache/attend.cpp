@@ -290,9 +290,19 @@ Outcome Attend::run_step(const Part& part, const Step& step, const Execution& ho
   return Outcome::finished;
 }
 
+bool Attend::observe(const Execution& how) {
+  const auto first_ends = [&] {
+    int64_t sum = 0;
+    for (int64_t i = 0; i < batch_.count; ++i) sum += batch_.history(i).sealed.first.end;
+    return sum;
+  };
+  const int64_t before = first_ends();
+  if (given_.q.rows() != 0) cache::observe(cache_, batch_, given_, {how.queue, how.cancellation});
+  return first_ends() != before;
+}
+
 Outcome Attend::run(const Execution& how) {
   if (given_.q.rows() == 0) return Outcome::finished;
-  observe(cache_, batch_, given_, {how.queue, how.cancellation});
   // Ahead of the first step, so that no output is written if memory runs out.
   scratch_.open_handles(layer_);
   for_each_part([&](const Part& part) {

@@ -17,6 +17,8 @@ class Attend {
   [[nodiscard]] const Problem& problem() const { return given_; }
   // Names the kernel for the sealed pages, if the layer has such.
   [[nodiscard]] Plan plan() const;
+  // Comes before run(). Returns whether it has found first tokens, which may change the plan.
+  [[nodiscard]] bool observe(const Execution& how);
   [[nodiscard]] Outcome run(const Execution& how);
 
  private:

@@ -199,13 +199,21 @@ void Loader::restore(Cache& cache, int64_t sequence) {
     require_alike(number, layers_[number], layer.description);
     ++number;
   }
+  std::vector<std::pair<Pool*, int64_t>> sizes;
   std::vector<std::vector<History>> all;
-  for (Layer& layer : cache.layers()) {
-    LayerReader reader(cache, layer, records_, how_.queue);
-    for (std::vector<History>& own = all.emplace_back(); std::ssize(own) < sequences_;)
-      own.push_back(reader.read());
+  try {
+    for (Layer& layer : cache.layers()) {
+      for (Pool* pool : layer.pools()) sizes.emplace_back(pool, pool->size());
+      LayerReader reader(cache, layer, records_, how_.queue);
+      for (std::vector<History>& own = all.emplace_back(); std::ssize(own) < sequences_;)
+        own.push_back(reader.read());
+    }
+    records_.expect(records_.position() == size_, "its size");
+  } catch (...) {
+    all.clear();
+    for (const auto& [pool, pages] : sizes) pool->shrink(pages);
+    throw;
   }
-  records_.expect(records_.position() == size_, "its size");
   if (sequence == KVA_ALL_SEQUENCES) return cache.replace(std::move(all), sequences_);
   for (size_t number = 0; number < all.size(); ++number)
     cache.layers()[number].histories[chosen.begin] = std::move(all[number].front());

@@ -6,6 +6,7 @@ namespace kvattn::cache {
 struct SealedPage {
   SealedPart before;
   Slot source;  // without the open page, which holds this
+  bool may_have_first;
   SealedPart after;
   PageRef page;
 };
@@ -22,14 +23,16 @@ class PageSealing {
         capacity_(cache.capacity()),
         slot_(history.slot_of(history.sealed.end)),
         start_(round_down(history.sealed.end, kPageTokens)),
-        may_have_first_(history.dropped == 0 && layer.exact_tokens > 0),
-        result_{
-            history.sealed, {slot_.sealed, {}, slot_.padding, slot_.has_query}, history.sealed} {}
+        result_{history.sealed,
+                {slot_.sealed, {}, slot_.padding, slot_.has_query},
+                history.dropped == 0 && layer.exact_tokens > 0,
+                history.sealed} {}
 
   // So many pages are due, with this one.
   SealedPage run(int64_t due) && {
     const SealedPage* known = slot_.open->sealed.get();
-    if (known != nullptr && known->before == result_.before && known->source == result_.source)
+    if (known != nullptr && known->before == result_.before && known->source == result_.source &&
+        known->may_have_first == result_.may_have_first)
       return *known;
     result_.page = take(layer_.sealed_pool, due);
     scratch_.exact.look_at(layer_.open, *slot_.open, how_.queue);
@@ -55,7 +58,7 @@ class PageSealing {
       first = {next, next};
     }
     const Range added{next, std::min(first.begin + kFirstTokens, end)};
-    if (!may_have_first_ || first.end != next || added.empty()) return;
+    if (!result_.may_have_first || first.end != next || added.empty()) return;
 
     HostPage& rows = scratch_.encoded;
     if (first.empty()) {
@@ -105,7 +108,6 @@ class PageSealing {
   int64_t capacity_;
   const Slot& slot_;
   int64_t start_;
-  bool may_have_first_;
   SealedPage result_;
 };
 

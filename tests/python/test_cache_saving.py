@@ -188,6 +188,15 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, spoil, message):
     assert saved(cache) == whole
 
 
+def test_a_refused_file_leaves_no_pages_behind():
+    cache = filled()
+    step(cache, 2000)
+    other = kvattn.KVCache(1, 2, 48, "kv4/kv3")
+    with pytest.raises(ValueError, match="damaged"):
+        other.restore(io.BytesIO(saved(cache)[:-4] + b"oops"))
+    assert other.allocated_bytes < cache.used_bytes / 10
+
+
 def test_a_streams_own_error_comes_through():
     class Full(io.BytesIO):
         def write(self, data):

@@ -87,12 +87,15 @@ struct UnpackJob {
 struct QueryTerms {
   float step, offset;  // block's score = (integer sum * step + offset) * the key's scale
   float sum;           // of the unrounded values, for the key's minimum
+  // With bytes: the greatest sum of the values of one sign, at two neighbouring bytes of all words.
+  float reach;
 };
+inline constexpr int kQueryTerms = sizeof(QueryTerms) / sizeof(float);
 struct QueryLayout {
   int words, blocks, planes;
 
   [[nodiscard]] constexpr int plane_stride() const {
-    return static_cast<int>(round_up(words + 3 * blocks, kMaxLanes));
+    return static_cast<int>(round_up(words + kQueryTerms * blocks, kMaxLanes));
   }
   [[nodiscard]] constexpr int row_stride() const { return planes * plane_stride(); }
 };

@@ -105,7 +105,8 @@ Plan plan_attention(const Gpu& gpu, const Problem& problem, const AttentionKerne
   const int64_t room = (kMaxWorkspaceBytes - 4) / slot_bytes;
   const int64_t most_splits =
       std::clamp<int64_t>(std::min(resident, room) / std::max<int64_t>(items, 1), 1, kMaxSplits);
-  const int64_t slots = std::min(room, items * most_splits);
+  // No fewer than items * most_splits, and enough for any part of the batch.
+  const int64_t slots = std::min({room, std::max(items, resident), items * kMaxSplits});
 
   const int64_t tiles = std::max<int64_t>(tiles_in_reach(kernel, problem), 1);
   const int64_t splits =

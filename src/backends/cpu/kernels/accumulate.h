@@ -13,10 +13,12 @@ namespace {
 struct WeightTerms {
   using RowFloats = std::array<float, kMaxPanelRows + kLanes>;  // with room to store whole vectors
   RowFloats steps, inverse_steps, offsets;
+  F32 greatest_shifted;  // of any row: a lane's rounded weights times the shift
 };
 
 // Where an Accumulator finds its strips, and what their words lack of the levels.
 struct TileStrips {
+  static constexpr int kNarrowLimit = 0;  // the greatest level, where Dots::Narrow is worth a try
   template <class Dots>
   static constexpr bool kIsShifted = Dots::kBiasesLevels;
   static float shift(const BlockLevels& levels) { return static_cast<float>(-levels.limit); }
@@ -50,6 +52,7 @@ class Accumulator {
     alignas(kCacheLine) std::array<float, kMaxPanelRows * kStride> words;
     // All blocks first, since each alone is a long chain of dependent steps.
     for (int block = 0; block < tile_.blocks; ++block) {
+      if (kTriesNarrow) terms[block].greatest_shifted = F32{};
       for (int row = 0; row < count_; row += kFew) measure(block, row, terms[block]);
     }
     const ptrdiff_t block_size = size_ / tile_.blocks;
@@ -57,9 +60,17 @@ class Accumulator {
       unroll<kPlanes>([&](auto plane) KVATTN_LAMBDA {
         for (int row = 0; row < count_; row += kFew)
           quantize<plane>(block, row, terms[block], &words[row * kStride]);
-        for (ptrdiff_t i = block * block_size; i < (block + 1) * block_size; i += kStrip) {
-          for (int row = 0; row < count_; row += Rows)
-            add_strip<plane>(i, row, terms[block], &words[row * kStride]);
+        const auto add_strips = [&](auto dots) KVATTN_LAMBDA {
+          for (ptrdiff_t i = block * block_size; i < (block + 1) * block_size; i += kStrip) {
+            for (int row = 0; row < count_; row += Rows)
+              add_strip<decltype(plane)::value, decltype(dots)>(i, row, terms[block],
+                                                                &words[row * kStride]);
+          }
+        };
+        if constexpr (kTriesNarrow) {
+          choose_width<Dots>(is_narrow(terms[block]), add_strips);
+        } else {
+          add_strips(Dots{});
         }
       });
     }
@@ -71,12 +82,20 @@ class Accumulator {
   // Signed bytes have too few bits alone, so a second plane has what the first lost.
   static constexpr int kPlanes = Dots::kValues == 4 && !Dots::kUnsignedRows ? 2 : 1;
   static constexpr bool kIsShifted = Strips::template kIsShifted<Dots>;
+  static constexpr bool kTriesNarrow =
+      Strips::kNarrowLimit != 0 && !std::is_void_v<typename Dots::Narrow>;
   static_assert(kPlanes == 1 || !kIsShifted, "a second plane takes no offset");
 
   // In int16, as large as a tile's sum allows, with room for dither.
   [[nodiscard]] KVATTN_INLINE float weight_limit() const {
     if (Dots::kValues == 4) return Dots::kUnsignedRows ? 255 : 127;
     return std::min(0x1p31F / kTileKeys / static_cast<float>(level_limit_ + 1), 32767.0F) - 1;
+  }
+
+  // An int16 takes the weights of half the lanes.
+  [[nodiscard]] KVATTN_INLINE bool is_narrow(const WeightTerms& terms) const {
+    const float most = across<max_magnitude>(terms.greatest_shifted)[0];
+    return most * (kLanes / 2.0F * Strips::kNarrowLimit) <= INT16_MAX * __builtin_fabsf(shift_);
   }
 
   template <class Combine>
@@ -155,20 +174,25 @@ class Accumulator {
       });
       key = opaque(key + 4 * kLanes);
     } while (key < end_);
+    if constexpr (kTriesNarrow) {
+      unroll<kFew>([&](int row) KVATTN_LAMBDA {
+        terms.greatest_shifted = max_magnitude(terms.greatest_shifted, abs(shifted[row]));
+      });
+    }
     if (!kIsShifted && !has_shifts) return;
     float* offsets = &terms.offsets[first_row];
     store_first<kFew>(
         offsets, mul_add(across_four<add>(shifted), load(&terms.steps[first_row]), load(offsets)));
   }
 
-  template <int Plane>
+  template <int Plane, class OwnDots>
   KVATTN_INLINE void add_strip(ptrdiff_t dimension, int first_row, const WeightTerms& terms,
                                const float* words) const {
     const auto first_word = static_cast<size_t>(begin_) / Dots::kValues;
     const auto count = static_cast<size_t>(end_ - begin_) / Dots::kValues;
     prefetcher_.advance(Dots::kCost * 2 * Rows * count);
 
-    const auto products = multiply<Dots, Rows>(
+    const auto products = multiply<OwnDots, Rows>(
         words + first_word, kStride, Strips::strip(tile_, cache_, dimension, first_word), count);
     float* sums = sums_ + first_row * size_ + dimension;
     unroll<Rows>([&](int i) KVATTN_LAMBDA {

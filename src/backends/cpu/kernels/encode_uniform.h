@@ -32,15 +32,17 @@ class UniformEncoder {
                                                             {0.88F, 0.92F, 0.96F, 1, 1.04F}}};
     const Quad peaks = load_rows();
     const Quad squares = weigh_rows();
-    Quad best_fits{};
+    Quad least_errors;
+    least_errors.fill(splat(std::numeric_limits<float>::infinity()));
     Quad scales{};
     for (const float reach : kReaches[job_.bits - 2]) {
       const Sums sums = round(top_ / reach);
       for (int i = 0; i < 4; ++i) {
-        const F32 fit = sums.products[i] / square_root(sums.squares[i]);
-        const I32 is_better = fit > best_fits[i];
-        best_fits[i] = is_better ? fit : best_fits[i];
-        scales[i] = is_better ? squares[i] / sums.products[i] * peaks[i] : scales[i];
+        const F32 scale = near_step(squares[i] / sums.products[i], reach / top_);
+        const F32 error = (scale * sums.squares[i] - 2 * sums.products[i]) * scale;
+        const I32 is_better = error < least_errors[i];
+        least_errors[i] = is_better ? error : least_errors[i];
+        scales[i] = is_better ? scale * peaks[i] : scales[i];
         for (ptrdiff_t at = i * kLanes; at < job_.size * kRows; at += kRows)
           store(levels_ + at, is_better ? load(trial_ + at) : load(levels_ + at));
       }
@@ -53,6 +55,12 @@ class UniformEncoder {
   struct Sums {
     Quad products, squares;
   };
+
+  // If queries all point one way and a row hardly does, the ratio that gives its scale is noise.
+  static F32 near_step(F32 scale, float step) {
+    const F32 above = scale > 0.75F * step ? scale : splat(0.75F * step);
+    return above < 1.33F * step ? above : splat(1.33F * step);
+  }
 
   // Divides each by its peak, and returns those.
   [[nodiscard]] Quad load_rows() const {

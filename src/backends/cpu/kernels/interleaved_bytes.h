@@ -31,6 +31,7 @@ template <int Bits, class Dots, int Rows>
   const CacheRows keys = job.keys.cache;
   const ptrdiff_t stride = job.layout.row_stride();
   const ptrdiff_t words = job.layout.words;
+
   for (ptrdiff_t first = job.range.begin; first < job.range.end; first += kBlockKeys) {
     for (ptrdiff_t lane = 0; lane < 16; lane += kLanes) {
       const auto chunk = [&](ptrdiff_t dimension) KVATTN_LAMBDA {
@@ -57,7 +58,14 @@ template <int Bits, class Dots, int Rows>
 template <int Bits, class Dots>
 void score_interleaved(const ScoreJob& job) {
   for_row_shares<kMaxRows>(job.rows, [&](auto rows, int first, int count) KVATTN_LAMBDA {
-    score_interleaved_rows<Bits, Dots, rows>(job, first, count);
+    float reach = 0;
+    for (ptrdiff_t row = first; row < first + count; ++row) {
+      const float* terms = job.queries + row * job.layout.row_stride() + job.layout.words;
+      reach = std::max(reach, read<QueryTerms>(terms).reach);
+    }
+    choose_width<Dots>(reach * ((1 << Bits) - 1) <= INT16_MAX, [&](auto dots) KVATTN_LAMBDA {
+      score_interleaved_rows<Bits, decltype(dots), decltype(rows)::value>(job, first, count);
+    });
   });
 }
 
@@ -70,6 +78,7 @@ class ValueCodes {
 
  public:
   static constexpr int kLimit = kCentre == 0 ? kTop : kCentre;
+  static constexpr int kNarrowLimit = kLimit;
   template <class Dots>
   static constexpr bool kIsShifted = true;
   static constexpr float shift(const BlockLevels& /*levels*/) { return kCentre - kTop / 2.0F; }

@@ -41,6 +41,15 @@ KVATTN_INLINE auto multiply(const float* rows, ptrdiff_t stride, auto strip, ptr
   return sums;
 }
 
+// Calls run(dots) with Dots::Narrow if there is one and the operands suit it, and else with Dots.
+template <class Dots, class Run>
+KVATTN_INLINE void choose_width(bool is_narrow, Run run) {
+  if constexpr (!std::is_void_v<typename Dots::Narrow>) {
+    if (is_narrow) return run(typename Dots::Narrow{});
+  }
+  run(Dots{});
+}
+
 inline QueryErrors copy_query(const KeyPipeline& /*pipeline*/, const float* row, int padded,
                               float scale, QueryLayout /*layout*/, float* out) {
   std::memcpy(out, row, sizeof(float) * padded);
@@ -68,7 +77,7 @@ inline void score_minima(const ScoreJob& job) {
     for (int64_t key = job.range.begin; key < job.range.end; key += 4 * kLanes) {
       Quad sums{};
       for (int block = 0; block < tile.blocks; ++block) {
-        const F32 sum = splat(read<QueryTerms>(terms + 3 * block).sum);
+        const F32 sum = splat(read<QueryTerms>(terms + kQueryTerms * block).sum);
         for (int i = 0; i < 4; ++i)
           sums[i] = mul_add(load(tile.minima + block * kTileKeys + key + i * kLanes), sum, sums[i]);
       }
@@ -119,7 +128,7 @@ template <class Dots, int Rows>
         });
         queries += block_words;
         strip += block_words * kStrip;
-        terms += sizeof(QueryTerms) / sizeof(float);
+        terms += kQueryTerms;
         scales += kTileKeys;
       } while (queries != end);
       unroll<2 * Rows>([&](int n) KVATTN_LAMBDA {

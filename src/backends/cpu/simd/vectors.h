@@ -194,6 +194,10 @@ struct DotsBase {
   static constexpr bool kUnsignedRows = false;
   static constexpr bool kBiasesLevels = false;  // by their limit, to make them unsigned
 
+  // A faster Dots with the same sums, for operands whose products at bytes 0 and 1 of all words,
+  // and at 2 and 3, add up to an int16.
+  using Narrow = void;
+
   // Gives each sum its own row and lane, if step() keeps them otherwise.
   template <int Rows>
   KVATTN_INLINE static void finish(auto& /*sums*/) {}

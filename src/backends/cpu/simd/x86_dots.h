@@ -24,12 +24,36 @@ struct ShortDots : DotsBase {
   }
 };
 
+// A sum in two parts for each lane.
+KVATTN_INLINE F32 to_float(I16 parts) { return to_float(add_pairs(parts)); }
+
+template <bool UnsignedRows>
+struct NarrowByteDots : DotsBase {
+  using Sum = I16;
+  static constexpr int kCost = 2;
+
+  template <int Rows>
+  KVATTN_INLINE static void step(Sums<I16, Rows>& sums, const float* rows, ptrdiff_t stride,
+                                 const auto& strip) {
+    for_each_product<Rows>(
+        rows, stride, strip,
+        [&](auto word, int row, int half, const float* own, F32 levels) KVATTN_LAMBDA {
+          const auto a = as<U8>(UnsignedRows ? splat_word<word>(own) : levels);
+          const auto b = as<I8>(UnsignedRows ? levels : splat_word<word>(own));
+          I16 sum = sums[row][half] + dot_pairs(a, b);
+          KVATTN_PIN(sum);
+          sums[row][half] = sum;
+        });
+  }
+};
+
 // One operand must be unsigned. Without VNNI, Run words are summed in int16 before they are
 // widened.
 template <bool UnsignedRows, int Run>
 struct ByteRunDots : DotsBase {
   static constexpr int kValues = 4, kCost = kVnni ? 1 : 2;
   static constexpr bool kUnsignedRows = UnsignedRows, kBiasesLevels = !UnsignedRows;
+  using Narrow = std::conditional_t<kVnni, void, NarrowByteDots<UnsignedRows>>;
 
   template <int Rows>
   KVATTN_INLINE static void step(Sums<I32, Rows>& sums, const float* rows, ptrdiff_t stride,
