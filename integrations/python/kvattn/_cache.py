@@ -14,7 +14,6 @@ from kvattn._formats import split_pair
 from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
 from kvattn._results import allocate, present
 
-
 EXACT_TOKENS = 96
 
 
