@@ -231,6 +231,20 @@ TEST_P(SealedOnCpu, ASequenceGetsTheSameBitsAloneAndBesideOthersOnAnyThreads) {
   }
 }
 
+TEST(Sealing, ALongPromptGetsTheSameBitsBesideASealedSequence) {
+  const kva::Context context;
+  const auto answer = [&](int64_t others_tokens) {
+    Subject subject(context, layer_of(KVA_FORMAT_KV4), 2);
+    subject.append(Selection::even({1}, 300));
+    subject.truncate(1, others_tokens);
+    subject.append(Selection::even({0, 1}, 260));
+    std::vector<float> both = subject.answer(Selection::even({0, 1}, 260));
+    both.resize(both.size() / 2);
+    return both;
+  };
+  EXPECT_TRUE(same_bits(answer(300), answer(0)));
+}
+
 TEST(Sealing, TheFirstTokensAndTheLatestStayExact) {
   const kva::Context context;
   for (const int64_t exact : {0, 10, 200}) {

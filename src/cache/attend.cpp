@@ -29,12 +29,6 @@ bool is_called(const SegmentTable& table, Segment segment) {
   return segment == kOpen || table.longest() > 0;
 }
 
-int64_t queries_per_step(const Layer& layer, kva_memory memory) {
-  if (!layer.seals && layer.open.keys.is_plain() && layer.open.values.is_plain())
-    return kMaxPosition;
-  return memory == KVA_MEMORY_HOST ? kHostStepQueries : kGpuStepQueries;
-}
-
 void require_left_to_the_cache(const kva_attention& attention) {
   const auto absent = [](const char* name, int32_t kind, const kva_buffer& data) {
     require(kind == 0 && data.handle == nullptr, name,
@@ -60,7 +54,7 @@ Attend::Attend(Cache& cache, const kva_cache_batch& batch, const kva_attention& 
       given_{.q = view_of("q", attention.q, handles)},
       batch_(cache.batch(batch, given_.q)),
       layer_(batch_.layer),
-      step_queries_(queries_per_step(layer_, handles.memory)) {
+      step_queries_(handles.memory == KVA_MEMORY_HOST ? kHostStepQueries : kGpuStepQueries) {
   validate(attention, handles);
   for (int64_t i = 0; i < batch_.count; ++i)
     table_limit_ += kTableEntriesPerPage * std::ssize(batch_.history(i).slots);
@@ -112,6 +106,17 @@ void Attend::check_ring(int64_t i) const {
           " tokens; attend after each append");
 }
 
+// Plain open pages alone need no room, and so no steps. A sequence's bits depend on its steps.
+int64_t Attend::queries_per_step(int64_t i) const {
+  const History& history = batch_.history(i);
+  const bool is_plain = layer_.open.keys.is_plain() && layer_.open.values.is_plain();
+  if (!layer_.seals) return is_plain ? kMaxPosition : step_queries_;
+  const bool is_open =
+      history.sealed.end == 0 && layer_.due_for(first_position(batch_, given_, i)) == 0;
+  return is_plain && is_open && batch_.tokens_of(i).size() > step_queries_ ? kMaxPosition
+                                                                           : step_queries_;
+}
+
 // It allows for the pages that the call has yet to seal.
 Attend::Part Attend::part_from(int64_t first) const {
   // A mask with fewer batches repeats, so a part that starts within it must end with it.
@@ -126,8 +131,10 @@ Attend::Part Attend::part_from(int64_t first) const {
     Part longer = part;
     longer.sequences.end = i + 1;
     longer.most_queries = std::max(part.most_queries, queries);
+    longer.step_queries = queries_per_step(i);
     // A ragged batch's long prompts take their steps alone.
-    bool fits = !batch_.starts || longer.most_queries <= step_queries_;
+    bool fits = longer.step_queries == part.step_queries &&
+                (!batch_.starts || longer.most_queries <= part.step_queries);
     for (const Segment segment : kSegments) {
       SegmentTable& table = longer.tables[segment];
       table.add(keys_of(history, segment, queries == 0 ? 0 : layer_.due_for(position)));
@@ -153,7 +160,7 @@ void Attend::for_each_part(Visit visit) const {
 }
 
 int64_t Attend::step_count(const Part& part) const {
-  return ceil_div(part.most_queries, step_queries_);
+  return ceil_div(part.most_queries, part.step_queries);
 }
 
 View Attend::rows_of(const View& view, const Part& part, Range tokens) const {
@@ -164,9 +171,10 @@ Attend::Step Attend::step_of(const Part& part, int64_t number) const {
   const Range all =
       batch_.starts ? Range{batch_.starts[part.sequences.begin], batch_.starts[part.sequences.end]}
                     : batch_.tokens;
-  Step step{
-      number * step_queries_,
-      step_count(part) == 1 ? all : piece(number, step_queries_, all.size()).shifted(all.begin)};
+  Step step{number * part.step_queries,
+            step_count(part) == 1
+                ? all
+                : piece(number, part.step_queries, all.size()).shifted(all.begin)};
   const Shape rows = rows_of(given_.q, part, step.tokens);
   const auto take = [&](const char* name, int64_t size) {
     View view =

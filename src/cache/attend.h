@@ -26,7 +26,7 @@ class Attend {
   struct Part {
     Range sequences;
     std::array<SegmentTable, kSegmentCount> tables;
-    int64_t most_queries = 0;
+    int64_t most_queries = 0, step_queries = 0;
     Range starts;  // the last of the index arrays
   };
 
@@ -42,6 +42,7 @@ class Attend {
 
   void validate(const kva_attention& attention, Handles handles);
   void check_ring(int64_t i) const;
+  [[nodiscard]] int64_t queries_per_step(int64_t i) const;
   [[nodiscard]] Part part_from(int64_t first) const;
   template <class Visit>
   void for_each_part(Visit visit) const;

@@ -155,7 +155,7 @@ Loader::Loader(const kva_stream& stream, const RowLaunch& how)
   const std::span start = records_.read_some(kSavedMagic.size());
   require(!start.empty(), "the saved cache is empty");
   require(std::ranges::equal(start, std::as_bytes(std::span(kSavedMagic)).first(start.size())),
-          "this is not a saved kvattn cache: it does not begin with \"kvattn\\r\\n\"");
+          R"(this is not a saved kvattn cache: it does not begin with "kvattn\r\n")");
   const int64_t version = records_.read_number();
   records_.end_record();
   if (version > kSavedVersion) {

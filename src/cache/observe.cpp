@@ -78,10 +78,9 @@ class Observer {
   void sample_queries(int64_t i) const {
     const int64_t group_size = call_.q.heads / layer_.heads;
     const Range tokens = unobserved(i).within(queries_of(i));
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      Slot& slot = batch_.history(i).slot_of(token);
-      const int64_t cell = token % kPageTokens;
-      if (slot.padding[cell]) continue;
+    for (int64_t begin = tokens.begin, end = 0; begin < tokens.end; begin = end) {
+      end = std::min(round_down(begin, kPageTokens) + kPageTokens, tokens.end);
+      Slot& slot = batch_.history(i).slot_of(begin);
       if (slot.open.is_shared()) {
         layer_.make_room(layer_.open_pool, 1, cache_.capacity());
         PageRef own = layer_.open_pool.take();
@@ -89,15 +88,21 @@ class Observer {
         slot.open = std::move(own);
       }
       slot.open->sealed.reset();
-      View from = call_.q;
-      from.data = from.row({batch_.batch_of(i), token % group_size,
-                            batch_.tokens_of(i).begin + token - queries_of(i).begin});
-      from.head_stride *= layer_.heads == 1 ? 0 : group_size;
-      from.batches = from.tokens = 1;
-      from.heads = layer_.heads;
-      const View to = tokens_of(layer_.open.statistics(slot.open->address), {cell, cell + 1});
-      cache_.scratch().backend.encode(from, to, {});
-      slot.has_query.set(cell);
+      for (int64_t token = begin; token < std::min(begin + group_size, end); ++token) {
+        View from = call_.q;
+        from.data = from.row({batch_.batch_of(i), token % group_size,
+                              batch_.tokens_of(i).begin + token - queries_of(i).begin});
+        from.head_stride *= layer_.heads == 1 ? 0 : group_size;
+        from.batches = 1;
+        from.heads = layer_.heads;
+        View to = layer_.open.statistics(slot.open->address);
+        to.data = to.row({0, 0, token % kPageTokens});
+        from.tokens = to.tokens = ceil_div(end - token, group_size);
+        for (View* view : {&from, &to}) view->token_stride *= view->tokens == 1 ? 0 : group_size;
+        cache_.scratch().backend.encode(from, to, {});
+      }
+      for (int64_t cell = begin % kPageTokens; cell <= (end - 1) % kPageTokens; ++cell)
+        slot.has_query[cell] = !slot.padding[cell];
     }
   }
 

@@ -4,7 +4,8 @@
 # The sets of a family share all but loads and products, so only one of each gets the other suites.
 set(slow_tests *ErrorDoesNotGrow* *ABatchOf65536* *QuietChannels* *Threads.* *ManyCores*)
 set(own_code Plans.*/ISA Layout.NothingIsTouched*/ISA Masks.Hidden*/ISA Minifloats.*/ISA
-    Numbers.Rounding*/ISA Numbers.ValuesOfAnySize*/ISA CpuNumbers.*/ISA)
+    Numbers.Rounding*/ISA Numbers.ValuesOfAnySize*/ISA CpuNumbers.*/ISA
+    Sealed.Kernels*/ISA SealedOnCpu.TheGreatestSums*/ISA)
 if(CMAKE_CROSSCOMPILING)
   list(APPEND slow_tests *FourGibibytes*)  # qemu takes real memory for each reserved page
 endif()

@@ -95,7 +95,8 @@ class Series {
 
   void reload() {
     const Bytes bytes = saved(subject_.cache);
-    subject_.cache.restore(KVA_ALL_SEQUENCES, kva::buffer_stream(bytes.data(), std::ssize(bytes)));
+    subject_.cache = {subject_.context, kva::buffer_stream(bytes.data(), std::ssize(bytes)),
+                      nullptr};
     expect(saved(subject_.cache) == bytes, "a loaded cache is saved as it was");
   }
 

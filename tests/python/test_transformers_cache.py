@@ -325,24 +325,24 @@ def test_neither_padding_nor_a_neighbour_changes_a_row(name, fields, formats):
 
 
 def test_tokens_are_read_back_and_the_first_after_the_padding_are_exact():
-    model, ids = build("causal/lfm2", "kvattn_exact"), tokens(330, rows=2)
+    model, ids = build("causal/lfm2", "kvattn_exact"), tokens(360, rows=2)
     mask = torch.ones_like(ids)
     mask[1, :20] = 0
     cache, own = KVattnCache(model.config, "kv4"), transformers.DynamicCache(config=model.config)
     with pytest.raises(ValueError, match="no K and V in layer 1"):
         cache.read(1)
     for one in (cache, own):
-        predict(model, one, ids, 325, mask)
+        predict(model, one, ids, 355, mask)
     for actual, expected in zip(
         cache.read(1), (own.layers[1].keys, own.layers[1].values), strict=True
     ):
         errors = (actual - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3))
         for row, first in enumerate((0, 20)):
             exact = (errors[row, first:] < 1e-3).nonzero()[:, 0] + first
-            assert exact.tolist() == [*range(first, first + 4), *range(256, 330)]
+            assert exact.tolist() == [*range(first, first + 4), *range(256, 360)]
             assert errors[row, first:].max() < 0.25
     assert torch.equal(cache.read(1, 100, 300)[1], actual[:, :, 100:300])
-    for arguments, cause in (([0], "no K and V"), ([2], "2 layers"), ([1, 0, 331], "330 tokens")):
+    for arguments, cause in (([0], "no K and V"), ([2], "2 layers"), ([1, 0, 361], "360 tokens")):
         with pytest.raises(ValueError, match=cause):
             cache.read(*arguments)
 
