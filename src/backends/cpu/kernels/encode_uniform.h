@@ -94,7 +94,7 @@ class UniformEncoder {
   [[nodiscard]] KVATTN_INLINE Terms terms_of(ptrdiff_t channel, const float* rows) const {
     if (job_.factors == nullptr) return {splat(1.0F), {}};
     const ptrdiff_t first = round_down(channel, kMomentBlock);
-    const ptrdiff_t size = std::min(kMomentBlock, job_.size - first);
+    const ptrdiff_t size = std::min<ptrdiff_t>(kMomentBlock, job_.size - first);
     const float* shares = job_.factors + first * kMomentBlock + (channel - first) * size;
     Terms terms{splat(shares[channel - first]), {}};
     for (ptrdiff_t later = first + size - 1; later > channel; --later) {
