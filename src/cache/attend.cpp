@@ -159,7 +159,7 @@ void Attend::for_each_part(Visit visit) const {
   }
 }
 
-int64_t Attend::step_count(const Part& part) const {
+int64_t Attend::step_count(const Part& part) {
   return ceil_div(part.most_queries, part.step_queries);
 }
 

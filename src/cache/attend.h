@@ -46,7 +46,7 @@ class Attend {
   [[nodiscard]] Part part_from(int64_t first) const;
   template <class Visit>
   void for_each_part(Visit visit) const;
-  [[nodiscard]] int64_t step_count(const Part& part) const;
+  [[nodiscard]] static int64_t step_count(const Part& part);
   [[nodiscard]] View rows_of(const View& view, const Part& part, Range tokens) const;
   [[nodiscard]] Step step_of(const Part& part, int64_t number) const;
   [[nodiscard]] Problem problem_of(const Part& part, const Step& step, Segment segment) const;
