@@ -83,6 +83,16 @@ TEST_P(Encoders, DecodeAndRotateAsTheReferenceDoes) {
   }
 }
 
+TEST_P(Encoders, RowsWithoutValuesNeedNoMemory) {
+  for (const kva_format format : {KVA_FORMAT_F32, KVA_FORMAT_F16}) {
+    kva_tensor rows = kva::tensor(nullptr, format, {.tokens = 3, .size = 0});
+    rows.data.memory = context().info().memory;
+    EXPECT_EQ(kva_encode(context().get(), &rows, &rows, nullptr), KVA_OK);
+    EXPECT_EQ(kva_decode(context().get(), &rows, &rows, nullptr), KVA_OK);
+    EXPECT_EQ(kva_rotate(context().get(), KVA_ROTATE_TURBO, &rows, &rows, nullptr), KVA_OK);
+  }
+}
+
 TEST_P(Encoders, RefuseALateBadValueBeforeWriting) {
   for (const float bad : {NAN, -INFINITY, 1e8F}) {
     const Array values(KVA_FORMAT_F32, {.tokens = 40, .size = 96});

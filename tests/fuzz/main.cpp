@@ -39,3 +39,18 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t count) {
   input.any_of({attention, attention, attention, cache, rows, merge, saved_cache})(input);
   return 0;
 }
+
+// With --sample, runs the same random inputs each time, and exits. libFuzzer's own choices follow
+// addresses and the timing of threads, so a seed does not repeat them.
+extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
+  constexpr int kInputs = 1000;
+  if (*count != 2 || std::string_view((*arguments)[1]) != "--sample") return 0;
+  for (int number = 0; number < kInputs; ++number) {
+    std::mt19937 engine(number);
+    std::vector<uint8_t> bytes(engine() % 512);
+    std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(engine()); });
+    fmt::print(stderr, "{} ", number);
+    LLVMFuzzerTestOneInput(bytes.data(), bytes.size());
+  }
+  std::exit(0);
+}

@@ -115,6 +115,7 @@ bool is_within_bounds(const Bounded& bounded, const Kernels& kernels,
 }
 
 void store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation) {
+  if (storing.cells.size == 0) return;
   const FloatMode mode(Subnormals::keep);
   const View& values = storing.values;
   const auto size = static_cast<int>(storing.cells.size);
