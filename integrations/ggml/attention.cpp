@@ -141,7 +141,8 @@ Status Attention::enqueue(const Tensor& node, void* queue) {
   return run(context_, translate(node), queue);
 }
 
-Status Attention::run(const kva::Context& context, const kva_attention& attention, void* queue) {
+Status Attention::run(const kva::Context& context, const kva_attention& attention, void* queue,
+                      const Attend& attend) {
   auto launch = kva::make<kva_launch>();
   launch.queue = queue;
   if (abort_callback_ != nullptr) {
@@ -151,12 +152,13 @@ Status Attention::run(const kva::Context& context, const kva_attention& attentio
       return self.abort_callback_(self.abort_argument_) ? 1 : 0;
     };
   }
-  const kva_status status = kva_attend(context.get(), &attention, &launch);
+  const kva_status status =
+      attend ? attend(attention, launch) : kva_attend(context.get(), &attention, &launch);
   if (status != KVA_CANCELLED) kva::check(status);
-  if (settings_.log != Log::nothing && std::exchange(announced_, &context) != &context) {
+  if (std::exchange(announced_, &context) != &context && settings_.log != Log::nothing) {
     const kva_context_info info = context.info();
     say_once(std::string("attention runs on ") + info.backend_name + " " + info.variant + ", in " +
-             host_release());
+             host_release() + (second_clause_.empty() ? "" : "; ") + second_clause_);
   }
   if (settings_.log == Log::details) say_once(context.plan(attention).kernel);
   report_progress(memory_ == KVA_MEMORY_HOST ? progress::kAttended : progress::kAttendedOnGpu);
@@ -183,10 +185,10 @@ std::optional<Status> Attention::compute_on_route(const Tensor& node) {
   }
 }
 
-Status Attention::compute(const Tensor& node) noexcept {
+Status Attention::compute(const Tensor& node, const Attend& attend) noexcept {
   try {
     if (const std::optional<Status> status = compute_on_route(node)) return *status;
-    const Status status = enqueue(node, nullptr);
+    const Status status = run(context_, translate(node), nullptr, attend);
     context_.synchronize();
     return status;
   } catch (const std::exception& error) {

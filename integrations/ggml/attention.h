@@ -3,6 +3,7 @@
 
 #include <kvattn/kvattn.hpp>
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -15,6 +16,9 @@ namespace kvattn::ggml {
 // One for each of the host's backends, since those may compute at once.
 class Attention {
  public:
+  // Takes the place of kva_attend on context().
+  using Attend = std::function<kva_status(const kva_attention&, const kva_launch&)>;
+
   // For tensors in host memory. Null, after saying why, if the host or the environment does not
   // allow it.
   static std::unique_ptr<Attention> create(kva_parallel_for parallel_for = nullptr,
@@ -27,11 +31,15 @@ class Attention {
 
   // Looks at shapes and types alone. Says why if it declines.
   [[nodiscard]] bool accepts(const Tensor& node) const noexcept;
-  // If it fails, it says why and has written nothing.
-  [[nodiscard]] Status compute(const Tensor& node) noexcept;
+  // If it fails, it says why.
+  [[nodiscard]] Status compute(const Tensor& node, const Attend& attend = {}) noexcept;
   // These throw if they fail. The second has finished when it returns.
   Status enqueue(const Tensor& node, void* queue);
   Status compute_imported(const Tensor& node, ImportRoute& route);
+
+  // Until the first node has been computed, the line that says so can be given a second clause.
+  [[nodiscard]] bool has_announced() const { return announced_ != nullptr; }
+  void announce_too(std::string clause) { second_clause_ = std::move(clause); }
 
   void set_threads(int threads) const noexcept;
   void set_abort_callback(AbortCallback callback, void* argument) noexcept {
@@ -43,7 +51,8 @@ class Attention {
   // With `imports`, the operands are imported into its device's memory.
   [[nodiscard]] kva_attention translate(const Tensor& node,
                                         ImportRoute::CallImports* imports = nullptr) const;
-  Status run(const kva::Context& context, const kva_attention& attention, void* queue);
+  Status run(const kva::Context& context, const kva_attention& attention, void* queue,
+             const Attend& attend = {});
   // Nothing, after saying why, if the node is left for the CPU.
   std::optional<Status> compute_on_route(const Tensor& node);
 
@@ -53,6 +62,7 @@ class Attention {
   kva_memory memory_;
   Settings settings_ = Settings::from_environment();
   const kva::Context* announced_ = nullptr;  // the last that the user was told of
+  std::string second_clause_;
   AbortCallback abort_callback_ = nullptr;
   void* abort_argument_ = nullptr;
 };

@@ -107,14 +107,14 @@ const CastRemover& cast_remover() {
 
 std::atomic<OptimizeGraph> host_optimize{nullptr};  // the CPU backend has had none so far
 
-void optimize(Backend* backend, Graph* graph, void* options) {
+}  // namespace
+
+void remove_casts(Backend* backend, Graph* graph, void* options) {
   cast_remover().rewrite(graph);
   if (const OptimizeGraph own = host_optimize) own(backend, graph, options);
 }
 
-}  // namespace
-
-void remove_casts_on(const Host& host, Backend* backend) {
+void remove_casts_on(const Host& host, Backend* backend, OptimizeGraph optimize) {
   OptimizeGraph& slot = host.backend_slots.optimize.in(backend);
   const OptimizeGraph own = slot;
   try {

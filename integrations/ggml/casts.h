@@ -7,8 +7,10 @@
 
 namespace kvattn::ggml {
 
-// For a CPU backend that is not yet in use. Where the host does not allow it, says so and leaves
-// the backend as it was.
-void remove_casts_on(const Host& host, Backend* backend);
+// Gives a CPU backend that is not yet in use `optimize`, which must call remove_casts. Where the
+// host does not allow it, says so and leaves the backend as it was.
+void remove_casts_on(const Host& host, Backend* backend, OptimizeGraph optimize);
+// Also does what the backend did before.
+void remove_casts(Backend* backend, Graph* graph, void* options);
 
 }  // namespace kvattn::ggml

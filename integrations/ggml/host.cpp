@@ -116,8 +116,10 @@ void Host::probe() {
   attention_op_ = result->op;
   constexpr std::array<std::string_view, 5> kViews{"NONE", "VIEW", "RESHAPE", "PERMUTE",
                                                    "TRANSPOSE"};
-  for (int op = 0; op < attention_op_; ++op)
+  for (int op = 0; op < attention_op_; ++op) {
     view_ops_[op] = std::ranges::count(kViews, op_name(op)) != 0;
+    if (std::string_view(op_name(op)) == "SET_ROWS") set_rows_op_ = op;
+  }
 
   const int32_t flags_before = result->flags;
   probe.add_to_graph(result);

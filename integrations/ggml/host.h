@@ -43,8 +43,9 @@ class Host {
   // Null if the host is not one that we can serve; the first call then says why.
   static const Host* get();
 
-  // Whether the node is attention, or needs no work.
+  // Whether the node is attention, stores rows in a cache, or needs no work.
   [[nodiscard]] bool is_attention(const Tensor& node) const { return node.op == attention_op_; }
+  [[nodiscard]] bool is_set_rows(const Tensor& node) const { return node.op == set_rows_op_; }
   [[nodiscard]] bool is_view(const Tensor& node) const {
     return node.op >= 0 && node.op < attention_op_ && view_ops_[node.op];
   }
@@ -61,6 +62,7 @@ class Host {
 
   const TypeTraits* (*type_traits)(int) = HostFunction("ggml_get_type_traits");
   const char* (*type_name)(int) = HostFunction("ggml_type_name");
+  void (*to_halves)(const float*, uint16_t*, int64_t) = HostFunction("ggml_fp32_to_fp16_row");
   int (*node_count)(Graph*) = HostFunction("ggml_graph_n_nodes");
   Tensor* (*node_at)(Graph*, int) = HostFunction("ggml_graph_node");
   BufferType* (*cpu_buffer_type)() = HostFunction("ggml_backend_cpu_buffer_type");
@@ -76,7 +78,7 @@ class Host {
 
   static constexpr int kMaxOps = 256;
   bool has_rows_ = false, has_most_visible_keys_ = false;
-  int attention_op_ = 0, custom_op_ = 0;
+  int attention_op_ = 0, custom_op_ = 0, set_rows_op_ = -1;
   std::bitset<kMaxOps> view_ops_;
   int32_t compute_flag_ = 0;
 };

@@ -1,5 +1,5 @@
-// A parallel-for on threads that the host has started. While its first thread makes the call,
-// the others wait for a task.
+// A parallel-for on threads that the host has started. While its first thread computes a node, the
+// others wait for tasks.
 #pragma once
 
 #include <algorithm>
@@ -9,33 +9,56 @@
 
 namespace kvattn::ggml {
 
-// Each object runs at most one parallel-for, for one node.
+// Each object serves one node, once.
 class HostThreads {
  public:
   using Task = void (*)(void*, int32_t);
 
-  // On the first thread, with no more tasks than there are threads.
-  void run(int32_t count, Task task, void* argument) {
-    count_ = count;
-    task_ = task;
-    argument_ = argument;
-    release();
-    task(argument, 0);
-    wait_until([&] { return finished_.load(std::memory_order_acquire) == count - 1; });
+  // On the first thread. `work` may call run() and split() any number of times.
+  template <class Work>
+  void lead(int32_t threads, Work work) {
+    threads_ = threads;
+    work();
+    start_round(0, nullptr, nullptr);
   }
 
-  // On the first thread, whether or not there was anything to run.
-  void release() { decided_.store(true, std::memory_order_release); }
-
   // On each other thread.
-  void run_task(int32_t index) {
-    wait_until([&] { return decided_.load(std::memory_order_acquire); });
-    if (index >= count_) return;
-    task_(argument_, index);
-    finished_.fetch_add(1, std::memory_order_release);
+  void follow(int32_t index) {
+    for (int64_t round = 1;; ++round) {
+      wait_until([&] { return round_.load(std::memory_order_acquire) == round; });
+      if (task_ == nullptr) return;
+      if (index < count_) task_(argument_, index);
+      busy_.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  // With no more tasks than there are threads.
+  void run(int32_t count, Task task, void* argument) {
+    if (count > 1) start_round(count, task, argument);
+    task(argument, 0);
+    wait_until([&] { return busy_.load(std::memory_order_acquire) == 0; });
+  }
+
+  // Calls work(begin, end), which must not throw, for pieces of [0, count). A piece has at least
+  // `least` items, unless it is the only one.
+  template <class Work>
+  void split(int64_t count, int64_t least, Work work) {
+    const int64_t pieces = std::clamp<int64_t>(count / std::max<int64_t>(least, 1), 1, threads_);
+    auto piece = [&](int64_t i) { work(count * i / pieces, count * (i + 1) / pieces); };
+    run(
+        static_cast<int32_t>(pieces),
+        [](void* erased, int32_t i) { (*static_cast<decltype(piece)*>(erased))(i); }, &piece);
   }
 
  private:
+  void start_round(int32_t count, Task task, void* argument) {
+    count_ = count;
+    task_ = task;
+    argument_ = argument;
+    busy_.store(threads_ - 1, std::memory_order_relaxed);
+    round_.fetch_add(1, std::memory_order_release);
+  }
+
   // Spins, as the host's barriers do, but gives way if there are more threads than processors.
   template <class Condition>
   static void wait_until(Condition holds) {
@@ -45,11 +68,11 @@ class HostThreads {
     }
   }
 
-  int32_t count_ = 0;
-  Task task_ = nullptr;
+  int32_t threads_ = 1, count_ = 0;
+  Task task_ = nullptr;  // null in the last round
   void* argument_ = nullptr;
-  std::atomic<bool> decided_{false};
-  std::atomic<int> finished_{0};
+  std::atomic<int64_t> round_{0};
+  std::atomic<int32_t> busy_{0};
 };
 
 }  // namespace kvattn::ggml

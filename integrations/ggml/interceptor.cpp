@@ -15,7 +15,13 @@ std::unique_ptr<CpuInterceptor> CpuInterceptor::create() {
     static_cast<CpuInterceptor*>(self)->host_threads_->run(count, task, argument);
   };
   interceptor->attention_ = Attention::create(on_host_threads, interceptor.get());
-  return interceptor->attention_ ? std::move(interceptor) : nullptr;
+  const Attention* attention = interceptor->attention_.get();
+  if (attention == nullptr) return nullptr;
+  if (const Settings& settings = attention->settings();
+      settings.exact_tokens != 0 && settings.backend == KVA_BACKEND_CPU)
+    interceptor->exact_tokens_.emplace(attention->host(), attention->context(),
+                                       settings.exact_tokens);
+  return interceptor;
 }
 
 CpuInterceptor::~CpuInterceptor() {
@@ -26,8 +32,8 @@ CpuInterceptor::~CpuInterceptor() {
   say(line.data());
 }
 
-CpuInterceptor::PatchedNode::PatchedNode(CpuInterceptor& owner, Tensor& node)
-    : interceptor(owner), in_graph(node), original(node) {
+CpuInterceptor::PatchedNode::PatchedNode(CpuInterceptor& owner, Tensor& node, Step given)
+    : interceptor(owner), in_graph(node), original(node), step(given) {
   const CustomOperator custom{on_each_thread, kAllThreads, this};
   node.op = owner.attention_->host().custom_op();
   std::memcpy(node.parameters.data(), &custom, sizeof custom);
@@ -40,30 +46,65 @@ CpuInterceptor::PatchedNode::~PatchedNode() {
 
 void CpuInterceptor::on_each_thread(Tensor* /*node*/, const Tensor* /*source*/, int thread,
                                     int threads, void* patched) {
-  auto& [self, in_graph, original, host_threads] = *static_cast<PatchedNode*>(patched);
-  if (thread != 0) {
-    host_threads.run_task(thread);
-    return;
+  PatchedNode& node = *static_cast<PatchedNode*>(patched);
+  if (thread != 0) return node.host_threads.follow(thread);
+  node.host_threads.lead(threads, [&] {
+    if (node.interceptor.status_ != Status::success) return;
+    node.interceptor.attention_->set_threads(threads);
+    node.interceptor.perform(node);
+  });
+}
+
+void CpuInterceptor::perform(PatchedNode& node) noexcept {
+  const Step& step = node.step;
+  host_threads_ = &node.host_threads;
+  if (step.write != nullptr)
+    return exact_tokens_->copy(*step.copies, step.side, *step.write, node.host_threads);
+  const auto with_copies = [this, &step](const kva_attention& call, const kva_launch& launch) {
+    return exact_tokens_->attend(*step.copies, call, launch, *host_threads_);
+  };
+  status_ = step.copies != nullptr ? attention_->compute(node.original, with_copies)
+                                   : attention_->compute(node.original);
+  if (status_ == Status::success) ++nodes_computed_;
+}
+
+// So that the first line can give the memory for all layers.
+void CpuInterceptor::preview(Graph* graph) noexcept {
+  if (!exact_tokens_ || attention_->has_announced()) return;
+  const Host& host = attention_->host();
+  try {
+    for (int i = 0, count = host.node_count(graph); i < count; ++i) {
+      if (host.is_attention(*host.node_at(graph, i))) exact_tokens_->prepare(graph, i);
+    }
+  } catch (const std::exception&) {
+    return;  // it is reported when the graph is computed
   }
-  if (self.status_ == Status::success) {
-    self.host_threads_ = &host_threads;
-    self.attention_->set_threads(threads);
-    self.status_ = self.attention_->compute(original);
-    self.host_threads_ = nullptr;
-    if (self.status_ == Status::success) ++self.nodes_computed_;
+}
+
+void CpuInterceptor::patch_attention(Graph* graph, int index) {
+  const Host& host = attention_->host();
+  const auto [copies, writes] = exact_tokens_ ? exact_tokens_->prepare(graph, index)
+                                              : std::pair<LayerCopies*, ExactTokens::Writes>();
+  for (size_t side = 0; side < writes.count; ++side) {
+    const int write = writes.nodes[side];
+    patched_nodes_.emplace_back(*this, *host.node_at(graph, write + 1),
+                                Step{copies, host.node_at(graph, write), side});
   }
-  host_threads.release();
+  patched_nodes_.emplace_back(*this, *host.node_at(graph, index), Step{copies});
 }
 
 // A node that we decline is left as it is.
 void CpuInterceptor::patch_nodes(Graph* graph) {
   const Host& host = attention_->host();
+  if (exact_tokens_) exact_tokens_->forget_old_layers();
   for (int i = 0, count = host.node_count(graph); i < count; ++i) {
-    Tensor& node = *host.node_at(graph, i);
+    const Tensor& node = *host.node_at(graph, i);
     if (!host.is_attention(node) || !host.needs_result(node)) continue;
     ++nodes_seen_;
-    if (attention_->accepts(node)) patched_nodes_.emplace_back(*this, node);
+    if (attention_->accepts(node)) patch_attention(graph, i);
   }
+  if (exact_tokens_ && !attention_->has_announced())
+    attention_->announce_too(exact_tokens_->description());
 }
 
 Status CpuInterceptor::compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept {

@@ -11,6 +11,8 @@ namespace kvattn::ggml {
 enum class Log { nothing, start, details };
 
 struct Settings {
+  static constexpr int32_t kUsualExactTokens = 128, kMostExactTokens = 65536;
+
   // Throws if any of them has a value that means nothing, whether or not it would be used.
   static Settings from_environment();
 
@@ -19,6 +21,7 @@ struct Settings {
   kva_precision precision = KVA_PRECISION_DEFAULT;
   Log log = Log::start;
   bool takes_gpus = false;
+  int32_t exact_tokens = kUsualExactTokens;  // the latest of each sequence; 0: no copies at all
 };
 
 }  // namespace kvattn::ggml

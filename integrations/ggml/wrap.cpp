@@ -54,6 +54,12 @@ Status compute(Backend* backend, Graph* graph) {
   return wrapped.interceptor->compute(wrapped.compute, backend, graph);
 }
 
+void optimize(Backend* backend, Graph* graph, void* options) {
+  remove_casts(backend, graph, options);
+  if (const Wrapped* wrapped = wrapped_backends().find(backend))
+    wrapped->interceptor->preview(graph);
+}
+
 void free_backend(Backend* backend) {
   std::unique_lock guard(wrapped_backends().lock);
   const auto entry = wrapped_backends().backends.extract(backend);
@@ -108,7 +114,7 @@ void wrap_cpu(const Host& host, Device* device, Backend* backend) {
     std::unique_ptr<CpuInterceptor> interceptor = CpuInterceptor::create();
     if (!interceptor) return;
     listen_to(host.registry_of(device));
-    remove_casts_on(host, backend);
+    remove_casts_on(host, backend, optimize);
     install(host, backend, std::move(interceptor));
   } catch (const std::exception& error) {
     report_declined("this program", error.what());

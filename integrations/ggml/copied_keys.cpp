@@ -1,0 +1,135 @@
+#include "copied_keys.h"
+
+#include <bit>
+
+namespace kvattn::ggml {
+namespace {
+
+constexpr int32_t kNone = -1;
+// What makes it worth calling on another thread.
+constexpr int64_t kCopiesPerThread = 16, kMaskEntriesPerThread = 4096;
+
+}  // namespace
+
+uint16_t* CopiedKeys::call_mask(int64_t batch, int64_t query) const {
+  const kva_tensor& mask = call_->mask;
+  return reinterpret_cast<uint16_t*>(static_cast<std::byte*>(mask.data.handle) +
+                                     batch * mask.batch_stride + query * mask.token_stride);
+}
+
+void CopiedKeys::find(LayerCopies& copies, const kva_attention& call, HostThreads& threads) {
+  call_ = &call;
+  std::vector<Copy>& all = copies.all;
+  index_cells(all);
+  if (std::ssize(keys_) < batches()) keys_.resize(batches());
+  for (int64_t batch = 0; batch < batches(); ++batch) {
+    find_in_batch(copies, batch);
+    for (const Key& key : keys_[batch]) all[key.copy].is_seen = true;
+  }
+  threads.split(std::ssize(all), kCopiesPerThread, [&](int64_t begin, int64_t end) {
+    for (Copy& copy : std::span(all).subspan(begin, end - begin))
+      copy.is_usable = copy.is_usable && (!copy.is_seen || copies.is_current(copy));
+  });
+  width_ = 0;
+  for (std::vector<Key>& keys : std::span(keys_).first(batches())) {
+    std::erase_if(keys, [&](const Key& key) { return !all[key.copy].is_usable; });
+    width_ = std::max<int64_t>(width_, std::ssize(keys));
+  }
+  gather(copies, threads);
+}
+
+// Cells mostly come in runs, so their low bits spread them well.
+void CopiedKeys::index_cells(std::span<Copy> copies) {
+  latest_.assign(std::bit_ceil(16 * copies.size()), kNone);
+  earlier_.resize(copies.size());
+  for (int32_t number = 0; Copy & copy : copies) {
+    copy.is_seen = copy.is_followed = false;
+    int32_t& latest = latest_[copy.cell & (latest_.size() - 1)];
+    for (int32_t other = latest; other != kNone; other = earlier_[other]) {
+      if (copies[other].cell == copy.cell) copies[other].is_usable = false;
+    }
+    earlier_[number] = std::exchange(latest, number);
+    ++number;
+  }
+}
+
+void CopiedKeys::find_in_batch(const LayerCopies& copies, int64_t batch) {
+  const kva_tensor& k = call_->k;
+  const auto* start = static_cast<const std::byte*>(k.data.handle);
+  const int64_t first_cell =
+      (start - copies.cache.sides()[0].data + (k.batches == 1 ? 0 : batch * k.batch_stride)) /
+      k.token_stride;
+  const std::vector<Copy>& all = copies.all;
+  std::vector<Key>& keys = keys_[batch];
+  keys.clear();
+  const auto add_if_seen = [&](int32_t copy, int64_t column) {
+    for (int64_t query = queries() - 1; query >= 0 && all[copy].is_usable; --query) {
+      if (call_mask(batch, query)[column] != kHidden) return keys.push_back({copy, column});
+    }
+  };
+
+  const int64_t count = columns();
+  if (call_->key_rows.count == 0) {
+    for (int32_t copy = 0; copy < std::ssize(all); ++copy) {
+      const int64_t column = all[copy].cell - first_cell;
+      if (column >= 0 && column < count) add_if_seen(copy, column);
+    }
+    return;
+  }
+  const int32_t* rows = static_cast<const int32_t*>(call_->key_rows.data.handle) + batch * count;
+  const std::span<const int32_t> latest = latest_;
+  for (int64_t column = 0; column < count; ++column) {
+    const int64_t cell = first_cell + rows[column];
+    for (int32_t copy = latest[cell & (latest.size() - 1)]; copy != kNone; copy = earlier_[copy]) {
+      if (all[copy].cell == cell && rows[column] >= 0) add_if_seen(copy, column);
+    }
+  }
+  if (!std::ranges::is_sorted(keys, {}, &Key::copy)) std::ranges::sort(keys, {}, &Key::copy);
+}
+
+// Calls visit(keys, the row of the call's mask, the start of the row in ours).
+template <class Visit>
+void CopiedKeys::for_each_mask_row(HostThreads& threads, Visit visit) const {
+  const int64_t least = kMaskEntriesPerThread / std::max<int64_t>(width_, 1);
+  threads.split(batches() * queries(), least, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      visit(of(row / queries()), call_mask(row / queries(), row % queries()), row * width_);
+  });
+}
+
+void CopiedKeys::gather(const LayerCopies& copies, HostThreads& threads) {
+  slots_.assign(batches() * width_, kNone);
+  for (int64_t batch = 0; batch < batches(); ++batch) {
+    std::ranges::transform(of(batch), slots_.begin() + batch * width_,
+                           [&](const Key& key) { return copies.all[key.copy].slot; });
+  }
+  mask_.assign(batches() * queries() * width_, kHidden);
+  for_each_mask_row(threads, [&](std::span<const Key> keys, const uint16_t* row, int64_t at) {
+    for (const Key& key : keys) mask_[at++] = row[key.column];
+  });
+}
+
+void CopiedKeys::set_hidden(bool is_hidden, HostThreads& threads) const {
+  for_each_mask_row(threads, [&](std::span<const Key> keys, uint16_t* row, int64_t at) {
+    for (const Key& key : keys) row[key.column] = is_hidden ? kHidden : mask_[at++];
+  });
+}
+
+bool CopiedKeys::sees_more_than(int64_t batch, int64_t query, int64_t count) const {
+  for (const uint16_t entry : std::span(call_mask(batch, query), columns())) {
+    if (entry != kHidden && --count < 0) return true;
+  }
+  return false;
+}
+
+kva_attention CopiedKeys::call_on(const LayerCopies& copies) const {
+  kva_attention call = *call_;
+  call.k = copies.in_place_of(call.k, 0);
+  call.v = copies.in_place_of(call.v, 1);
+  call.key_rows = kva::indices(slots_.data(), std::ssize(slots_));
+  call.mask = kva::tensor(mask_.data(), KVA_FORMAT_F16, {batches(), 1, queries(), width_});
+  call.sinks = {};
+  return call;
+}
+
+}  // namespace kvattn::ggml

@@ -1,0 +1,115 @@
+#include "copies.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace kvattn::ggml {
+
+void SlotPool::make_room(int64_t count) {
+  const int64_t before = size();
+  const int64_t after = before + count - std::ssize(free_);
+  if (after <= before) return;
+  if (after > static_cast<int64_t>(free_.capacity())) free_.reserve(2 * after);
+  memory_.resize(after * slot_bytes_ / kAlignment);
+  for (int64_t slot = after - 1; slot >= before; --slot) give_back(static_cast<int32_t>(slot));
+}
+
+int32_t SlotPool::take() noexcept {
+  const int32_t slot = free_.back();
+  free_.pop_back();
+  return slot;
+}
+
+int64_t LayerCopies::slot_bytes(const CacheLayer& cache) {
+  int64_t bytes = SlotPool::kAlignment - 1;
+  for (const CacheSide& side : cache.sides()) bytes += 2 * side.cell_values + side.cell_bytes;
+  return bytes / SlotPool::kAlignment * SlotPool::kAlignment;
+}
+
+LayerCopies::~LayerCopies() {
+  for (const Copy& copy : all) pool_.give_back(copy.slot);
+}
+
+int64_t LayerCopies::values_offset(size_t side) const {
+  int64_t offset = 0;
+  for (const CacheSide& earlier : cache.sides().first(side)) offset += 2 * earlier.cell_values;
+  return offset;
+}
+
+int64_t LayerCopies::stored_offset(size_t side) const {
+  return values_offset(cache.sides().size()) + (side == 0 ? 0 : cache.sides()[0].cell_bytes);
+}
+
+void LayerCopies::add(const Tensor& write) {
+  const int64_t rows = write.sources[0]->extents[1];
+  pool_.make_room(rows);
+  all.reserve(all.size() + rows);
+  for (int64_t row = 0; row < rows; ++row) all.push_back({cell_written(write, row), pool_.take()});
+}
+
+bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy& copy, size_t side,
+                       const float* row) const noexcept {
+  constexpr int64_t kRun = 512;        // whole blocks of any format
+  constexpr float kMostError = 0.25F;  // squared and relative; turbo2's is half of this
+  constexpr float kGreatestHalf = 65504;
+  const CacheSide& from = cache.sides()[side];
+  if (copy.cell < 0 || copy.cell >= from.cells) return false;
+  std::byte* stored = pool_.at(copy.slot) + stored_offset(side);
+  auto* halves = reinterpret_cast<uint16_t*>(pool_.at(copy.slot) + values_offset(side));
+  std::memcpy(stored, from.cell(copy.cell), from.cell_bytes);
+
+  const auto to_floats = host.type_traits(from.type)->to_floats;
+  const bool is_rotated = kva::describe(from.format).rotation_values != 0;
+  float error = 0;
+  float power = 0;
+  for (int64_t first = 0; first < from.cell_values; first += kRun) {
+    const int64_t count = std::min(kRun, from.cell_values - first);
+    std::array<float, kRun> values;
+    std::array<float, kRun> decoded;
+    std::copy_n(row + first, count, values.data());
+    if (is_rotated) {
+      const kva_tensor run = kva::tensor(values.data(), KVA_FORMAT_F32, {.size = count});
+      if (kva_rotate(context.get(), KVA_ROTATE_TURBO, &run, &run, nullptr) != KVA_OK) return false;
+    }
+    const std::byte* blocks = from.cell(copy.cell) + first * from.cell_bytes / from.cell_values;
+    if (to_floats != nullptr) {
+      to_floats(blocks, decoded.data(), count);
+    } else {
+      std::memcpy(decoded.data(), blocks, count * sizeof(float));
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      if (std::abs(values[i]) > kGreatestHalf) return false;
+      error += (values[i] - decoded[i]) * (values[i] - decoded[i]);
+      power += values[i] * values[i];
+    }
+    host.to_halves(values.data(), halves + first, count);
+  }
+  return error <= kMostError * power;
+}
+
+bool LayerCopies::is_current(const Copy& copy) const noexcept {
+  const std::byte* stored = pool_.at(copy.slot) + stored_offset(0);
+  for (const CacheSide& side : cache.sides()) {
+    if (std::memcmp(stored, side.cell(copy.cell), side.cell_bytes) != 0) return false;
+    stored += side.cell_bytes;
+  }
+  return true;
+}
+
+kva_tensor LayerCopies::in_place_of(kva_tensor operand, size_t side) const {
+  side = std::min(side, cache.sides().size() - 1);
+  const CacheSide& from = cache.sides()[side];
+  const int64_t start =
+      (static_cast<const std::byte*>(operand.data.handle) - from.data) % from.cell_bytes;
+  operand.data.handle = pool_.at(0) + values_offset(side) + 2 * from.values_in(start);
+  operand.format = KVA_FORMAT_F16;
+  operand.batches = 1;
+  operand.tokens = pool_.size();
+  operand.batch_stride = 0;
+  operand.head_stride = operand.heads == 1 ? 0 : 2 * from.values_in(operand.head_stride);
+  operand.token_stride = pool_.slot_bytes();
+  return operand;
+}
+
+}  // namespace kvattn::ggml

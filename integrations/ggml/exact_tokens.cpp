@@ -1,0 +1,147 @@
+#include "exact_tokens.h"
+
+#include <cinttypes>
+#include <cstdio>
+
+#include "report.h"
+
+namespace kvattn::ggml {
+namespace {
+
+constexpr int64_t kValuesPerThread = 4096;  // that make it worth calling on another
+
+kva_tensor queries_of(kva_tensor tensor, int64_t begin, int64_t end) {
+  tensor.data.offset += begin * tensor.token_stride;
+  tensor.tokens = end - begin;
+  return tensor;
+}
+
+}  // namespace
+
+void ExactTokens::forget_old_layers() noexcept {
+  constexpr int64_t kMostNodes = 4096;  // many times any model's layers
+  drop_unfinished();
+  std::erase_if(layers_, [&](const auto& entry) {
+    return nodes_prepared_ - entry.second.last_use > kMostNodes;
+  });
+}
+
+std::pair<LayerCopies*, ExactTokens::Writes> ExactTokens::prepare(Graph* graph, int index) {
+  ++nodes_prepared_;
+  const std::optional<CacheLayer> cache = quantized_cache_of(host_, *host_.node_at(graph, index));
+  if (!cache) return {};
+  Writes writes;
+  for (const CacheSide& side : cache->sides()) {
+    if (const std::optional<int> node = find_write(host_, graph, index, side))
+      writes.nodes[writes.count++] = *node;
+  }
+  // A layer may read another's cache, and write nothing.
+  if (writes.count != cache->sides().size()) {
+    if (!layers_.contains(*cache)) return {};
+    writes = {};
+  }
+  const int64_t bytes = LayerCopies::slot_bytes(*cache);
+  SlotPool& pool = pools_.try_emplace(bytes, bytes).first->second;
+  Layer& layer = layers_.try_emplace(*cache, *cache, pool).first->second;
+  layer.last_use = nodes_prepared_;
+  return {&layer.copies, writes};
+}
+
+std::string ExactTokens::description() const {
+  if (layers_.empty()) return "";
+  int64_t token_bytes = 0;
+  for (const auto& [cache, layer] : layers_) token_bytes += LayerCopies::slot_bytes(cache);
+  const int64_t bytes = (Retention::kFirstTokens + retention_.latest_tokens()) * token_bytes;
+  std::array<char, 128> words{};
+  std::snprintf(words.data(), words.size(),
+                "the first %" PRId64 " and latest %" PRId64
+                " tokens stay exact, in %.1f MiB for each sequence",
+                Retention::kFirstTokens, retention_.latest_tokens(),
+                static_cast<double>(bytes) / (1 << 20));
+  return words.data();
+}
+
+void ExactTokens::drop_unfinished() noexcept {
+  const auto [copies, count, side] = std::exchange(unfinished_, {});
+  if (copies == nullptr) return;
+  for (Copy& copy : std::span(copies->all).last(count)) copy.is_usable = false;
+  copies->drop_if([](const Copy& copy) { return !copy.is_usable; });
+}
+
+void ExactTokens::copy(LayerCopies& copies, size_t side, const Tensor& write,
+                       HostThreads& threads) noexcept {
+  const Tensor& rows = *write.sources[0];
+  const auto count = static_cast<size_t>(rows.extents[1]);
+  const bool is_second =
+      unfinished_.copies == &copies && unfinished_.count == count && unfinished_.side != side;
+  if (is_second) {
+    unfinished_ = {};
+  } else {
+    drop_unfinished();
+    try {
+      copies.add(write);
+    } catch (const std::bad_alloc&) {
+      return say_once("there is no memory for more exact tokens; see KVATTN_EXACT_TOKENS");
+    }
+    if (copies.cache.sides().size() == 2) unfinished_ = {&copies, count, side};
+  }
+  const std::span<Copy> added = std::span(copies.all).last(count);
+  threads.split(rows.extents[1], kValuesPerThread / rows.extents[0], [&](int64_t row, int64_t end) {
+    for (; row < end; ++row) {
+      const auto* values = static_cast<const std::byte*>(rows.data) + row * rows.strides[1];
+      Copy& copy = added[row];
+      copy.is_usable =
+          copy.is_usable && copy.cell == cell_written(write, row) &&
+          copies.fill(host_, context_, copy, side, reinterpret_cast<const float*>(values));
+    }
+  });
+}
+
+kva_status ExactTokens::attend(LayerCopies& copies, const kva_attention& call,
+                               const kva_launch& launch, HostThreads& threads) {
+  drop_unfinished();
+  keys_.find(copies, call, threads);
+  const kva_status status = keys_.empty() ? kva_attend(context_.get(), &call, &launch)
+                                          : attend_in_parts(copies, call, launch, threads);
+  retention_.apply(copies, keys_);
+  return status;
+}
+
+kva_status ExactTokens::attend_in_parts(const LayerCopies& copies, const kva_attention& call,
+                                        const kva_launch& launch, HostThreads& threads) {
+  const kva::Shape scalars{call.q.batches, call.q.heads, call.q.tokens};
+  const int64_t rows = scalars.batches * scalars.heads * scalars.tokens;
+  const int64_t size = call.output.size;
+  if (std::ssize(results_) < rows * (size + 2)) results_.resize(rows * (size + 2));
+  kva_attention exact = keys_.call_on(copies);
+  exact.output = kva::tensor(results_.data(), KVA_FORMAT_F32,
+                             {scalars.batches, scalars.heads, scalars.tokens, size});
+  exact.log_sum_exp = kva::tensor(&results_[rows * size], KVA_FORMAT_F32, scalars);
+  kva_attention rest = call;
+  rest.log_sum_exp = kva::tensor(&results_[rows * (size + 1)], KVA_FORMAT_F32, scalars);
+
+  kva_status status = kva_attend(context_.get(), &exact, &launch);
+  if (status != KVA_OK) return status;
+  keys_.set_hidden(true, threads);
+  status = kva_attend(context_.get(), &rest, &launch);
+  keys_.set_hidden(false, threads);
+  if (status != KVA_OK) return status;
+
+  std::atomic<kva_status> merged{KVA_OK};
+  const int64_t least = kValuesPerThread / (scalars.batches * scalars.heads * size);
+  threads.split(scalars.tokens, least, [&](int64_t begin, int64_t end) {
+    const auto own = [&](const kva_tensor& tensor) { return queries_of(tensor, begin, end); };
+    const std::array outputs{own(rest.output), own(exact.output)};
+    const std::array log_sum_exps{own(rest.log_sum_exp), own(exact.log_sum_exp)};
+    const kva_partials parts{.struct_size = sizeof parts,
+                             .count = 2,
+                             .outputs = outputs.data(),
+                             .log_sum_exps = log_sum_exps.data(),
+                             .output = outputs[0]};
+    if (const kva_status own_status = kva_merge(context_.get(), &parts, nullptr))
+      merged = own_status;
+  });
+  return merged;
+}
+
+}  // namespace kvattn::ggml
