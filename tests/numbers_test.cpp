@@ -335,6 +335,15 @@ TEST_P(Numbers, ACapOfAnySizeWorks) {
   }
 }
 
+TEST_P(Numbers, AlibiOfTheLeastStrengthIsStillOn) {
+  for (const Case& spec : on_every_path(kSmall)) {
+    const Operands operands(spec);
+    kva_attention attention = operands.attention;
+    attention.alibi_max_bias = 1e-42F;
+    expect_within_bound(attention);
+  }
+}
+
 TEST_P(Numbers, ASinkCountsOnceHoweverKeysAreSplit) {
   for (const int keys : {128, 2048}) {
     for (const Case& spec :

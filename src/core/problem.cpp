@@ -151,7 +151,9 @@ void read_options(const kva_attention& attention, Problem& problem) {
   // dividing by it would underflow.
   const float softcap = std::abs(finite("softcap", attention.softcap));
   problem.softcap = softcap == 0 || softcap > 1e20F ? 0 : std::max(softcap, 1e-20F);
-  problem.alibi_max_bias = finite("alibi_max_bias", attention.alibi_max_bias);
+  // Kernels may read a subnormal as 0, which would switch ALiBi off.
+  const float max_bias = finite("alibi_max_bias", attention.alibi_max_bias);
+  problem.alibi_max_bias = max_bias > 0 ? std::max(max_bias, 1e-20F) : 0;
 
   require_known(attention.precision, KVA_PRECISION_DEFAULT, KVA_PRECISION_EXACT, "precision is ",
                 attention.precision, "; use KVA_PRECISION_DEFAULT or KVA_PRECISION_EXACT");
