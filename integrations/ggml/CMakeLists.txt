@@ -1,8 +1,8 @@
 # Apart from the library, so that tests can link it with an emulator.
 add_library(kvattn_plugin OBJECT attention.cpp casts.cpp claims.cpp copied_keys.cpp copies.cpp
   device.cpp exact_tokens.cpp gpu_interceptor.cpp handoff_cuda.cpp handoff_metal.cpp host.cpp
-  host_cache.cpp import_route.cpp interceptor.cpp report.cpp retention.cpp settings.cpp slots.cpp
-  types.cpp wrap.cpp)
+  host_cache.cpp import_route.cpp interceptor.cpp ollama.cpp report.cpp retention.cpp settings.cpp
+  slots.cpp types.cpp wrap.cpp)
 target_include_directories(kvattn_plugin PRIVATE ${PROJECT_SOURCE_DIR})
 kvattn_join_sources(kvattn_plugin)
 target_link_libraries(kvattn_plugin PUBLIC kvattn_headers ${CMAKE_DL_LIBS})

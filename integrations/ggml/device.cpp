@@ -5,6 +5,7 @@
 #include <new>
 
 #include "attention.h"
+#include "ollama.h"
 #include "report.h"
 
 namespace kvattn::ggml::accelerator {
@@ -133,6 +134,7 @@ int host_api_version() {
 }  // namespace
 
 extern "C" KVA_API Registry* ggml_backend_init() {
+  if (is_in_ollama()) return wrap_ollama();
   if (judge() == nullptr) return nullptr;
   try {
     check_device_layout();

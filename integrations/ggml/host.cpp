@@ -42,7 +42,8 @@ void* find_cpu_backend_function(const char* name) {
 
 std::string host_release() {
   const auto version = reinterpret_cast<const char* (*)()>(find_host_function("ggml_version"));
-  return version != nullptr ? std::string("ggml ") + version() : "ggml";
+  const char* number = version != nullptr ? version() : nullptr;  // Ollama's is null
+  return number != nullptr ? std::string("ggml ") + number : "ggml";
 }
 
 std::runtime_error unknown_to_us(const std::string& what) {

@@ -49,7 +49,8 @@ inline std::string why_unused(const Lines& lines, bool gpu, const std::string& i
   }
   if (find(kSawGraph) != lines.end()) {
     const std::string off =
-        "flash attention is off (pass -fa on, -fa 1 to llama-bench, or flash_attn=True in Python)";
+        "flash attention is off (pass -fa on, -fa 1 to llama-bench, or flash_attn=True in Python; "
+        "for Ollama, set OLLAMA_FLASH_ATTENTION=1)";
     return because(gpu ? off
                        : "no flash attention ran on the CPU. Either " + off +
                              ", or the model's layers are all on a GPU (see -ngl, and kvattn run "

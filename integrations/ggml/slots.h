@@ -2,6 +2,8 @@
 // the host is given a decoy whose slots all differ, and we see which one it calls or returns.
 #pragma once
 
+#include <algorithm>
+
 #include "abi.h"
 
 namespace kvattn::ggml {
@@ -27,8 +29,9 @@ struct BackendSlots {
   Slot<const char* (*)(Backend*)> name{slot_called_by("ggml_backend_name", device.index)};
   Slot<void (*)(Backend*)> free{slot_called_by("ggml_backend_free", device.index)};
   Slot<ComputeGraph> compute{slot_called_by("ggml_backend_graph_compute_async", device.index)};
-  // No public function calls it, so this is a guess, which casts.cpp tests.
-  Slot<OptimizeGraph> optimize{device.index - 1};
+  // No public function calls it, so this is a guess, which casts.cpp tests. It follows two
+  // functions for events; Ollama's table goes on after it.
+  Slot<OptimizeGraph> optimize{std::min(compute.index + 3, device.index - 1)};
 };
 
 // For the host's own devices and registry entries.

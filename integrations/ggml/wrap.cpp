@@ -2,6 +2,8 @@
 // function is replaced by an Interceptor. The host's scheduler sees no change, so its default flags
 // work. A preloaded plug-in replaces ggml_backend_dev_init, and one that is loaded later replaces
 // the CPU device's function pointer that this calls.
+#include "wrap.h"
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -146,9 +148,7 @@ Backend* create_wrapped_backend(Device* device, const char* options) {
 
 }  // namespace
 
-// Wraps the backends that the host's CPU device creates from now on. No other thread may be
-// creating one. False, after saying why, if we cannot serve this host or these settings.
-extern "C" KVA_API bool kvattn_wrap_cpu_device(Device* device) {
+bool kvattn_wrap_cpu_device(Device* device) {
   if (!Attention::create()) return false;
   try {
     if (uses_another_ggml(*device)) throw std::runtime_error("it has a second copy of ggml");
