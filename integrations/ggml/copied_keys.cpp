@@ -6,6 +6,7 @@ namespace kvattn::ggml {
 namespace {
 
 constexpr int32_t kNone = -1;
+constexpr int64_t kRunCells = 64;
 // What makes it worth calling on another thread.
 constexpr int64_t kCopiesPerThread = 16, kMaskEntriesPerThread = 4096;
 
@@ -42,8 +43,10 @@ void CopiedKeys::find(LayerCopies& copies, const kva_attention& call, HostThread
 void CopiedKeys::index_cells(std::span<Copy> copies) {
   latest_.assign(std::bit_ceil(16 * copies.size()), kNone);
   earlier_.resize(copies.size());
+  has_copies_.reset();
   for (int32_t number = 0; Copy & copy : copies) {
     copy.is_seen = copy.is_followed = false;
+    has_copies_.set(copy.cell / kRunCells % has_copies_.size());
     int32_t& latest = latest_[copy.cell & (latest_.size() - 1)];
     for (int32_t other = latest; other != kNone; other = earlier_[other]) {
       if (copies[other].cell == copy.cell) copies[other].is_usable = false;
@@ -51,6 +54,15 @@ void CopiedKeys::index_cells(std::span<Copy> copies) {
     earlier_[number] = std::exchange(latest, number);
     ++number;
   }
+}
+
+// A row list is mostly runs of neighbouring cells, which this rules out quickly.
+bool CopiedKeys::may_have_copies(int64_t first_cell, std::span<const int32_t> rows) const {
+  uint32_t distances = 0;
+  for (const int32_t row : rows) distances |= static_cast<uint32_t>(row) - rows[0];
+  const size_t run = (first_cell + rows[0]) / kRunCells;
+  return distances >= kRunCells || has_copies_[run % has_copies_.size()] ||
+         has_copies_[(run + 1) % has_copies_.size()];
 }
 
 void CopiedKeys::find_in_batch(const LayerCopies& copies, int64_t batch) {
@@ -77,11 +89,15 @@ void CopiedKeys::find_in_batch(const LayerCopies& copies, int64_t batch) {
     return;
   }
   const int32_t* rows = static_cast<const int32_t*>(call_->key_rows.data.handle) + batch * count;
-  const std::span<const int32_t> latest = latest_;
-  for (int64_t column = 0; column < count; ++column) {
-    const int64_t cell = first_cell + rows[column];
-    for (int32_t copy = latest[cell & (latest.size() - 1)]; copy != kNone; copy = earlier_[copy]) {
-      if (all[copy].cell == cell && rows[column] >= 0) add_if_seen(copy, column);
+  for (int64_t first = 0; first < count; first += kRunCells) {
+    const int64_t end = std::min(first + kRunCells, count);
+    if (!may_have_copies(first_cell, {rows + first, rows + end})) continue;
+    for (int64_t column = first; column < end; ++column) {
+      const int64_t cell = first_cell + rows[column];
+      for (int32_t copy = latest_[cell & (latest_.size() - 1)]; copy != kNone;
+           copy = earlier_[copy]) {
+        if (all[copy].cell == cell && rows[column] >= 0) add_if_seen(copy, column);
+      }
     }
   }
   if (!std::ranges::is_sorted(keys, {}, &Key::copy)) std::ranges::sort(keys, {}, &Key::copy);

@@ -39,6 +39,7 @@ class CopiedKeys {
 
   void index_cells(std::span<Copy> copies);
   void find_in_batch(const LayerCopies& copies, int64_t batch);
+  [[nodiscard]] bool may_have_copies(int64_t first_cell, std::span<const int32_t> rows) const;
   void gather(const LayerCopies& copies, HostThreads& threads);
   template <class Visit>
   void for_each_mask_row(HostThreads& threads, Visit visit) const;
@@ -54,6 +55,7 @@ class CopiedKeys {
   const kva_attention* call_ = nullptr;
   // A hash table from a cell to its copy: each bucket's latest copy, and for each the one before.
   std::vector<int32_t> latest_, earlier_;
+  std::bitset<4096> has_copies_;  // for each run of kRunCells cells, and those that share its bit
   std::vector<std::vector<Key>> keys_;  // by batch
   int64_t width_ = 0;                   // the most keys in a batch
   std::vector<int32_t> slots_;          // [batch][key]

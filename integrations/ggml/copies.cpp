@@ -90,6 +90,9 @@ bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy
 
 bool LayerCopies::is_current(const Copy& copy) const noexcept {
   const std::byte* stored = pool_.at(copy.slot) + stored_offset(0);
+  // Attention is about to read the values, and slots are too scattered for the processor to guess.
+  for (const std::byte* line = pool_.at(copy.slot); line < stored; line += SlotPool::kAlignment)
+    __builtin_prefetch(line);
   for (const CacheSide& side : cache.sides()) {
     if (std::memcmp(stored, side.cell(copy.cell), side.cell_bytes) != 0) return false;
     stored += side.cell_bytes;
