@@ -109,8 +109,8 @@ int parse_and_run(int argc, char** argv) {
       "Also take attention on CUDA, ROCm and Metal devices");
   run_command->footer("Example: kvattn run -- llama-server -m model.gguf -ctk q8_0 -ctv q4_0");
 
-  CLI::App* advise_command =
-      app.add_subcommand("advise", "Measure which cache formats a Hugging Face model can take");
+  CLI::App* advise_command = app.add_subcommand(
+      "advise", "Measure which cache formats a GGUF or Hugging Face model can take");
   advise_command->prefix_command()->set_help_flag();
 
   bool info_json = false;

@@ -27,6 +27,9 @@ class Model:
             raise ScriptError(f"llama.cpp cannot load {path}")
         self.vocabulary = llama.llama_model_get_vocab(self.handle)
 
+    def close(self) -> None:
+        llama.llama_model_free(self.handle)
+
     def tokenize(self, text: str) -> list[int]:
         data = text.encode()
         tokens = (llama.llama_token * len(data))()
@@ -62,23 +65,26 @@ class Context:
     def length(self, sequence: int) -> int:
         return int(llama.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
-    def decode(self, tokens: dict[int, Sequence[int]]) -> NDArray[np.float32]:
-        """Adds tokens to some sequences in one batch, and returns the logits after each's last."""
+    def decode(self, tokens: dict[int, Sequence[int]], every: bool = False) -> NDArray[np.float32]:
+        """Adds tokens to some sequences in one batch.
+
+        Returns the logits after each sequence's last, or after `every` token.
+        """
         if sum(map(len, tokens.values())) > BATCH_TOKENS:
             raise ScriptError(f"a batch has room for {BATCH_TOKENS} tokens")
-        batch, lasts = self._batch, []
+        batch = self._batch
         batch.n_tokens = 0
         for sequence, own in tokens.items():
             for position, token in enumerate(own, self.length(sequence)):
                 i = batch.n_tokens
-                batch.token[i], batch.pos[i], batch.logits[i] = token, position, False
+                batch.token[i], batch.pos[i], batch.logits[i] = token, position, every
                 batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
                 batch.n_tokens += 1
-            lasts.append(batch.n_tokens - 1)
-            batch.logits[lasts[-1]] = True
+            batch.logits[batch.n_tokens - 1] = True
         if status := llama.llama_decode(self._handle, batch):
             raise ScriptError(f"llama_decode returned {status}")
-        rows = (llama.llama_get_logits_ith(self._handle, i) for i in lasts)
+        wanted = (i for i in range(batch.n_tokens) if batch.logits[i])
+        rows = (llama.llama_get_logits_ith(self._handle, i) for i in wanted)
         return np.array([np.ctypeslib.as_array(row, (self._logit_count,)) for row in rows])
 
     def share(self, source: int, target: int) -> None:
@@ -86,6 +92,22 @@ class Context:
 
     def truncate(self, sequence: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
+
+    def shift(self, sequence: int, kept: int, dropped: int) -> None:
+        """Drops some tokens after the first `kept`, and moves the rest up."""
+        llama.llama_memory_seq_rm(self._memory, sequence, kept, kept + dropped)
+        llama.llama_memory_seq_add(self._memory, sequence, kept + dropped, -1, -dropped)
+
+    def save(self, sequence: int) -> bytes:
+        size = llama.llama_state_seq_get_size(self._handle, sequence)
+        state = (ctypes.c_uint8 * size)()
+        size = llama.llama_state_seq_get_data(self._handle, state, size, sequence)
+        return bytes(state)[:size]
+
+    def restore(self, sequence: int, saved: bytes) -> None:
+        state = (ctypes.c_uint8 * len(saved)).from_buffer_copy(saved)
+        if llama.llama_state_seq_set_data(self._handle, state, len(saved), sequence) == 0:
+            raise ScriptError("llama.cpp could not restore a sequence")
 
     def copy_cache_of(self, other: "Context") -> None:
         size = llama.llama_state_get_size(other._handle)

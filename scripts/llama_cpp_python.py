@@ -13,11 +13,20 @@ from scripts.cache import cached_directory, processor_identity
 from scripts.errors import DownloadError
 
 VERSION = "0.3.38"
+# Also builds llama.cpp's RPC server, which conda-forge leaves out.
+SETTINGS = """\
+set(LLAMA_BUILD_COMMON OFF)
+add_executable(rpc-server tools/rpc/rpc-server.cpp)
+target_compile_features(rpc-server PRIVATE cxx_std_17)
+target_link_libraries(rpc-server PRIVATE ggml)
+set_target_properties(rpc-server PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS rpc-server DESTINATION ${SKBUILD_PLATLIB_DIR}/llama_cpp/lib)
+"""
 
 
 def _built_for() -> str:
     """A build may use every feature of the processor, so another kind needs its own."""
-    facts = (*processor_identity(), sys.implementation.cache_tag)
+    facts = (*processor_identity(), sys.implementation.cache_tag, SETTINGS)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 
@@ -29,8 +38,12 @@ def install() -> Path:
         # ggml and libllama are as a user gets them. Half the time would go into two libraries that
         # text models never load.
         settings = directory / "settings.cmake"
-        settings.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
-        defines = {"LLAVA_BUILD": "OFF", "CMAKE_PROJECT_llama.cpp_INCLUDE": settings}
+        settings.write_text(SETTINGS)
+        defines = {
+            "LLAVA_BUILD": "OFF",
+            "GGML_RPC": "ON",
+            "CMAKE_PROJECT_llama.cpp_INCLUDE": settings,
+        }
         pip = (sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
         command = (
             *pip,

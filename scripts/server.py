@@ -26,7 +26,7 @@ class Server:
     """Inside a `with` block the model is loaded; after it no process is left, and `log` is set."""
 
     def __init__(self, launcher: Launcher, program: Path, *arguments: object) -> None:
-        port = _free_port()
+        port = free_port()
         self.log = ""
         self._url = f"http://{_HOST}:{port}"
         self._command = launcher.command(program, *arguments, "--host", _HOST, "--port", port)
@@ -145,7 +145,7 @@ def _refusal(body: dict[str, Any]) -> ScriptError:
     return ScriptError(f"llama-server refused the request: {body['error']['message']}")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         return int(probe.getsockname()[1])

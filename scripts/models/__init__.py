@@ -18,6 +18,11 @@ def smollm2() -> Path:
     return _converted("HuggingFaceTB/SmolLM2-135M-Instruct", write_smollm)
 
 
+def smollm2_360m() -> Path:
+    """Its larger sibling: 15 query heads on 5 KV heads."""
+    return _converted("HuggingFaceTB/SmolLM2-360M-Instruct", write_smollm)
+
+
 def minilm() -> Path:
     """An embedding model: 12 heads of size 32, no cache, and a context of 512 tokens."""
     return _converted("sentence-transformers/all-MiniLM-L6-v2", write_bert)
