@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from bench import quality_caches, quality_plot
 from bench.quality_caches import Name, Result
-from kvattn._advise import study, text, wording
+from kvattn._advise import study, text, trials, wording
 from kvattn._advise.judging import Judge
 from kvattn._advise.report import Quality
 from kvattn._advise.sizes import Sizes
@@ -116,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"--tokens must be at least {text.SHORTEST_PASSAGE}; fewer stay mostly exact")
     subject = Subject(options.model)
     words = text.read_text(options.text) if options.text else text.default_text()
-    passages = text.cut_passages(words, subject.tokenizer, options.tokens, options.passages)
+    passages = trials.cut_passages(words, subject.tokenizer, options.tokens, options.passages)
     if options.what == "plan":
         print(compare_plan(subject, passages.held_out, options.advice))
         return

@@ -15,8 +15,8 @@ from kvattn._advise import llama_cpp, study
 from kvattn._advise.judging import Judge
 from kvattn._advise.report import Quality
 from kvattn._advise.sizes import LayerShape
-from kvattn._advise.stepping import STEP_TOKENS
 from kvattn._advise.subject import Subject
+from kvattn._advise.text import STEP_TOKENS
 
 LLAMA_CPP, TRANSFORMERS, KVATTN = "llama.cpp", "transformers", "kvattn"
 

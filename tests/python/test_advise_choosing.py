@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvattn._advise import choosing, intervals, study, wording
-from kvattn._advise.judging import summarize
 from kvattn._advise.report import Choice, Report
+from kvattn._advise.summary import summarize
 
 TOKENS = 2048
 # Passages differ in how hard they are, for every format alike. The mean is 1.

@@ -10,9 +10,10 @@ from tiny_models import VOCABULARY, config_of, randomise
 from bench import quality
 from kvattn import KVCache
 from kvattn._advise.sizes import LayerShape, Sizes
-from kvattn._advise.stepping import STEP_TOKENS, SteppedCache
+from kvattn._advise.stepping import SteppedCache
 from kvattn._advise.subject import Subject
-from kvattn._advise.trials import QUOTE_TOKENS, make_trial
+from kvattn._advise.text import QUOTE_TOKENS, STEP_TOKENS
+from kvattn._advise.trials import make_trial
 from kvattn.transformers import KVattnCache
 
 

@@ -1,9 +1,9 @@
 """The `kvattn` command. All but `advise` is the native program's work."""
 
 import sys
-from pathlib import Path
 
-from kvattn import _inherited, _native
+from kvattn import _inherited
+from kvattn._llama_cpp import program_path
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
         from kvattn._advise.command import advise
 
         sys.exit(advise(arguments[1:]))
-    _inherited.become(Path(_native.__file__).parent / "bin" / "kvattn", arguments)
+    _inherited.become(program_path(), arguments)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,18 @@ if sys.platform == "linux":
     _PROCESSORS = os.sched_getaffinity(0)
 
 
+def restore_processors() -> None:
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, _PROCESSORS)
+
+
 def become(program: Path, arguments: list[str]) -> NoReturn:
     # Python ignores these, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     environment = dict(os.environb)
+    restore_processors()
     if sys.platform == "linux":
-        os.sched_setaffinity(0, _PROCESSORS)
         # In the C locale, Python has set LC_CTYPE for itself.
         with suppress(OSError):
             entries = Path("/proc/self/environ").read_bytes().split(b"\0")

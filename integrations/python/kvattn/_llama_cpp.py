@@ -1,4 +1,4 @@
-"""The plug-in that the wheel carries, and llama-cpp-python's way to it."""
+"""The plug-in and the command that the wheel carries, and llama-cpp-python's way to the plug-in."""
 
 import ctypes
 import functools
@@ -13,6 +13,11 @@ _CPU_DEVICE = 0  # GGML_BACKEND_DEVICE_TYPE_CPU
 def plugin_path() -> Path:
     """For `LD_PRELOAD`, `GGML_BACKEND_PATH` or `ggml_backend_load`."""
     return Path(_native.__file__).parent / "lib" / "libggml-kvattn.so"
+
+
+def program_path() -> Path:
+    """The native `kvattn` command."""
+    return Path(_native.__file__).parent / "bin" / "kvattn"
 
 
 @functools.cache

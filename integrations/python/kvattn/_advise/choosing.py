@@ -1,14 +1,17 @@
 """Which of the measured choices to recommend."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from kvattn._advise import intervals
 from kvattn._advise.intervals import Interval
-from kvattn._advise.report import Choice, Quality
+from kvattn._advise.report import Measured, Quality
 
 HARMLESS_DIVERGENCE = 0.01
+
+Choice = TypeVar("Choice", bound=Measured)
 
 
 def excess(one: Quality, two: Quality) -> Interval:
@@ -22,11 +25,11 @@ def excess(one: Quality, two: Quality) -> Interval:
     return mean - margin, mean + margin
 
 
-def is_clearly_worse(choice: Choice, other: Choice) -> bool:
+def is_clearly_worse(choice: Measured, other: Measured) -> bool:
     return excess(choice.quality, other.quality)[0] > 0
 
 
-def is_harmless(choice: Choice) -> bool:
+def is_harmless(choice: Measured) -> bool:
     quality = choice.quality
     most = max(quality.kl_divergence_interval[1], quality.recall_kl_divergence_interval[1])
     return most < HARMLESS_DIVERGENCE

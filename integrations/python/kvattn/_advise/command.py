@@ -6,9 +6,14 @@ import io
 import json
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from kvattn._advise import AdviceError
+from kvattn import _inherited
+from kvattn._advise import AdviceError, text
 from kvattn._advise.units import parse_bytes, parse_count
 
 _USUAL_CONTEXT = 8192
@@ -19,10 +24,10 @@ _INTERRUPTED = 130
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "kvattn advise", description="Measure which cache formats a Hugging Face model can take."
+        "kvattn advise", description="Measure which cache formats a model can take."
     )
     add = parser.add_argument
-    add("model", help="its name on Hugging Face, or its folder")
+    add("model", help="a GGUF file, a name on Hugging Face, or a folder")
     add(
         "--text",
         type=Path,
@@ -45,23 +50,29 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--passages",
         type=parse_count,
-        default=2,
         metavar="N",
-        help="how many judge the formats; half as many others choose the plan (default: 2)",
+        help="how many judge the formats (default: 1 for a GGUF file, or else 2)",
     )
-    add("--device", default="cpu", help="as PyTorch names it (default: cpu)")
-    add(
+    parser.add_argument_group("for a GGUF file").add_argument(
+        "--llama-cpp",
+        metavar="PATH",
+        help="llama-perplexity or its folder, or `python` for llama-cpp-python (default: the "
+        "llama-perplexity on PATH, or else llama-cpp-python)",
+    )
+    in_pytorch = parser.add_argument_group("for any other model").add_argument
+    in_pytorch("--device", help="as PyTorch names it (default: cpu)")
+    in_pytorch(
         "--dtype",
         type=str.lower,
         choices=("float32", "float16", "bfloat16"),
-        default="float32",
         help="of the weights (default: float32)",
     )
     add(
         "--output",
         default="kvattn-advice",
         metavar="PREFIX",
-        help="writes PREFIX.json and PREFIX.html (default: kvattn-advice)",
+        help="writes PREFIX.json and, unless the model is a GGUF file, PREFIX.html (default: "
+        "kvattn-advice)",
     )
     add("--json", action="store_true", help="print the JSON in place of the table")
     return parser
@@ -82,9 +93,7 @@ def _output_paths(prefix: str) -> tuple[Path, Path]:
     return paths
 
 
-def _lengths(
-    options: argparse.Namespace, longest: int | None, shortest_passage: int
-) -> tuple[int, int]:
+def _lengths(options: argparse.Namespace, longest: int | None) -> tuple[int, int]:
     context = options.context or min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
     tokens = options.tokens or min(_USUAL_PASSAGE, context)
     for flag, length in (("--context", context), ("--tokens", tokens)):
@@ -92,36 +101,81 @@ def _lengths(
             raise AdviceError(f"{flag} is {length}; it must be at least {_LEAST_TOKENS}")
         if longest is not None and length > longest:
             raise AdviceError(f"{flag} is {length}, but the model's limit is {longest}")
-    least = min(shortest_passage, longest or shortest_passage)
+    least = min(text.SHORTEST_PASSAGE, longest or text.SHORTEST_PASSAGE)
     if options.tokens and tokens < least:
         print(f"Passages will have {least} tokens, since fewer stay mostly exact.", file=sys.stderr)
     return context, max(tokens, least)
 
 
-def _run(options: argparse.Namespace) -> None:
-    json_path, page_path = _output_paths(options.output)
+@contextmanager
+def _from_extra(name: str) -> Iterator[None]:
     try:
-        from kvattn._advise import page, study, subject, terminal, text
+        yield
     except ModuleNotFoundError as error:
         raise AdviceError(
-            f"advise needs {error.name}; install kvattn with its [advise] extra"
+            f"advise needs {error.name}; install kvattn with its [{name}] extra"
         ) from None
 
-    words = text.read_text(options.text) if options.text else text.default_text()
-    names = (options.model, options.text.name if options.text else text.DEFAULT_TEXT_NAME)
-    model = subject.Subject(options.model, options.device, options.dtype)
-    context, tokens = _lengths(options, model.longest_context, text.SHORTEST_PASSAGE)
-    passages = text.cut_passages(words, model.tokenizer, tokens, options.passages)
-    report = study.study(model, passages, context, options.budget, names)
+
+def _read_text(options: argparse.Namespace) -> tuple[str, str]:
+    """With its name."""
+    if options.text:
+        return text.read_text(options.text), options.text.name
+    return text.default_text(), text.DEFAULT_TEXT_NAME
+
+
+def _study_gguf(options: argparse.Namespace) -> tuple[Any, str, None]:
+    """Gives the report, and the same for the terminal. It has no page."""
+    with _from_extra("gguf"):
+        from kvattn._advise.gguf import hosts, model, study, terminal, trials
+
+    if options.device or options.dtype:
+        raise AdviceError("--device and --dtype are for PyTorch, and do not apply to a GGUF file")
+    path = Path(options.model).expanduser().absolute()
+    model.require_gguf(path)
+    _inherited.restore_processors()
+    words, text_name = _read_text(options)
+    with tempfile.TemporaryDirectory(prefix="kvattn-") as scratch:
+        host = hosts.find_host(options.llama_cpp, path, Path(scratch))
+        print(f"Loading the model in {host.name}", file=sys.stderr)
+        longest, log = model.load(host)
+        context, tokens = _lengths(options, longest)
+        study.require_room(log, context, options.budget)
+        passages = trials.make_trials(words, host.count_tokens, tokens, options.passages or 1)
+        report = study.study(host, passages, context, options.budget, text_name)
+    return report, terminal.render(report), None
+
+
+def _study_in_pytorch(options: argparse.Namespace) -> tuple[Any, str, str]:
+    """Gives the report, and the same for the terminal and as a page."""
+    with _from_extra("advise"):
+        from kvattn._advise import page, study, subject, terminal, trials
+
+    if options.llama_cpp:
+        raise AdviceError(f"--llama-cpp is for a GGUF file, and {options.model} is none")
+    words, text_name = _read_text(options)
+    model = subject.Subject(options.model, options.device or "cpu", options.dtype or "float32")
+    context, tokens = _lengths(options, model.longest_context)
+    passages = trials.cut_passages(words, model.tokenizer, tokens, options.passages or 2)
+    report = study.study(model, passages, context, options.budget, (options.model, text_name))
+    return report, terminal.render(report), page.render(report)
+
+
+def _run(options: argparse.Namespace) -> None:
+    json_path, page_path = _output_paths(options.output)
+    path = Path(options.model).expanduser()
+    is_gguf = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+    report, summary, page = (_study_gguf if is_gguf else _study_in_pytorch)(options)
 
     as_json = json.dumps(dataclasses.asdict(report), indent=2)
     json_path.write_text(as_json + "\n", encoding="utf-8")
-    page_path.write_text(page.render(report), encoding="utf-8", errors="replace")
+    if page is not None:
+        page_path.write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {json_path}" + (f" and {page_path}" if page else ""), file=sys.stderr)
     # A terminal may lack "±", or a character of a name.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    print(as_json if options.json else "\n" + terminal.render(report))
-    print(f"\nWrote {json_path} and {page_path}", file=sys.stderr)
+    print(as_json if options.json else "\n" + summary)
 
 
 def advise(arguments: list[str]) -> int:

@@ -1,8 +1,8 @@
 """What llama.cpp does to K and V, so that its flags can be measured in transformers.
 
 This follows `llama-kv-cache.cpp` as of b9222 and f5e6915c2. llama.cpp fills its own cache, so
-nothing that kvattn's cache does applies: it has another rotation, and no exact tokens, key mean or
-padding.
+nothing that kvattn's cache does applies: it has another rotation, and no key mean or padding. The
+plug-in's exact tokens are left out, as they are on a GPU.
 """
 
 import functools
@@ -22,9 +22,6 @@ from kvattn._formats import split_pair
 NAMES = ("f16", "q8_0", "q5_1", "q5_0", "q4_1", "iq4_nl", "q4_0")
 
 _LEAST_ROTATION = 64
-_CELL_MULTIPLE = 256
-_SERVER_SLOTS = 4
-_BATCH_TOKENS = 512
 # Converting these to GGUF puts the two channels that a rotary position turns side by side, which
 # changes the keys that share a block's scale.
 _INTERLEAVED = ("arcee", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmo", "smollm3")
@@ -43,13 +40,10 @@ def tokens_held(layers: Mapping[int, LayerShape], context: int) -> dict[int, int
     """By layer, in llama-server with its default slots and batch."""
     # It ignores the window of some models that have one in every layer, such as Mistral and Phi-3.
     has_rings = not all(layer.window for layer in layers.values())
-    held = {}
-    for number, layer in layers.items():
-        tokens = context
-        if layer.window and has_rings:
-            tokens = min(context, layer.window * _SERVER_SLOTS + _BATCH_TOKENS)
-        held[number] = math.ceil(tokens / _CELL_MULTIPLE) * _CELL_MULTIPLE
-    return held
+    return {
+        number: sizes.server_cells(layer.window if has_rings else None, context)
+        for number, layer in layers.items()
+    }
 
 
 class Sizes(sizes.Sizes):

@@ -43,7 +43,7 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Measured:
     formats: str | list[str]
     """A pair, or one for each layer."""
     token_bytes: int
@@ -51,6 +51,10 @@ class Choice:
     context_bytes: int
     """With exact tokens and statistics."""
     quality: Quality
+
+
+@dataclass(frozen=True)
+class Choice(Measured):
     decode_tokens_per_second: float
     decode_tokens_per_second_interval: Interval
 

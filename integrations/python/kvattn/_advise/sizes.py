@@ -1,12 +1,23 @@
 """The bytes that a model's cache takes."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvattn import KVCache
 
 Formats = str | Sequence[str]
+
+_CELL_MULTIPLE = 256
+_SERVER_SLOTS = 4
+_BATCH_TOKENS = 512
+
+
+def server_cells(window: int | None, context: int) -> int:
+    """In a layer of llama-server's cache, with its default slots and batch."""
+    tokens = min(context, window * _SERVER_SLOTS + _BATCH_TOKENS) if window else context
+    return math.ceil(tokens / _CELL_MULTIPLE) * _CELL_MULTIPLE
 
 
 @dataclass(frozen=True)

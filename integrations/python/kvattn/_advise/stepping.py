@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
+from kvattn._advise.text import STEP_TOKENS
 from kvattn.transformers import KVattnCache
 from kvattn.transformers._layer import Layer, _Keys, _Values
 from kvattn.transformers._masks import Pattern
-
-STEP_TOKENS = 32
 
 
 class SteppedLayer(Layer):

@@ -18,7 +18,7 @@ from kvattn._advise.planning import least_divergent
 from kvattn._advise.report import Choice, Quality, Report, Sensitivity
 from kvattn._advise.sizes import Sizes
 from kvattn._advise.subject import Subject
-from kvattn._advise.text import Passages
+from kvattn._advise.trials import Passages
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 

@@ -13,7 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kvattn._advise import AdviceError
 from kvattn._advise.sizes import Formats, LayerShape
-from kvattn._advise.stepping import STEP_TOKENS, SteppedCache
+from kvattn._advise.stepping import SteppedCache
+from kvattn._advise.text import STEP_TOKENS
 from kvattn._advise.trials import Trial
 from kvattn.transformers import KVattnCache
 
@@ -40,11 +41,6 @@ def _first_line(error: Exception) -> str:
 
 
 def _load(name: str, device: str, dtype: str) -> tuple[Any, Any]:
-    if Path(name).is_file():
-        raise AdviceError(
-            f"{name} is a file; give a model's folder or its name on Hugging Face. For a GGUF "
-            "file, that is the model which it was converted from."
-        )
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise AdviceError(f"there is no folder {name}")
     try:

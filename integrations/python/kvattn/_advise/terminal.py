@@ -1,6 +1,7 @@
 """A report as plain text."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
@@ -8,24 +9,27 @@ from kvattn._advise import wording
 from kvattn._advise.report import Report
 
 
-def _paragraph(text: str) -> str:
-    # A name could hold the terminal's control codes.
-    return textwrap.fill("".join(c if c.isprintable() else "?" for c in text), 100)
+def printable(text: str) -> str:
+    """A name could hold the terminal's control codes."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(printable(text), 100)
+
+
+def table(rows: Iterable[Sequence[str]], headings: Sequence[str]) -> str:
+    alignment = ("left", *["right"] * (len(headings) - 1))
+    return tabulate(rows, headings, disable_numparse=True, colalign=alignment)
 
 
 def render(report: Report) -> str:
-    table = tabulate(
-        [wording.cells(report, choice) for choice in wording.rows(report)],
-        wording.HEADINGS,
-        disable_numparse=True,
-        colalign=("left", *["right"] * (len(wording.HEADINGS) - 1)),
-    )
-    blocks = [_paragraph(report.model), table, _paragraph(wording.NOISE)]
+    rows = [wording.cells(report, choice) for choice in wording.rows(report)]
+    blocks = [paragraph(report.model), table(rows, wording.HEADINGS), paragraph(wording.NOISE)]
     blocks += (
-        _paragraph(say(report))
-        for say in (wording.method, wording.sensitive_layers, wording.budget)
+        paragraph(say(report)) for say in (wording.method, wording.sensitive_layers, wording.budget)
     )
     for advice in wording.advice(report):
-        blocks.append(f"{advice.title}\n{_paragraph(advice.summary)}")
+        blocks.append(f"{advice.title}\n{paragraph(advice.summary)}")
         blocks.append(textwrap.indent(advice.code, "    "))
     return "\n\n".join(filter(None, blocks))

@@ -1,17 +1,15 @@
-"""The text that a model is measured on, and its passages."""
+"""The text that a model is measured on, and how it is read."""
 
-import sys
 import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data import topics
-from typing import Any
-
-import torch
 
 from kvattn._advise import AdviceError
 
 DEFAULT_TEXT_NAME = "Python's language reference"
+STEP_TOKENS = 32
+"""Queries see their own batch exact, so only short ones show a format's error."""
+QUOTE_TOKENS = 16
 SHORTEST_PASSAGE = 512
 """A shorter one is read mostly from exact tokens, so that every format would look good."""
 
@@ -42,40 +40,3 @@ def read_text(path: Path) -> str:
         )
     # A final newline, or accents saved apart from their letters, would move every passage.
     return unicodedata.normalize("NFC", text.rstrip())
-
-
-@dataclass(frozen=True)
-class Passages:
-    """Token numbers, one row for each. No two rows overlap in the text."""
-
-    calibration: torch.Tensor
-    held_out: torch.Tensor
-
-
-def cut_passages(text: str, tokenizer: Any, tokens: int, held_out: int) -> Passages:
-    """Spreads them over the text, and makes them shorter if it is too short."""
-    calibration = (held_out + 1) // 2
-    count = calibration + held_out
-    # Far more characters than any tokenizer needs, so that a huge file costs nothing.
-    most = 32 * tokens + 100_000
-    if len(text) > count * most:
-        starts = range(0, len(text) // count * count, len(text) // count)
-        text = "".join(text[start : start + most] for start in starts)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    opening = tokenizer("a").input_ids[:1]
-    opening = opening if opening == [tokenizer.bos_token_id] else []
-
-    share = len(ids) // count
-    if share < min(tokens, SHORTEST_PASSAGE):
-        raise AdviceError(
-            f"the text has {len(ids):,} tokens, but {count} passages need at least "
-            f"{count * min(tokens, SHORTEST_PASSAGE):,}; give a longer one"
-        )
-    if share < tokens:
-        print(f"The text has room for passages of only {share:,} tokens.", file=sys.stderr)
-    length = min(tokens, share)
-    rows = torch.tensor(
-        [(opening + ids[i * share : (i + 1) * share])[:length] for i in range(count)]
-    )
-    is_calibration = torch.arange(count) % 3 == 1
-    return Passages(rows[is_calibration], rows[~is_calibration])

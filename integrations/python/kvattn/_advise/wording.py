@@ -6,15 +6,21 @@ from dataclasses import dataclass
 
 from kvattn._advise.choosing import HARMLESS_DIVERGENCE, excess, is_clearly_worse
 from kvattn._advise.intervals import Interval
-from kvattn._advise.report import Choice, Quality, Report
-from kvattn._advise.stepping import STEP_TOKENS
+from kvattn._advise.report import Choice, Measured, Quality, Report
+from kvattn._advise.text import STEP_TOKENS
 from kvattn._advise.units import show_bytes
 from kvattn._formats import split_pair
 
-HEADINGS = (
-    *("K/V", "Bytes/token", "Cache", "KL, prose", "KL, recall"),
-    *("Same top", "Perplexity", "Tokens/s", "Verdict"),
+QUALITY_HEADINGS = (
+    "K/V",
+    "Bytes/token",
+    "Cache",
+    "KL, prose",
+    "KL, recall",
+    "Same top",
+    "Perplexity",
 )
+HEADINGS = (*QUALITY_HEADINGS, "Tokens/s", "Verdict")
 NOISE = (
     "± covers a 95% confidence interval. More --passages narrow those of quality, and speed's "
     "holds only on an idle machine. A verdict compares the mean of the two KLs with the "
@@ -23,7 +29,7 @@ NOISE = (
 )
 
 
-def name_of(choice: Choice) -> str:
+def name_of(choice: Measured) -> str:
     return choice.formats if isinstance(choice.formats, str) else "per-layer plan"
 
 
@@ -41,20 +47,20 @@ def recall_divergence(quality: Quality) -> str:
     return _with_margin(quality.recall_kl_divergence, quality.recall_kl_divergence_interval, ".5f")
 
 
-def _agreement(choice: Choice) -> str:
+def _agreement(choice: Measured) -> str:
     quality = choice.quality
     return _with_margin(quality.top_token_agreement, quality.top_token_agreement_interval, ".1%")
 
 
-def verdict(report: Report, choice: Choice) -> str:
-    if choice == report.recommended:
+def verdict(recommended: Measured, budget_bytes: int, choice: Measured) -> str:
+    if choice == recommended:
         return "recommended"
-    if choice.context_bytes > report.budget_bytes:
+    if choice.context_bytes > budget_bytes:
         return "too large"
-    return "worse" if is_clearly_worse(choice, report.recommended) else "within noise"
+    return "worse" if is_clearly_worse(choice, recommended) else "within noise"
 
 
-def cells(report: Report, choice: Choice) -> tuple[str, ...]:
+def quality_cells(choice: Measured) -> tuple[str, ...]:
     quality = choice.quality
     return (
         name_of(choice),
@@ -64,10 +70,16 @@ def cells(report: Report, choice: Choice) -> tuple[str, ...]:
         recall_divergence(quality),
         _agreement(choice),
         _with_margin(quality.perplexity_change, quality.perplexity_change_interval, "+.1%"),
+    )
+
+
+def cells(report: Report, choice: Choice) -> tuple[str, ...]:
+    return (
+        *quality_cells(choice),
         _with_margin(
             choice.decode_tokens_per_second, choice.decode_tokens_per_second_interval, ".1f"
         ),
-        verdict(report, choice),
+        verdict(report.recommended, report.budget_bytes, choice),
     )
 
 
@@ -118,7 +130,7 @@ class Advice:
     code: str = ""
 
 
-def _summary(choice: Choice) -> str:
+def summary(choice: Measured) -> str:
     words = (
         f"{show_bytes(choice.context_bytes)}, KL {divergence(choice.quality)} on prose and "
         f"{recall_divergence(choice.quality)} on recall, and the same top token "
@@ -162,9 +174,10 @@ def _for_llama_cpp(report: Report) -> Advice:
     key, value = split_pair(name_of(report.llama_cpp))
     return Advice(
         f"llama.cpp: {key}/{value}",
-        f"{_summary(report.llama_cpp)} llama.cpp fills its own cache, so this was measured with "
-        "its rotation, and without kvattn's exact tokens and key means. Its builds from before "
-        "April 2026 do not rotate, and lose more.",
+        f"{summary(report.llama_cpp)} llama.cpp fills its own cache, so this was measured with "
+        "its rotation, and without kvattn's exact tokens and key means. On the CPU the plug-in "
+        "keeps exact tokens, and so loses less; give advise the GGUF file to measure that. Builds "
+        "from before April 2026 do not rotate, and lose more.",
         f"kvattn run -- llama-server -m MODEL.gguf -c {report.context} -fa on "
         f"-ctk {key} -ctv {value}",
     )
@@ -173,10 +186,10 @@ def _for_llama_cpp(report: Report) -> Advice:
 def advice(report: Report) -> list[Advice]:
     """The recommendation, its runner-up of the other kind, and llama.cpp's flags."""
     best, pair, plan = report.recommended, report.recommended_pair, report.plan
-    found = [Advice(f"Recommended: {name_of(best)}", _summary(best), _python(report, best))]
+    found = [Advice(f"Recommended: {name_of(best)}", summary(best), _python(report, best))]
     if best != plan:
-        found.append(Advice("Per-layer plan", f"{_summary(plan)} {_comparison(plan, best)}"))
+        found.append(Advice("Per-layer plan", f"{summary(plan)} {_comparison(plan, best)}"))
     elif pair is not None:
         title = f"If all layers must be alike: {pair.formats}"
-        found.append(Advice(title, f"{_summary(pair)} {_comparison(pair, best)}"))
+        found.append(Advice(title, f"{summary(pair)} {_comparison(pair, best)}"))
     return [*found, _for_llama_cpp(report)]
