@@ -19,7 +19,7 @@ from tabulate import tabulate
 import kvattn
 from scripts import llama_cpp_python, models, texts
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 32
+PROMPT_TOKENS, NEW_TOKENS, EXACT_TOKENS = 512, 32, 128
 # In the unified cache, a second sequence takes so many cells after each of the first one's batches.
 OTHER_TOKENS = 64
 FLASH_OFF, FLASH_ON = 0, 1
@@ -43,6 +43,10 @@ class Contestant:
         self.context.decode({0: tokens[:PROMPT_TOKENS]})
         self.prompt_seconds = min(self.prompt_seconds, time.perf_counter() - start)
         self.context.truncate(0, depth)
+        # The prompt has pushed out the exact tokens, which generation would otherwise not pay for.
+        if self.is_ours and depth >= EXACT_TOKENS:
+            self.context.truncate(0, depth - EXACT_TOKENS)
+            self.context.decode({0: tokens[:EXACT_TOKENS]})
         start = time.perf_counter()
         for token in tokens[:NEW_TOKENS]:
             self.context.decode({0: [token]})
@@ -76,14 +80,19 @@ def report(title: str, contestants: list[Contestant]) -> None:
     print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)
 
 
+def load(path: Path) -> tuple[Any, Any]:
+    """Gives scripts.llama_context, and the model."""
+    sys.path.insert(0, str(llama_cpp_python.install()))
+    bindings = import_module("scripts.llama_context")
+    import_module("llama_cpp._logger").set_verbose(False)
+    return bindings, bindings.Model(path)
+
+
 def contests(
     path: Path, depths: Sequence[int], unified_or_not: Sequence[bool], rounds: int
 ) -> Iterator[tuple[str, list[Contestant]]]:
     """A title and the timed contestants, for each kind of cache at depth 0, one other, or both."""
-    sys.path.insert(0, str(llama_cpp_python.install()))
-    bindings = import_module("scripts.llama_context")
-    import_module("llama_cpp._logger").set_verbose(False)
-    model = bindings.Model(path)
+    bindings, model = load(path)
     text = itertools.cycle(model.tokenize(texts.licence("GPL-3")))
     tokens = list(itertools.islice(text, max(*depths, PROMPT_TOKENS)))
 

@@ -1,4 +1,4 @@
-"""SmolLM2's perplexity on real text, against the same run without the plug-in."""
+"""SmolLM2's perplexity on real text, with no exact tokens, against the host's own."""
 
 import functools
 
@@ -27,7 +27,9 @@ def test_perplexity_is_unchanged(
     perplexity_of, stock_perplexity, build, k_format, v_format, precision
 ):
     variables = {} if precision == "default" else {"KVATTN_PRECISION": precision}
-    ours, _ = perplexity_of(plugin.kvattn_run(build, **variables), k_format, v_format)
+    ours, _ = perplexity_of(
+        plugin.kvattn_run(build, KVATTN_EXACT_TOKENS="0", **variables), k_format, v_format
+    )
     stock, _ = stock_perplexity(k_format, v_format)
     print(f"\nperplexity {ours:.4f}, without the plug-in {stock:.4f} ({ours / stock - 1:+.3%})")
 

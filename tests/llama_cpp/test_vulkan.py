@@ -99,7 +99,8 @@ def test_perplexity_is_the_cpu_backends(perplexity_of, build, llama_build):
         ("f16", "f16") if llama_build == conda_forge.BUILDS[0] else ("q8_0", "q4_0")
     )
     ours, log = perplexity_of(plugin.kvattn_run(build), k_format, v_format)
-    cpu, _ = perplexity_of(plugin.kvattn_run(build, KVATTN_BACKEND="cpu"), k_format, v_format)
+    on_cpu = plugin.kvattn_run(build, KVATTN_BACKEND="cpu", KVATTN_EXACT_TOKENS="0")
+    cpu, _ = perplexity_of(on_cpu, k_format, v_format)
     print(f"\nperplexity {ours:.4f}, on the CPU {cpu:.4f} ({ours / cpu - 1:+.3%})")
     assert set(backends_in(log)) == {"vulkan"}
     assert ours == pytest.approx(cpu, rel=0.005)

@@ -100,7 +100,7 @@ def test_formats_that_llama_cpp_refuses_are_listed(programs, tmp_path):
     make_model(tmp_path, 80)
     report, result = run(tmp_path, "model.gguf", "--tokens", 512, "--llama-cpp", programs)
     assert report["recommended"]["formats"] == "f16/f16"
-    assert "does not divide" in report["refused"]["q4_0/q4_0"]
+    assert len(report["refused"]) == 5
     assert "q4_0/q4_0 could not run" in result.stdout
 
 

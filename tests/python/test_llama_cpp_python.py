@@ -21,14 +21,14 @@ BOTH_WAYS = pytest.mark.parametrize("way_in", ["run", "enable"])
 pytestmark = pytest.mark.current_host
 
 
-def job(way_in, name, *arguments, model=models.smollm2, log="1"):
+def job(way_in, name, *arguments, model=models.smollm2, log="1", **variables):
     """Returns the job's result, and its log. `way_in` is host, run, enable, or run+enable."""
     launcher = plugin.Launcher(KVATTN_RUN if "run" in way_in else ())
     script = (Path(__file__).with_name("llama_job.py"), "enable" if "enable" in way_in else "plain")
     path = os.pathsep.join(map(str, (llama_cpp_python.install(), ROOT)))
     result = subprocess.run(
         launcher.command(Path(sys.executable), *script, name, model(), *arguments),
-        env=launcher.environment() | {"PYTHONPATH": path, "KVATTN_LOG": log},
+        env=launcher.environment() | {"PYTHONPATH": path, "KVATTN_LOG": log} | variables,
         capture_output=True,
         text=True,
     )
@@ -41,8 +41,9 @@ def job(way_in, name, *arguments, model=models.smollm2, log="1"):
 def logits_of(tmp_path_factory):
     @functools.cache
     def logits_of(way_in, name, *arguments):
+        """With no exact tokens, so that the cache is the host's own."""
         output = tmp_path_factory.mktemp("logits") / "logits.npy"
-        result, log = job(way_in, name, *arguments, output)
+        result, log = job(way_in, name, *arguments, output, KVATTN_EXACT_TOKENS="0")
         return np.load(output).astype(np.float64), result, log
 
     return logits_of

@@ -19,6 +19,7 @@ from kvattn._formats import split_pair
 from kvattn._llama_cpp import program_path
 
 PYTHON_HOST = "python"
+_TRIES = 4
 
 
 class HostError(AdviceError):
@@ -27,9 +28,11 @@ class HostError(AdviceError):
     def __init__(self, log: str, status: int) -> None:
         lines = [line for line in log.splitlines() if not line.startswith("kvattn: ")]
         errors = (line for line in lines if re.search(r"(?i)\berror\b|failed|assert|^\S+ E ", line))
-        reason = next(errors, f"it ended with status {status}")
-        super().__init__(re.sub(r"^[\d.]+ E ", "", reason).strip())
-        self.log = log
+        reason = next(errors, "")
+        self.log, self.has_reason = log, bool(reason)
+        super().__init__(
+            re.sub(r"^[\d.]+ E ", "", reason).strip() or f"it ended with status {status}"
+        )
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,17 @@ class Programs(Host):
         task = ("-m", self.model, "-f", self._text, "--no-escape", "-c", tokens, "--chunks", 1)
         flags = ("-b", STEP_TOKENS, "-ub", STEP_TOKENS, "-fa", "on", "-ctk", key, "-ctv", value)
         output = ("--kl-divergence-base", self._result, "-lv", 4)  # which logs the cache's size
-        # It wants text for two passages, though it reads one.
-        _, log = self._run(
-            "\n".join([text] * 3), program_path(), "run", "--", self.name, *task, *flags, *output
-        )
+        command = (program_path(), "run", "--", self.name, *task, *flags, *output)
+        # Some builds exit without waiting for their log, so a very short run may lose most of it.
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                # It wants text for two passages, though it reads one.
+                _, log = self._run("\n".join([text] * 3), *command)
+                if "calculating perplexity" in log:
+                    break
+            except HostError as error:
+                if error.has_reason or not tries_left:
+                    raise
         if not self._result.exists():
             raise HostError(log, 0)
         return Prediction(*read_saved_logits(self._result), log)

@@ -72,6 +72,7 @@ def load(host: Host) -> tuple[int | None, str]:
     """Runs it briefly with an f16 cache. Gives the longest context that it knows, and the log."""
     no_cache = AdviceError(f"{host.model} keeps no KV cache; advise needs a decoder with attention")
     try:
+        host.count_tokens("one")  # which finds a damaged file without reading its weights
         log = host.predict("one two " * _PROBE_TOKENS, _PROBE_TOKENS, "f16/f16").log
     except HostError as error:
         if _CUT_SHORT.search(error.log):
