@@ -23,9 +23,14 @@ void CopiedKeys::find(LayerCopies& copies, const kva_attention& call, HostThread
   std::vector<Copy>& all = copies.all;
   index_cells(all);
   if (std::ssize(keys_) < batches()) keys_.resize(batches());
-  for (int64_t batch = 0; batch < batches(); ++batch) {
-    find_in_batch(copies, batch);
-    for (const Key& key : keys_[batch]) all[key.copy].is_seen = true;
+  for (std::vector<Key>& keys : std::span(keys_).first(batches())) keys.clear();
+  const auto* start = static_cast<const std::byte*>(call.k.data.handle);
+  const int64_t first_cell = (start - copies.cache.sides()[0].data) / call.k.token_stride;
+  if (call.key_rows.count == 0) {
+    find_by_cell(all, first_cell);
+  } else {
+    for (int64_t batch = 0; batch < batches(); ++batch)
+      find_in_list(all, first_cell + batch * batch_cells(), batch);
   }
   threads.split(std::ssize(all), kCopiesPerThread, [&](int64_t begin, int64_t end) {
     for (Copy& copy : std::span(all).subspan(begin, end - begin))
@@ -65,29 +70,28 @@ bool CopiedKeys::may_have_copies(int64_t first_cell, std::span<const int32_t> ro
          has_copies_[(run + 1) % has_copies_.size()];
 }
 
-void CopiedKeys::find_in_batch(const LayerCopies& copies, int64_t batch) {
-  const kva_tensor& k = call_->k;
-  const auto* start = static_cast<const std::byte*>(k.data.handle);
-  const int64_t first_cell =
-      (start - copies.cache.sides()[0].data + (k.batches == 1 ? 0 : batch * k.batch_stride)) /
-      k.token_stride;
-  const std::vector<Copy>& all = copies.all;
-  std::vector<Key>& keys = keys_[batch];
-  keys.clear();
-  const auto add_if_seen = [&](int32_t copy, int64_t column) {
-    for (int64_t query = queries() - 1; query >= 0 && all[copy].is_usable; --query) {
-      if (call_mask(batch, query)[column] != kHidden) return keys.push_back({copy, column});
-    }
-  };
-
-  const int64_t count = columns();
-  if (call_->key_rows.count == 0) {
-    for (int32_t copy = 0; copy < std::ssize(all); ++copy) {
-      const int64_t column = all[copy].cell - first_cell;
-      if (column >= 0 && column < count) add_if_seen(copy, column);
-    }
-    return;
+void CopiedKeys::add_if_seen(std::span<Copy> copies, int64_t batch, Key key) {
+  Copy& copy = copies[key.copy];
+  for (int64_t query = queries() - 1; query >= 0 && copy.is_usable; --query) {
+    if (call_mask(batch, query)[key.column] == kHidden) continue;
+    copy.is_seen = true;
+    return keys_[batch].push_back(key);
   }
+}
+
+void CopiedKeys::find_by_cell(std::span<Copy> copies, int64_t first_cell) {
+  const int64_t apart = batch_cells();
+  for (int32_t copy = 0; copy < std::ssize(copies); ++copy) {
+    const int64_t cell = copies[copy].cell - first_cell;
+    const int64_t batch = apart == 0 ? 0 : cell / apart;
+    const int64_t column = cell - batch * apart;
+    if (cell >= 0 && batch < batches() && column < columns())
+      add_if_seen(copies, batch, {copy, column});
+  }
+}
+
+void CopiedKeys::find_in_list(std::span<Copy> copies, int64_t first_cell, int64_t batch) {
+  const int64_t count = columns();
   const int32_t* rows = static_cast<const int32_t*>(call_->key_rows.data.handle) + batch * count;
   for (int64_t first = 0; first < count; first += kRunCells) {
     const int64_t end = std::min(first + kRunCells, count);
@@ -96,10 +100,12 @@ void CopiedKeys::find_in_batch(const LayerCopies& copies, int64_t batch) {
       const int64_t cell = first_cell + rows[column];
       for (int32_t copy = latest_[cell & (latest_.size() - 1)]; copy != kNone;
            copy = earlier_[copy]) {
-        if (all[copy].cell == cell && rows[column] >= 0) add_if_seen(copy, column);
+        if (copies[copy].cell == cell && rows[column] >= 0)
+          add_if_seen(copies, batch, {copy, column});
       }
     }
   }
+  std::vector<Key>& keys = keys_[batch];
   if (!std::ranges::is_sorted(keys, {}, &Key::copy)) std::ranges::sort(keys, {}, &Key::copy);
 }
 

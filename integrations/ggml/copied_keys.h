@@ -38,7 +38,9 @@ class CopiedKeys {
   static constexpr uint16_t kHidden = 0xFC00;  // minus infinity
 
   void index_cells(std::span<Copy> copies);
-  void find_in_batch(const LayerCopies& copies, int64_t batch);
+  void find_by_cell(std::span<Copy> copies, int64_t first_cell);
+  void find_in_list(std::span<Copy> copies, int64_t first_cell, int64_t batch);
+  void add_if_seen(std::span<Copy> copies, int64_t batch, Key key);
   [[nodiscard]] bool may_have_copies(int64_t first_cell, std::span<const int32_t> rows) const;
   void gather(const LayerCopies& copies, HostThreads& threads);
   template <class Visit>
@@ -46,6 +48,9 @@ class CopiedKeys {
 
   [[nodiscard]] int64_t columns() const {
     return call_->key_rows.count != 0 ? call_->key_rows.count / batches() : call_->k.tokens;
+  }
+  [[nodiscard]] int64_t batch_cells() const {
+    return call_->k.batches == 1 ? 0 : call_->k.batch_stride / call_->k.token_stride;
   }
   [[nodiscard]] int64_t mask_start(int64_t batch, int64_t query) const {
     return (batch * queries() + query) * width_;

@@ -10,9 +10,11 @@ namespace {
 
 constexpr int64_t kValuesPerThread = 4096;  // that make it worth calling on another
 
-kva_tensor queries_of(kva_tensor tensor, int64_t begin, int64_t end) {
-  tensor.data.offset += begin * tensor.token_stride;
-  tensor.tokens = end - begin;
+// Some of its batches, or if it has one, some of its queries.
+kva_tensor piece_of(kva_tensor tensor, int64_t begin, int64_t end) {
+  const bool by_batch = tensor.batches > 1;
+  tensor.data.offset += begin * (by_batch ? tensor.batch_stride : tensor.token_stride);
+  (by_batch ? tensor.batches : tensor.tokens) = end - begin;
   return tensor;
 }
 
@@ -26,13 +28,14 @@ void ExactTokens::forget_old_layers() noexcept {
   });
 }
 
-std::pair<LayerCopies*, ExactTokens::Writes> ExactTokens::prepare(Graph* graph, int index) {
+std::pair<LayerCopies*, ExactTokens::Writes> ExactTokens::prepare(Graph* graph, int begin,
+                                                                  int index) {
   ++nodes_prepared_;
   const std::optional<CacheLayer> cache = quantized_cache_of(host_, *host_.node_at(graph, index));
   if (!cache) return {};
   Writes writes;
   for (const CacheSide& side : cache->sides()) {
-    if (const std::optional<int> node = find_write(host_, graph, index, side))
+    if (const std::optional<int> node = find_write(host_, graph, begin, index, side))
       writes.nodes[writes.count++] = *node;
   }
   // A layer may read another's cache, and write nothing.
@@ -98,12 +101,12 @@ void ExactTokens::copy(LayerCopies& copies, size_t side, const Tensor& write,
 }
 
 kva_status ExactTokens::attend(LayerCopies& copies, const kva_attention& call,
-                               const kva_launch& launch, HostThreads& threads) {
+                               const kva_launch& launch, bool last, HostThreads& threads) {
   drop_unfinished();
   keys_.find(copies, call, threads);
   const kva_status status = keys_.empty() ? kva_attend(context_.get(), &call, &launch)
                                           : attend_in_parts(copies, call, launch, threads);
-  retention_.apply(copies, keys_);
+  if (last) retention_.apply(copies, keys_);
   return status;
 }
 
@@ -128,9 +131,9 @@ kva_status ExactTokens::attend_in_parts(const LayerCopies& copies, const kva_att
   if (status != KVA_OK) return status;
 
   std::atomic<kva_status> merged{KVA_OK};
-  const int64_t least = kValuesPerThread / (scalars.batches * scalars.heads * size);
-  threads.split(scalars.tokens, least, [&](int64_t begin, int64_t end) {
-    const auto own = [&](const kva_tensor& tensor) { return queries_of(tensor, begin, end); };
+  const int64_t count = scalars.batches > 1 ? scalars.batches : scalars.tokens;
+  threads.split(count, kValuesPerThread * count / (rows * size), [&](int64_t begin, int64_t end) {
+    const auto own = [&](const kva_tensor& tensor) { return piece_of(tensor, begin, end); };
     const std::array outputs{own(rest.output), own(exact.output)};
     const std::array log_sum_exps{own(rest.log_sum_exp), own(exact.log_sum_exp)};
     const kva_partials parts{.struct_size = sizeof parts,

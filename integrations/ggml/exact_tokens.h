@@ -23,16 +23,17 @@ class ExactTokens {
 
   // Lets go of the layers that have long been unused, since their cache may have been freed.
   void forget_old_layers() noexcept;
-  // For the attention node at `index`. The copies are null if its cache has none.
-  std::pair<LayerCopies*, Writes> prepare(Graph* graph, int index);
+  // For the attention node at `index`, whose layer's nodes start at `begin`. The copies are null if
+  // its cache has none.
+  std::pair<LayerCopies*, Writes> prepare(Graph* graph, int begin, int index);
   // Empty if no layer has copies.
   [[nodiscard]] std::string description() const;
 
   // Just after each of a layer's writes, while their rows are still there.
   void copy(LayerCopies& copies, size_t side, const Tensor& write, HostThreads& threads) noexcept;
-  // As kva_attend.
+  // As kva_attend. After the `last` node that reads them, only some of a batch's copies are kept.
   kva_status attend(LayerCopies& copies, const kva_attention& call, const kva_launch& launch,
-                    HostThreads& threads);
+                    bool last, HostThreads& threads);
 
  private:
   struct Layer {

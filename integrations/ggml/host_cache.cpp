@@ -25,7 +25,8 @@ std::optional<CacheSide> side_of(const Host& host, const Tensor& view) {
                    view.type,
                    static_cast<int64_t>(storage->extents[3] * storage->strides[3] / cell_bytes),
                    static_cast<int64_t>(cell_bytes),
-                   static_cast<int64_t>(cell_bytes / traits.block_bytes) * traits.block_values};
+                   static_cast<int64_t>(cell_bytes / traits.block_bytes) * traits.block_values,
+                   storage->strides[1] == cell_bytes ? storage->extents[2] : 1};
 }
 
 // In cells: where a view starts, and how far apart its batches are.
@@ -62,11 +63,10 @@ std::optional<CacheLayer> quantized_cache_of(const Host& host, const Tensor& att
   return CacheLayer{{*keys, *values}};
 }
 
-std::optional<int> find_write(const Host& host, Graph* graph, int attention_index,
+std::optional<int> find_write(const Host& host, Graph* graph, int begin, int end,
                               const CacheSide& side) {
-  for (int i = attention_index - 1; i >= 0; --i) {
+  for (int i = end - 1; i >= begin; --i) {
     const Tensor& node = *host.node_at(graph, i);
-    if (host.is_attention(node)) break;
     if (!host.is_set_rows(node) || !host.needs_result(node) || storage_of(&node)->data != side.data)
       continue;
     const Tensor& next = *host.node_at(graph, i + 1);

@@ -17,6 +17,7 @@ struct CacheSide {
   kva_format format = 0;
   int type = 0;
   int64_t cells = 0, cell_bytes = 0, cell_values = 0;
+  int64_t streams = 1;  // parts that each hold one sequence, unless there is only one
 
   [[nodiscard]] const std::byte* cell(int64_t number) const { return data + number * cell_bytes; }
   // How many values some whole blocks hold.
@@ -38,9 +39,9 @@ struct CacheLayer {
 // views of the same cells, and each sequence has one mask for all heads.
 std::optional<CacheLayer> quantized_cache_of(const Host& host, const Tensor& attention);
 
-// The place in the graph of the node that stores a batch in `side`, just ahead of the attention at
-// `attention_index`. Nothing unless it takes f32 rows, and is followed by a view.
-std::optional<int> find_write(const Host& host, Graph* graph, int attention_index,
+// The last of a graph's nodes from `begin` to `end` that stores a batch in `side`. Nothing unless
+// it takes f32 rows, and is followed by a view.
+std::optional<int> find_write(const Host& host, Graph* graph, int begin, int end,
                               const CacheSide& side);
 
 // The cell that such a node stores a row in.

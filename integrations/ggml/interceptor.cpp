@@ -61,7 +61,7 @@ void CpuInterceptor::perform(PatchedNode& node) noexcept {
   if (step.write != nullptr)
     return exact_tokens_->copy(*step.copies, step.side, *step.write, node.host_threads);
   const auto with_copies = [this, &step](const kva_attention& call, const kva_launch& launch) {
-    return exact_tokens_->attend(*step.copies, call, launch, *host_threads_);
+    return exact_tokens_->attend(*step.copies, call, launch, step.is_last_reader, *host_threads_);
   };
   status_ = step.copies != nullptr ? attention_->compute(node.original, with_copies)
                                    : attention_->compute(node.original);
@@ -73,17 +73,18 @@ void CpuInterceptor::preview(Graph* graph) noexcept {
   if (!exact_tokens_ || attention_->has_announced()) return;
   const Host& host = attention_->host();
   try {
-    for (int i = 0, count = host.node_count(graph); i < count; ++i) {
-      if (host.is_attention(*host.node_at(graph, i))) exact_tokens_->prepare(graph, i);
+    for (int i = 0, begin = 0, count = host.node_count(graph); i < count; ++i) {
+      if (host.is_attention(*host.node_at(graph, i)))
+        exact_tokens_->prepare(graph, std::exchange(begin, i), i);
     }
   } catch (const std::exception&) {
     return;  // it is reported when the graph is computed
   }
 }
 
-void CpuInterceptor::patch_attention(Graph* graph, int index) {
+void CpuInterceptor::patch_attention(Graph* graph, int begin, int index) {
   const Host& host = attention_->host();
-  const auto [copies, writes] = exact_tokens_ ? exact_tokens_->prepare(graph, index)
+  const auto [copies, writes] = exact_tokens_ ? exact_tokens_->prepare(graph, begin, index)
                                               : std::pair<LayerCopies*, ExactTokens::Writes>();
   for (size_t side = 0; side < writes.count; ++side) {
     const int write = writes.nodes[side];
@@ -91,17 +92,21 @@ void CpuInterceptor::patch_attention(Graph* graph, int index) {
                                 Step{copies, host.node_at(graph, write), side});
   }
   patched_nodes_.emplace_back(*this, *host.node_at(graph, index), Step{copies});
+  if (copies == nullptr || writes.count != 0) return;
+  for (PatchedNode& node : patched_nodes_) {
+    if (node.step.copies == copies) node.step.is_last_reader = &node == &patched_nodes_.back();
+  }
 }
 
 // A node that we decline is left as it is.
 void CpuInterceptor::patch_nodes(Graph* graph) {
   const Host& host = attention_->host();
   if (exact_tokens_) exact_tokens_->forget_old_layers();
-  for (int i = 0, count = host.node_count(graph); i < count; ++i) {
+  for (int i = 0, begin = 0, count = host.node_count(graph); i < count; ++i) {
     const Tensor& node = *host.node_at(graph, i);
     if (!host.is_attention(node) || !host.needs_result(node)) continue;
     ++nodes_seen_;
-    if (attention_->accepts(node)) patch_attention(graph, i);
+    if (attention_->accepts(node)) patch_attention(graph, std::exchange(begin, i), i);
   }
   if (exact_tokens_ && !attention_->has_announced())
     attention_->announce_too(exact_tokens_->description());

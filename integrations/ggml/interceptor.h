@@ -41,6 +41,7 @@ class CpuInterceptor final : public Interceptor {
     LayerCopies* copies = nullptr;
     const Tensor* write = nullptr;
     size_t side = 0;
+    bool is_last_reader = true;
   };
 
   // Makes a node a custom operator, and restores it when destroyed.
@@ -61,7 +62,7 @@ class CpuInterceptor final : public Interceptor {
                              void* patched);
   void perform(PatchedNode& node) noexcept;
   void patch_nodes(Graph* graph);
-  void patch_attention(Graph* graph, int index);
+  void patch_attention(Graph* graph, int begin, int index);
 
   std::unique_ptr<Attention> attention_;
   std::optional<ExactTokens> exact_tokens_;

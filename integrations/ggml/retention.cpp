@@ -4,11 +4,12 @@ namespace kvattn::ggml {
 
 void Retention::apply(LayerCopies& copies, const CopiedKeys& keys) {
   find_last_queries(copies.all, keys);
-  most_waiting_ = std::max(most_waiting_, last_queries_.size());
-  const Sequences waiting = waiting_sequences(copies.all);
-  for (Copy& copy : copies.all) copy.holders &= waiting;
+  most_waiting_ = std::max(
+      {most_waiting_, last_queries_.size(), static_cast<size_t>(copies.cache.sides()[0].streams)});
+  const Waiting waiting = waiting_sequences(copies.all);
+  for (Copy& copy : copies.all) copy.holders &= copy.is_first ? waiting.all : waiting.recent;
   for (int sequence = 0; const Query& last : last_queries_) {
-    while (waiting[sequence]) ++sequence;
+    while (waiting.all[sequence]) ++sequence;
     hold(copies.all, keys, last, sequence++);
   }
   copies.drop_if([](const Copy& copy) { return !copy.is_usable || copy.holders.none(); });
@@ -43,21 +44,21 @@ void Retention::find_last_queries(std::span<Copy> copies, const CopiedKeys& keys
   last_queries_.resize(count);
 }
 
-// Those that the call does not continue, since it does not see their newest copy. The newest of
-// them are kept.
-Sequences Retention::waiting_sequences(std::span<const Copy> copies) const {
-  const size_t most = std::min(most_waiting_, kMostSequences - last_queries_.size());
+// Those that the call does not continue, since it does not see their newest copy.
+Retention::Waiting Retention::waiting_sequences(std::span<const Copy> copies) const {
+  const size_t most = kMostSequences - last_queries_.size();
   Sequences met;
-  Sequences waiting;
+  Waiting waiting;
   for (auto copy = copies.rbegin(); copy != copies.rend(); ++copy) {
     const Sequences ending_here = copy->holders & ~met;
     if (!copy->is_usable || ending_here.none()) continue;
     met |= ending_here;
+    if (copy->is_seen || waiting.all.count() == most) continue;
     // Sequences that end at one token have nothing to tell them apart, so one stands for all.
-    if (copy->is_seen || waiting.count() == most) continue;
     int sequence = 0;
     while (!ending_here[sequence]) ++sequence;
-    waiting.set(sequence);
+    waiting.recent[sequence] = waiting.all.count() < most_waiting_;
+    waiting.all.set(sequence);
   }
   return waiting;
 }

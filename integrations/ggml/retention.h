@@ -24,13 +24,18 @@ class Retention {
     int32_t own_copy;
   };
 
+  // Sequences that a call leaves out. All keep their first tokens, and the recent their latest too.
+  struct Waiting {
+    Sequences all, recent;
+  };
+
   void find_last_queries(std::span<Copy> copies, const CopiedKeys& keys);
-  [[nodiscard]] Sequences waiting_sequences(std::span<const Copy> copies) const;
+  [[nodiscard]] Waiting waiting_sequences(std::span<const Copy> copies) const;
   void hold(std::span<Copy> copies, const CopiedKeys& keys, const Query& last, int sequence) const;
 
   int64_t latest_tokens_;
   // A sequence that has been removed looks like one that waits for its turn, until its cells are
-  // used again. So only this many that a call leaves out are kept, or as many as one call has had.
+  // used again. So only this many count as recent, or as many as a call or a cache has had.
   size_t most_waiting_ = 8;
   std::vector<Query> last_queries_;
 };

@@ -54,19 +54,21 @@ ctypes.CFUNCTYPE(None, c_void_p, c_int)(address.value)(backend, 3)
 
 
 class Side:
-    def __init__(self, kind, cells):
+    def __init__(self, kind, streams):
         self.kind = kind
         arena = call("init", InitParams(4 << 20, None, False))
-        self.tensor = call("new_tensor_2d", arena, kind, KV_HEADS * SIZE, cells)
+        cells = CELLS * streams
+        by_stream = call("new_tensor_3d", arena, kind, KV_HEADS * SIZE, CELLS, streams)
+        self.tensor = call("reshape_2d", arena, by_stream, KV_HEADS * SIZE, cells)
         self.stored = bytes_of(self.tensor).reshape(cells, -1)
         self.stored[:] = 0
         self.given = np.zeros((cells, KV_HEADS * SIZE), np.float32)
 
-    def view(self, arena, size, streams):
+    def view(self, arena, size, first_stream, streams):
         cell = self.stored.shape[1]
-        extents = (size, KV_HEADS, len(self.stored) // streams, streams)
-        strides = (cell // KV_HEADS, cell, cell * extents[2])
-        view = call("view_4d", arena, self.tensor, *extents, *strides, 0)
+        extents = (size, KV_HEADS, CELLS, streams)
+        strides = (cell // KV_HEADS, cell, cell * CELLS)
+        view = call("view_4d", arena, self.tensor, *extents, *strides, first_stream * strides[2])
         return call("permute", arena, view, 0, 2, 1, 3)
 
     def rows(self, cells, exact):
@@ -81,10 +83,10 @@ class Cache:
 
     def __init__(self, key=Type.Q4_0, value=Type.Q4_0, streams=1):
         self.streams = streams
-        self.sides = [Side(kind, CELLS * streams) for kind in (key, value) if kind is not None]
+        self.sides = [Side(kind, streams) for kind in (key, value) if kind is not None]
         self.value_size = SIZE if value is not None else SIZE // 2
 
-    def step(self, *sequences, exact, window=CELLS, loud=()):
+    def step(self, *sequences, exact, window=CELLS, loud=(), readers=1):
         """Each sequence is its old cells in order, and its new ones. All have as many of those."""
         arena = call("init", InitParams(32 << 20, None, False))
         graph = call("new_graph", arena)
@@ -103,14 +105,16 @@ class Cache:
         queries = random.normal(size=(*mask.shape[:1], mask.shape[2], HEADS, SIZE))
         queries, sinks = queries.astype(np.float32), np.arange(HEADS)
         q = call("permute", arena, tensor_of(arena, queries, "f4"), 0, 2, 1, 3)
-        k = self.sides[0].view(arena, SIZE, self.streams)
-        v = self.sides[-1].view(arena, self.value_size, self.streams)
+        streams = (written[0] // CELLS, len(sequences) if self.streams > 1 else 1)
+        k = self.sides[0].view(arena, SIZE, *streams)
+        v = self.sides[-1].view(arena, self.value_size, *streams)
         masks = [tensor_of(arena, mask, "f2")]
         masks += [] if lists is None else [tensor_of(arena, lists, "i4")]
         name = "flash_attn_ext" if lists is None else "flash_attn_ext_rows"
-        node = call(name, arena, q, k, v, *masks, *map(c_float, (SCALE, 0, CAP)))
-        call("flash_attn_ext_add_sinks", node, tensor_of(arena, sinks, "f4"))
-        call("build_forward_expand", graph, node)
+        for _ in range(readers):
+            node = call(name, arena, q, k, v, *masks, *map(c_float, (SCALE, 0, CAP)))
+            call("flash_attn_ext_add_sinks", node, tensor_of(arena, sinks, "f4"))
+            call("build_forward_expand", graph, node)
         assert call("backend_graph_compute", backend, graph, result=c_int) == 0
 
         assert bytes_of(masks[0]).tobytes() == mask.tobytes(), "the mask has changed"
@@ -128,7 +132,7 @@ class Cache:
 
     def _mask(self, sequences, seen):
         is_listed = IS_LISTED and self.streams == 1
-        batches = len(sequences) if is_listed else self.streams
+        batches = len(sequences) if is_listed or self.streams > 1 else 1
         mask = np.full((len(seen), CELLS), -np.inf, np.float16)
         lists = np.full((batches, CELLS), -1)
         if is_listed:
@@ -222,11 +226,23 @@ def sliding_window():
 
 
 def abandoned_sequences():
-    """Only the latest eight keep their copies."""
+    """Only the latest eight keep more than their first tokens."""
     cache = Cache()
     old = [extend(cache, [], span(first, first + 20)) for first in range(0, 220, 20)]
     extend(cache, old[2], [300])
-    cache.step((old[1], [301]), exact=[])
+    cache.step((old[1], [301]), exact=old[1][:FIRST])
+
+
+def layers_that_share_a_cache():
+    extend(Cache(), [], span(0, 40), span(40, 80), [80], readers=3)
+
+
+def streams_that_take_turns():
+    cache = Cache(streams=12)
+    for first, count in ((0, 20), (20, 1)):
+        for stream in range(12):
+            cells = span(stream * CELLS, stream * CELLS + first + count)
+            cache.step((cells[:first], cells[first:]), exact=kept(cells[:first]))
 
 
 def row_beyond_f16():

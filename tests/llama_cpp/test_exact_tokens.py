@@ -18,6 +18,8 @@ SCENARIOS = (
     "streams",
     "sliding_window",
     "abandoned_sequences",
+    "layers_that_share_a_cache",
+    "streams_that_take_turns",
     "row_beyond_f16",
 )
 
