@@ -60,7 +60,6 @@ bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy
   std::memcpy(stored, from.cell(copy.cell), from.cell_bytes);
 
   const auto to_floats = host.type_traits(from.type)->to_floats;
-  const bool is_rotated = kva::describe(from.format).rotation_values != 0;
   float error = 0;
   float power = 0;
   for (int64_t first = 0; first < from.cell_values; first += kRun) {
@@ -68,8 +67,8 @@ bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy
     std::array<float, kRun> values;
     std::array<float, kRun> decoded;
     std::copy_n(row + first, count, values.data());
-    if (is_rotated) {
-      const kva_tensor run = kva::tensor(values.data(), KVA_FORMAT_F32, {.size = count});
+    if (from.is_rotated) {
+      const kva_tensor run{{.handle = values.data()}, KVA_FORMAT_F32, 1, 1, 1, count};
       if (kva_rotate(context.get(), KVA_ROTATE_TURBO, &run, &run, nullptr) != KVA_OK) return false;
     }
     const std::byte* blocks = from.cell(copy.cell) + first * from.cell_bytes / from.cell_values;

@@ -21,8 +21,8 @@ std::optional<CacheSide> side_of(const Host& host, const Tensor& view) {
   }
   if (start + (view.extents[2] - 1) * head_stride + head_bytes > cell_bytes) return {};
   return CacheSide{static_cast<const std::byte*>(storage->data),
-                   format_of(host, view.type),
                    view.type,
+                   kva::describe(format_of(host, view.type)).rotation_values != 0,
                    static_cast<int64_t>(storage->extents[3] * storage->strides[3] / cell_bytes),
                    static_cast<int64_t>(cell_bytes),
                    static_cast<int64_t>(cell_bytes / traits.block_bytes) * traits.block_values,

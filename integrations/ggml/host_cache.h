@@ -1,8 +1,6 @@
 // One layer of the host's KV cache, as its graphs show it.
 #pragma once
 
-#include <kvattn/kvattn.h>
-
 #include <compare>
 #include <optional>
 #include <span>
@@ -14,8 +12,8 @@ namespace kvattn::ggml {
 // The K or V of a layer. A cell is one token's row, which has all its heads.
 struct CacheSide {
   const std::byte* data = nullptr;
-  kva_format format = 0;
   int type = 0;
+  bool is_rotated = false;  // by its encoder, as in the turbo formats
   int64_t cells = 0, cell_bytes = 0, cell_values = 0;
   int64_t streams = 1;  // parts that each hold one sequence, unless there is only one
 

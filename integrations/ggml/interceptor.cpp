@@ -115,8 +115,8 @@ void CpuInterceptor::patch_nodes(Graph* graph) {
 Status CpuInterceptor::compute(ComputeGraph host_compute, Backend* backend, Graph* graph) noexcept {
   try {
     patch_nodes(graph);
-  } catch (const std::bad_alloc&) {
-    report_declined("a node", "out of memory");
+  } catch (const std::exception& error) {
+    report_declined("a node", error.what());
   }
   status_ = Status::success;
   const Status status = host_compute(backend, graph);

@@ -49,11 +49,12 @@ Retention::Waiting Retention::waiting_sequences(std::span<const Copy> copies) co
   const size_t most = kMostSequences - last_queries_.size();
   Sequences met;
   Waiting waiting;
-  for (auto copy = copies.rbegin(); copy != copies.rend(); ++copy) {
-    const Sequences ending_here = copy->holders & ~met;
-    if (!copy->is_usable || ending_here.none()) continue;
+  for (size_t number = copies.size(); number-- > 0;) {
+    const Copy& copy = copies[number];
+    const Sequences ending_here = copy.holders & ~met;
+    if (!copy.is_usable || ending_here.none()) continue;
     met |= ending_here;
-    if (copy->is_seen || waiting.all.count() == most) continue;
+    if (copy.is_seen || waiting.all.count() == most) continue;
     // Sequences that end at one token have nothing to tell them apart, so one stands for all.
     int sequence = 0;
     while (!ending_here[sequence]) ++sequence;

@@ -42,7 +42,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t count) {
 
 // With --sample, runs the same random inputs each time, and exits. libFuzzer's own choices follow
 // addresses and the timing of threads, so a seed does not repeat them.
-extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
+extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
   constexpr int kInputs = 1000;
   if (*count != 2 || std::string_view((*arguments)[1]) != "--sample") return 0;
   for (int number = 0; number < kInputs; ++number) {
