@@ -20,6 +20,11 @@ def install_llama_cpp(build: int) -> Path:
     return install(f"llama.cpp-b{build}", [f"llama.cpp =={build} cpu*"])
 
 
+def install_ollama() -> Path:
+    """The program of its CPU build."""
+    return install("ollama-0.24", ["ollama =0.24 cpu*"]) / "ollama"
+
+
 def install(name: str, specs: list[str]) -> Path:
     """Returns the directory that holds the programs."""
 
@@ -51,3 +56,4 @@ async def _install(specs: list[str], prefix: Path) -> None:
 if __name__ == "__main__":
     for number in BUILDS:
         install_llama_cpp(number)
+    install_ollama()

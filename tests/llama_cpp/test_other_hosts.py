@@ -47,7 +47,7 @@ def serving(launcher, program, *arguments, log, ready):
 
 @pytest.mark.parametrize("engine", ["llama.cpp's", "its own"])
 def test_ollama_answers_on_the_plugin(build, smollm2, tmp_path, engine):
-    ollama = conda_forge.install("ollama-0.24", ["ollama =0.24 cpu*"]) / "ollama"
+    ollama = conda_forge.install_ollama()
     address = f"127.0.0.1:{free_port()}"
     launcher = plugin.kvattn_run(
         build,
