@@ -17,7 +17,7 @@ import transformers
 
 from bench import quality
 from kvattn import CACHE_FORMATS
-from kvattn._advise import planning, units
+from kvattn._advise import page, planning, units
 from kvattn._advise.command import advise
 from kvattn.transformers import KVattnCache
 from scripts import texts
@@ -195,6 +195,16 @@ def test_the_least_run_without_a_budget_on_an_ascii_terminal(folder, monkeypatch
     # Such a short context is all exact, which must not make a format look lossless.
     lossless = [one["formats"] for one in report["pairs"] if not one["quality"]["kl_divergence"]]
     assert lossless == ["f16/f16"]
+
+
+def test_the_measurements_outlive_a_page_that_fails(folder, monkeypatch, tmp_path):
+    def fail(report):
+        raise MemoryError
+
+    monkeypatch.setattr(page, "render", fail)
+    options = ("--context", "64", "--passages", "1", "--output", str(tmp_path))
+    assert advise([str(folder), *options]) == 2
+    assert json.loads((tmp_path / "kvattn-advice.json").read_text())["recommended"]["formats"]
 
 
 def test_quantities_as_people_type_them():

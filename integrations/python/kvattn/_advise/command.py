@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ _USUAL_CONTEXT = 8192
 _USUAL_PASSAGE = 2048
 _LEAST_TOKENS = 64
 _INTERRUPTED = 130
+
+_Render = Callable[[Any], str]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -124,8 +126,8 @@ def _read_text(options: argparse.Namespace) -> tuple[str, str]:
     return text.default_text(), text.DEFAULT_TEXT_NAME
 
 
-def _study_gguf(options: argparse.Namespace) -> tuple[Any, str, None]:
-    """Gives the report, and the same for the terminal. It has no page."""
+def _study_gguf(options: argparse.Namespace) -> tuple[Any, _Render, None]:
+    """Gives the report, and what renders it for the terminal. It has no page."""
     with _from_extra("gguf"):
         from kvattn._advise.gguf import hosts, model, study, terminal, trials
 
@@ -143,11 +145,11 @@ def _study_gguf(options: argparse.Namespace) -> tuple[Any, str, None]:
         study.require_room(log, context, options.budget)
         passages = trials.make_trials(words, host.count_tokens, tokens, options.passages or 1)
         report = study.study(host, passages, context, options.budget, text_name)
-    return report, terminal.render(report), None
+    return report, terminal.render, None
 
 
-def _study_in_pytorch(options: argparse.Namespace) -> tuple[Any, str, str]:
-    """Gives the report, and the same for the terminal and as a page."""
+def _study_in_pytorch(options: argparse.Namespace) -> tuple[Any, _Render, _Render]:
+    """Gives the report, and what renders it for the terminal and as a page."""
     with _from_extra("advise"):
         from kvattn._advise import page, study, subject, terminal, trials
 
@@ -158,7 +160,7 @@ def _study_in_pytorch(options: argparse.Namespace) -> tuple[Any, str, str]:
     context, tokens = _lengths(options, model.longest_context)
     passages = trials.cut_passages(words, model.tokenizer, tokens, options.passages or 2)
     report = study.study(model, passages, context, options.budget, (options.model, text_name))
-    return report, terminal.render(report), page.render(report)
+    return report, terminal.render, page.render
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -167,15 +169,16 @@ def _run(options: argparse.Namespace) -> None:
     is_gguf = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
     report, summary, page = (_study_gguf if is_gguf else _study_in_pytorch)(options)
 
+    # First, so that minutes of measurements outlive a failure to show them.
     as_json = json.dumps(dataclasses.asdict(report), indent=2)
     json_path.write_text(as_json + "\n", encoding="utf-8")
     if page is not None:
-        page_path.write_text(page, encoding="utf-8", errors="replace")
+        page_path.write_text(page(report), encoding="utf-8", errors="replace")
     print(f"Wrote {json_path}" + (f" and {page_path}" if page else ""), file=sys.stderr)
     # A terminal may lack "±", or a character of a name.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    print(as_json if options.json else "\n" + summary)
+    print(as_json if options.json else "\n" + summary(report))
 
 
 def advise(arguments: list[str]) -> int:
