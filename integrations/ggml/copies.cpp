@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace kvattn::ggml {
 
@@ -21,24 +22,16 @@ int32_t SlotPool::take() noexcept {
   return slot;
 }
 
-int64_t LayerCopies::slot_bytes(const CacheLayer& cache) {
-  int64_t bytes = SlotPool::kAlignment - 1;
-  for (const CacheSide& side : cache.sides()) bytes += 2 * side.cell_values + side.cell_bytes;
-  return bytes / SlotPool::kAlignment * SlotPool::kAlignment;
+SlotLayout::SlotLayout(const CacheLayer& cache) {
+  const auto append = [&](int64_t size) { return std::exchange(bytes, bytes + size); };
+  const std::span sides = cache.sides();
+  for (size_t i = 0; i < sides.size(); ++i) values[i] = append(2 * sides[i].cell_values);
+  for (size_t i = 0; i < sides.size(); ++i) stored[i] = append(sides[i].cell_bytes);
+  bytes = (bytes + SlotPool::kAlignment - 1) / SlotPool::kAlignment * SlotPool::kAlignment;
 }
 
 LayerCopies::~LayerCopies() {
   for (const Copy& copy : all) pool_.give_back(copy.slot);
-}
-
-int64_t LayerCopies::values_offset(size_t side) const {
-  int64_t offset = 0;
-  for (const CacheSide& earlier : cache.sides().first(side)) offset += 2 * earlier.cell_values;
-  return offset;
-}
-
-int64_t LayerCopies::stored_offset(size_t side) const {
-  return values_offset(cache.sides().size()) + (side == 0 ? 0 : cache.sides()[0].cell_bytes);
 }
 
 void LayerCopies::add(const Tensor& write) {
@@ -55,8 +48,8 @@ bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy
   constexpr float kGreatestHalf = 65504;
   const CacheSide& from = cache.sides()[side];
   if (copy.cell < 0 || copy.cell >= from.cells) return false;
-  std::byte* stored = pool_.at(copy.slot) + stored_offset(side);
-  auto* halves = reinterpret_cast<uint16_t*>(pool_.at(copy.slot) + values_offset(side));
+  std::byte* stored = pool_.at(copy.slot) + layout_.stored[side];
+  auto* halves = reinterpret_cast<uint16_t*>(pool_.at(copy.slot) + layout_.values[side]);
   std::memcpy(stored, from.cell(copy.cell), from.cell_bytes);
 
   const auto to_floats = host.type_traits(from.type)->to_floats;
@@ -88,7 +81,7 @@ bool LayerCopies::fill(const Host& host, const kva::Context& context, const Copy
 }
 
 bool LayerCopies::is_current(const Copy& copy) const noexcept {
-  const std::byte* stored = pool_.at(copy.slot) + stored_offset(0);
+  const std::byte* stored = pool_.at(copy.slot) + layout_.stored[0];
   // Attention is about to read the values, and slots are too scattered for the processor to guess.
   for (const std::byte* line = pool_.at(copy.slot); line < stored; line += SlotPool::kAlignment)
     __builtin_prefetch(line);
@@ -104,7 +97,7 @@ kva_tensor LayerCopies::in_place_of(kva_tensor operand, size_t side) const {
   const CacheSide& from = cache.sides()[side];
   const int64_t start =
       (static_cast<const std::byte*>(operand.data.handle) - from.data) % from.cell_bytes;
-  operand.data.handle = pool_.at(0) + values_offset(side) + 2 * from.values_in(start);
+  operand.data.handle = pool_.at(0) + layout_.values[side] + 2 * from.values_in(start);
   operand.format = KVA_FORMAT_F16;
   operand.batches = 1;
   operand.tokens = pool_.size();

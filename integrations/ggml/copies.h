@@ -42,6 +42,14 @@ class SlotPool {
   std::vector<int32_t> free_;  // has room for all
 };
 
+// A slot has the values of each side in f16, and then the bytes that the host stored for each.
+struct SlotLayout {
+  explicit SlotLayout(const CacheLayer& cache);
+
+  std::array<int64_t, 2> values{}, stored{};  // offsets
+  int64_t bytes = 0;
+};
+
 inline constexpr int kMostSequences = 256;  // as in llama.cpp
 using Sequences = std::bitset<kMostSequences>;
 
@@ -57,9 +65,8 @@ struct Copy {
 
 class LayerCopies {
  public:
-  static int64_t slot_bytes(const CacheLayer& cache);
-
-  LayerCopies(const CacheLayer& given, SlotPool& pool) : cache(given), pool_(pool) {}
+  LayerCopies(const CacheLayer& given, SlotPool& pool)
+      : cache(given), layout_(given), pool_(pool) {}
   LayerCopies(const LayerCopies&) = delete;
   LayerCopies& operator=(const LayerCopies&) = delete;
   ~LayerCopies();
@@ -87,10 +94,7 @@ class LayerCopies {
   std::vector<Copy> all;  // oldest first
 
  private:
-  // Within a slot: the values of each side, and then the stored bytes of each.
-  [[nodiscard]] int64_t values_offset(size_t side) const;
-  [[nodiscard]] int64_t stored_offset(size_t side) const;
-
+  SlotLayout layout_;
   SlotPool& pool_;
 };
 

@@ -43,7 +43,7 @@ std::pair<LayerCopies*, ExactTokens::Writes> ExactTokens::prepare(Graph* graph, 
     if (!layers_.contains(*cache)) return {};
     writes = {};
   }
-  const int64_t bytes = LayerCopies::slot_bytes(*cache);
+  const int64_t bytes = SlotLayout(*cache).bytes;
   SlotPool& pool = pools_.try_emplace(bytes, bytes).first->second;
   Layer& layer = layers_.try_emplace(*cache, *cache, pool).first->second;
   layer.last_use = nodes_prepared_;
@@ -53,7 +53,7 @@ std::pair<LayerCopies*, ExactTokens::Writes> ExactTokens::prepare(Graph* graph, 
 std::string ExactTokens::description() const {
   if (layers_.empty()) return "";
   int64_t token_bytes = 0;
-  for (const auto& [cache, layer] : layers_) token_bytes += LayerCopies::slot_bytes(cache);
+  for (const auto& [cache, layer] : layers_) token_bytes += SlotLayout(cache).bytes;
   const int64_t bytes = (Retention::kFirstTokens + retention_.latest_tokens()) * token_bytes;
   std::array<char, 128> words{};
   std::snprintf(words.data(), words.size(),

@@ -142,15 +142,13 @@ void Layer::set_window(int64_t keys_seen) {
 
 int64_t Layer::used_bytes() const {
   int64_t bytes = 0;
-  for (const Pool* pool : {&open_pool, &prompt_pool, &first_pool, &sealed_pool, &moment_pool})
-    bytes += pool->used() * pool->page_bytes();
+  for (const auto pool : kPools) bytes += (this->*pool).used() * (this->*pool).page_bytes();
   return bytes;
 }
 
 int64_t Layer::allocated_bytes() const {
   int64_t bytes = bytes_of(histories);
-  for (const Pool* pool : {&open_pool, &prompt_pool, &first_pool, &sealed_pool, &moment_pool})
-    bytes += pool->bytes();
+  for (const auto pool : kPools) bytes += (this->*pool).bytes();
   for (const History& history : histories) bytes += bytes_of(history.slots);
   return bytes;
 }

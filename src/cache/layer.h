@@ -56,9 +56,6 @@ struct Layer {
   [[nodiscard]] int64_t due_for(int64_t position) const {
     return seals ? round_down(std::max<int64_t>(position - exact_tokens, 0), kPageTokens) : 0;
   }
-  [[nodiscard]] std::array<Pool*, 5> pools() {
-    return {&open_pool, &prompt_pool, &first_pool, &sealed_pool, &moment_pool};
-  }
   // What each pool holds when all sequences have grown to this length, a few tokens at a time.
   [[nodiscard]] std::array<std::pair<Pool*, int64_t>, 4> pages_for(int64_t length);
   // Makes `count` pages spare. No sequence grows beyond `capacity`.
@@ -77,6 +74,8 @@ struct Layer {
   // A prompt's open pages are soon sealed. Apart from the others, they can then be freed.
   Pool open_pool, prompt_pool, first_pool, sealed_pool;
   Pool moment_pool;  // in host memory
+  static constexpr std::array kPools{&Layer::open_pool, &Layer::prompt_pool, &Layer::first_pool,
+                                     &Layer::sealed_pool, &Layer::moment_pool};
   std::vector<History> histories;
 
  private:

@@ -203,7 +203,8 @@ void Loader::restore(Cache& cache, int64_t sequence) {
   std::vector<std::vector<History>> all;
   try {
     for (Layer& layer : cache.layers()) {
-      for (Pool* pool : layer.pools()) sizes.emplace_back(pool, pool->size());
+      for (const auto pool : Layer::kPools)
+        sizes.emplace_back(&(layer.*pool), (layer.*pool).size());
       LayerReader reader(cache, layer, records_, how_.queue);
       for (std::vector<History>& own = all.emplace_back(); std::ssize(own) < sequences_;)
         own.push_back(reader.read());
