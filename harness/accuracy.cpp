@@ -14,11 +14,6 @@ double ratio(double error, double scale) {
   return std::isnan(error / scale) ? INFINITY : error / scale;
 }
 
-bool is_narrow(kva_format format) {
-  const kva_format_info info = kva::describe(format);
-  return info.block_bytes < info.block_values;
-}
-
 }  // namespace
 
 double Errors::share_of(double bound) const {

@@ -102,6 +102,11 @@ std::string describe(const Case& spec) {
                      spec.kv_heads, spec.key_size, spec.value_size, spec.batches, spec.seed);
 }
 
+bool is_narrow(kva_format format) {
+  const kva_format_info info = kva::describe(format);
+  return info.block_bytes < info.block_values;
+}
+
 Answer solve(const kva::Context& context, kva_attention attention, const kva_launch* launch) {
   const kva_tensor& q = attention.q;
   const auto rows = static_cast<size_t>(q.batches * q.heads * q.tokens);
@@ -115,6 +120,12 @@ Answer solve(const kva::Context& context, kva_attention attention, const kva_lau
   attention.output = tensor(answer.output, answer.size);
   attention.log_sum_exp = tensor(answer.log_sum_exp, 1);
   attend(context, attention, launch);
+  // The CPU may round Q more coarsely when no log-sum-exp is wanted, so that output is judged.
+  if (context.info().backend == KVA_BACKEND_CPU && is_narrow(attention.k.format)) {
+    std::ranges::fill(answer.output, NAN);
+    attention.log_sum_exp = {};
+    attend(context, attention, launch);
+  }
   return answer;
 }
 

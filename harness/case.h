@@ -47,6 +47,8 @@ struct Case {
   uint32_t seed = 0;
 };
 
+// Whether it has fewer than 8 bits for a value.
+bool is_narrow(kva_format format);
 // Such as "q8_0/q4_0", or "f16" if both are the same.
 std::string pair_name(kva_format k_format, kva_format v_format);
 std::string describe(const Case& spec);

@@ -421,6 +421,21 @@ TEST_P(CpuNumbers, OneLoudRowOfVInATileIsWithinBound) {
   }
 }
 
+// Rounding Q then moves all of a row's logits alike, which only a softmax of its own cancels.
+TEST_P(CpuNumbers, WhatKeysShareMovesNeitherTheLogSumExpNorASink) {
+  for (const kva_format format : {KVA_FORMAT_Q4_0, KVA_FORMAT_Q5_0, KVA_FORMAT_IQ4_NL}) {
+    for (const bool has_sinks : {false, true}) {
+      const Operands operands({.heads = 64, .keys = 64, .k_format = format, .sinks = has_sinks});
+      fill_with(operands.k.tensor(), 3);
+      if (has_sinks) fill_with(operands.attention.sinks, 15);
+      const Answer expected = solve(reference(), operands.attention);
+      const Answer answer = solve(context(), operands.attention);
+      EXPECT_THAT(answer.log_sum_exp, ::testing::Pointwise(FloatNear(2e-3), expected.log_sum_exp));
+      EXPECT_LE(compare(answer, expected).mean, 2e-4) << kva::describe(format).name;
+    }
+  }
+}
+
 TEST_P(CpuNumbers, ACallWithFewRowsIsWithinBound) {
   for (uint32_t seed = 0; seed < 100; ++seed) {
     for (const int64_t heads : {1, 2, 4, 8}) {

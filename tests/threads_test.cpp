@@ -49,9 +49,11 @@ TEST_P(Threads, TheCallerMaySupplyThem) {
       own.parallel_for = parallel_for;
       own.parallel_for_user = &tasks;
       const Operands operands(spec);
-      EXPECT_TRUE(same_bits(solve(kva::Context(own), operands.attention),
-                            solve(context(), operands.attention)));
+      const kva::Context supplied(own);
+      supplied.attend(operands.attention);
       EXPECT_EQ(tasks, 3);
+      EXPECT_TRUE(
+          same_bits(solve(supplied, operands.attention), solve(context(), operands.attention)));
     }
   }
 }

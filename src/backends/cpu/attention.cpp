@@ -299,7 +299,11 @@ void BlockAttention::refine_scores(const Panel& panel) {
     return bias != nullptr &&
            error * kernels_.greatest_visible(tiles_.key_magnitudes(), bias, panel.keys) <= limit;
   };
-  const bool may_be_coarse = problem_.k.format->code_bits() < 8 && tiling_.averages_over(8);
+  // What keys share moves all of a row's logits alike. That cancels in the softmax, but not against
+  // a sink or in the log-sum-exp.
+  const bool shift_shows = (problem_.sinks || problem_.log_sum_exp) && !problem_.key_means;
+  const bool may_be_coarse =
+      problem_.k.format->code_bits() < 8 && tiling_.averages_over(8) && !shift_shows;
   const auto needs_one_plane = [&](int64_t row) {
     return layout_.planes == 2 && may_be_coarse && is_within(row, 0, kMaxByteError);
   };
