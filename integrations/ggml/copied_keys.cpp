@@ -7,8 +7,7 @@ namespace {
 
 constexpr int32_t kNone = -1;
 constexpr int64_t kRunCells = 64;
-// What makes it worth calling on another thread.
-constexpr int64_t kCopiesPerThread = 16, kMaskEntriesPerThread = 4096;
+constexpr int64_t kMaskEntriesPerThread = 4096;  // that make it worth calling on another
 
 }  // namespace
 
@@ -32,15 +31,9 @@ void CopiedKeys::find(LayerCopies& copies, const kva_attention& call, HostThread
     for (int64_t batch = 0; batch < batches(); ++batch)
       find_in_list(all, first_cell + batch * batch_cells(), batch);
   }
-  threads.split(std::ssize(all), kCopiesPerThread, [&](int64_t begin, int64_t end) {
-    for (Copy& copy : std::span(all).subspan(begin, end - begin))
-      copy.is_usable = copy.is_usable && (!copy.is_seen || copies.is_current(copy));
-  });
   width_ = 0;
-  for (std::vector<Key>& keys : std::span(keys_).first(batches())) {
-    std::erase_if(keys, [&](const Key& key) { return !all[key.copy].is_usable; });
+  for (const std::vector<Key>& keys : std::span(keys_).first(batches()))
     width_ = std::max<int64_t>(width_, std::ssize(keys));
-  }
   gather(copies, threads);
 }
 

@@ -1,4 +1,4 @@
-// Which keys of an attention call have a current copy, and which queries see those.
+// Which keys of an attention call have a copy, and which queries see those.
 #pragma once
 
 #include "copies.h"
@@ -14,12 +14,17 @@ class CopiedKeys {
     int64_t column;  // in the call's mask
   };
 
-  // Marks the copies that are seen, and those that are stale or have been replaced.
+  // Marks the copies that are seen, and those that have been replaced. Some may yet be stale.
   void find(LayerCopies& copies, const kva_attention& call, HostThreads& threads);
 
   [[nodiscard]] bool empty() const { return width_ == 0; }
   [[nodiscard]] int64_t batches() const { return call_->q.batches; }
   [[nodiscard]] int64_t queries() const { return call_->q.tokens; }
+  // The most keys in a batch: with copies, and in all.
+  [[nodiscard]] int64_t width() const { return width_; }
+  [[nodiscard]] int64_t columns() const {
+    return call_->key_rows.count != 0 ? call_->key_rows.count / batches() : call_->k.tokens;
+  }
   // Oldest first.
   [[nodiscard]] std::span<const Key> of(int64_t batch) const { return keys_[batch]; }
   [[nodiscard]] bool sees(int64_t batch, int64_t query, size_t key) const {
@@ -46,9 +51,6 @@ class CopiedKeys {
   template <class Visit>
   void for_each_mask_row(HostThreads& threads, Visit visit) const;
 
-  [[nodiscard]] int64_t columns() const {
-    return call_->key_rows.count != 0 ? call_->key_rows.count / batches() : call_->k.tokens;
-  }
   [[nodiscard]] int64_t batch_cells() const {
     return call_->k.batches == 1 ? 0 : call_->k.batch_stride / call_->k.token_stride;
   }
@@ -62,9 +64,9 @@ class CopiedKeys {
   std::vector<int32_t> latest_, earlier_;
   std::bitset<4096> has_copies_;  // for each run of kRunCells cells, and those that share its bit
   std::vector<std::vector<Key>> keys_;  // by batch
-  int64_t width_ = 0;                   // the most keys in a batch
-  std::vector<int32_t> slots_;          // [batch][key]
-  std::vector<uint16_t> mask_;          // [batch][query][key]
+  int64_t width_ = 0;
+  std::vector<int32_t> slots_;  // [batch][key]
+  std::vector<uint16_t> mask_;  // [batch][query][key]
 };
 
 }  // namespace kvattn::ggml

@@ -92,6 +92,14 @@ bool LayerCopies::is_current(const Copy& copy) const noexcept {
   return true;
 }
 
+bool LayerCopies::check(std::span<Copy> some) const noexcept {
+  bool are_current = true;
+  for (Copy& copy : some) {
+    if (copy.is_seen && !is_current(copy)) are_current = copy.is_usable = false;
+  }
+  return are_current;
+}
+
 kva_tensor LayerCopies::in_place_of(kva_tensor operand, size_t side) const {
   side = std::min(side, cache.sides().size() - 1);
   const CacheSide& from = cache.sides()[side];

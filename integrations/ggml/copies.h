@@ -77,7 +77,8 @@ class LayerCopies {
   // finer version of the cell: the row overflows f16, or the host changed it on the way.
   bool fill(const Host& host, const kva::Context& context, const Copy& copy, size_t side,
             const float* row) const noexcept;
-  [[nodiscard]] bool is_current(const Copy& copy) const noexcept;
+  // Whether all of these that are seen are current. The stale ones become unusable.
+  bool check(std::span<Copy> some) const noexcept;
   // Like `operand`, a view of K (0) or V (1) in the cache, but with a token for each slot.
   [[nodiscard]] kva_tensor in_place_of(kva_tensor operand, size_t side) const;
 
@@ -94,6 +95,8 @@ class LayerCopies {
   std::vector<Copy> all;  // oldest first
 
  private:
+  [[nodiscard]] bool is_current(const Copy& copy) const noexcept;
+
   SlotLayout layout_;
   SlotPool& pool_;
 };

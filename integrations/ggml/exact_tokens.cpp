@@ -8,7 +8,8 @@
 namespace kvattn::ggml {
 namespace {
 
-constexpr int64_t kValuesPerThread = 4096;  // that make it worth calling on another
+// What makes it worth calling on another thread.
+constexpr int64_t kValuesPerThread = 4096, kCopiesPerThread = 16;
 
 // Some of its batches, or if it has one, some of its queries.
 kva_tensor piece_of(kva_tensor tensor, int64_t begin, int64_t end) {
@@ -18,7 +19,58 @@ kva_tensor piece_of(kva_tensor tensor, int64_t begin, int64_t end) {
   return tensor;
 }
 
+// Into the first call's output.
+kva_status merge(const kva::Context& context, const kva_attention& first,
+                 const kva_attention& second, HostThreads& threads) {
+  const kva_tensor& output = first.output;
+  const int64_t count = output.batches > 1 ? output.batches : output.tokens;
+  const int64_t values = output.batches * output.heads * output.tokens * output.size;
+  std::atomic<kva_status> merged{KVA_OK};
+  threads.split(count, kValuesPerThread * count / values, [&](int64_t begin, int64_t end) {
+    const auto own = [&](const kva_tensor& tensor) { return piece_of(tensor, begin, end); };
+    const std::array outputs{own(first.output), own(second.output)};
+    const std::array log_sum_exps{own(first.log_sum_exp), own(second.log_sum_exp)};
+    const kva_partials parts{.struct_size = sizeof parts,
+                             .count = 2,
+                             .outputs = outputs.data(),
+                             .log_sum_exps = log_sum_exps.data(),
+                             .output = outputs[0]};
+    if (const kva_status status = kva_merge(context.get(), &parts, nullptr)) merged = status;
+  });
+  return merged;
+}
+
+// In decode, sharing out the copies costs more than it saves. So one thread takes them all if that
+// is within its share of the work. The bits are the same either way.
+bool is_for_one_thread(const CopiedKeys& keys, const HostThreads& threads) {
+  constexpr int64_t kDecodeQueries = 8;
+  constexpr int64_t kCellsPerCopy = 4;  // that take about as long to attend to
+  return keys.queries() <= kDecodeQueries &&
+         keys.width() * kCellsPerCopy * threads.count() <= keys.columns();
+}
+
+bool check_on_all_threads(LayerCopies& copies, HostThreads& threads) {
+  std::atomic<bool> are_current{true};
+  threads.split(std::ssize(copies.all), kCopiesPerThread, [&](int64_t begin, int64_t end) {
+    if (!copies.check(std::span(copies.all).subspan(begin, end - begin))) are_current = false;
+  });
+  return are_current;
+}
+
+kva_context_options on_one_thread(const kva::Context& like) {
+  auto options = kva::make<kva_context_options>();
+  options.variant = like.info().variant;
+  options.threads = 1;
+  return options;
+}
+
 }  // namespace
+
+ExactTokens::ExactTokens(const Host& host, const kva::Context& context, int64_t latest_tokens)
+    : host_(host),
+      context_(context),
+      one_thread_(on_one_thread(context)),
+      retention_(latest_tokens) {}
 
 void ExactTokens::forget_old_layers() noexcept {
   constexpr int64_t kMostNodes = 4096;  // many times any model's layers
@@ -103,15 +155,20 @@ void ExactTokens::copy(LayerCopies& copies, size_t side, const Tensor& write,
 kva_status ExactTokens::attend(LayerCopies& copies, const kva_attention& call,
                                const kva_launch& launch, bool last, HostThreads& threads) {
   drop_unfinished();
-  keys_.find(copies, call, threads);
-  const kva_status status = keys_.empty() ? kva_attend(context_.get(), &call, &launch)
-                                          : attend_in_parts(copies, call, launch, threads);
+  std::optional<kva_status> status;
+  while (!status) {
+    keys_.find(copies, call, threads);
+    status = keys_.empty() ? kva_attend(context_.get(), &call, &launch)
+                           : attend_in_parts(copies, call, launch, threads);
+  }
   if (last) retention_.apply(copies, keys_);
-  return status;
+  return *status;
 }
 
-kva_status ExactTokens::attend_in_parts(const LayerCopies& copies, const kva_attention& call,
-                                        const kva_launch& launch, HostThreads& threads) {
+std::optional<kva_status> ExactTokens::attend_in_parts(LayerCopies& copies,
+                                                       const kva_attention& call,
+                                                       const kva_launch& launch,
+                                                       HostThreads& threads) {
   const kva::Shape scalars{call.q.batches, call.q.heads, call.q.tokens};
   const int64_t rows = scalars.batches * scalars.heads * scalars.tokens;
   const int64_t size = call.output.size;
@@ -123,28 +180,22 @@ kva_status ExactTokens::attend_in_parts(const LayerCopies& copies, const kva_att
   kva_attention rest = call;
   rest.log_sum_exp = kva::tensor(&results_[rows * (size + 1)], KVA_FORMAT_F32, scalars);
 
-  kva_status status = kva_attend(context_.get(), &exact, &launch);
-  if (status != KVA_OK) return status;
+  std::optional<kva_status> status;
+  kva_status of_rest = KVA_OK;
+  const auto attend_to_rest = [&] { of_rest = kva_attend(context_.get(), &rest, &launch); };
   keys_.set_hidden(true, threads);
-  status = kva_attend(context_.get(), &rest, &launch);
+  if (is_for_one_thread(keys_, threads)) {
+    const auto attend_to_copies = [&] {
+      if (copies.check(copies.all)) status = kva_attend(one_thread_.get(), &exact, nullptr);
+    };
+    threads.overlap(attend_to_copies, attend_to_rest);
+  } else if (check_on_all_threads(copies, threads)) {
+    status = kva_attend(context_.get(), &exact, &launch);
+    if (status == KVA_OK) attend_to_rest();
+  }
   keys_.set_hidden(false, threads);
-  if (status != KVA_OK) return status;
-
-  std::atomic<kva_status> merged{KVA_OK};
-  const int64_t count = scalars.batches > 1 ? scalars.batches : scalars.tokens;
-  threads.split(count, kValuesPerThread * count / (rows * size), [&](int64_t begin, int64_t end) {
-    const auto own = [&](const kva_tensor& tensor) { return piece_of(tensor, begin, end); };
-    const std::array outputs{own(rest.output), own(exact.output)};
-    const std::array log_sum_exps{own(rest.log_sum_exp), own(exact.log_sum_exp)};
-    const kva_partials parts{.struct_size = sizeof parts,
-                             .count = 2,
-                             .outputs = outputs.data(),
-                             .log_sum_exps = log_sum_exps.data(),
-                             .output = outputs[0]};
-    if (const kva_status own_status = kva_merge(context_.get(), &parts, nullptr))
-      merged = own_status;
-  });
-  return merged;
+  if (of_rest != KVA_OK) return of_rest;
+  return status == KVA_OK ? merge(context_, rest, exact, threads) : status;
 }
 
 }  // namespace kvattn::ggml

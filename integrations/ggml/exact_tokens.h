@@ -18,8 +18,7 @@ class ExactTokens {
     size_t count = 0;
   };
 
-  ExactTokens(const Host& host, const kva::Context& context, int64_t latest_tokens)
-      : host_(host), context_(context), retention_(latest_tokens) {}
+  ExactTokens(const Host& host, const kva::Context& context, int64_t latest_tokens);
 
   // Lets go of the layers that have long been unused, since their cache may have been freed.
   void forget_old_layers() noexcept;
@@ -51,11 +50,13 @@ class ExactTokens {
   };
 
   void drop_unfinished() noexcept;
-  kva_status attend_in_parts(const LayerCopies& copies, const kva_attention& call,
-                             const kva_launch& launch, HostThreads& threads);
+  // Nothing if some copies were stale. Those are then unusable, so a second try succeeds.
+  std::optional<kva_status> attend_in_parts(LayerCopies& copies, const kva_attention& call,
+                                            const kva_launch& launch, HostThreads& threads);
 
   const Host& host_;
   const kva::Context& context_;
+  kva::Context one_thread_;
   std::map<int64_t, SlotPool> pools_;  // by the size of their slots
   std::map<CacheLayer, Layer> layers_;
   int64_t nodes_prepared_ = 0;

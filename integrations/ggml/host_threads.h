@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <thread>
+#include <utility>
 
 namespace kvattn::ggml {
 
@@ -35,6 +37,7 @@ class HostThreads {
   // With no more tasks than there are threads.
   void run(int32_t count, Task task, void* argument) {
     if (count > 1) start_round(count, task, argument);
+    finish_side_work();
     task(argument, 0);
     wait_until([&] { return busy_.load(std::memory_order_acquire) == 0; });
   }
@@ -50,7 +53,22 @@ class HostThreads {
         [](void* erased, int32_t i) { (*static_cast<decltype(piece)*>(erased))(i); }, &piece);
   }
 
+  // This thread does `side`, which may not use the others, while they start on the first tasks of
+  // `work`. Those should share out their items as they go. Neither may throw.
+  template <class Side, class Work>
+  void overlap(Side side, Work work) {
+    side_work_ = std::ref(side);
+    work();
+    finish_side_work();
+  }
+
+  [[nodiscard]] int32_t count() const { return threads_; }
+
  private:
+  void finish_side_work() {
+    if (side_work_) std::exchange(side_work_, nullptr)();
+  }
+
   void start_round(int32_t count, Task task, void* argument) {
     count_ = count;
     task_ = task;
@@ -71,6 +89,7 @@ class HostThreads {
   int32_t threads_ = 1, count_ = 0;
   Task task_ = nullptr;  // null in the last round
   void* argument_ = nullptr;
+  std::function<void()> side_work_;
   std::atomic<int64_t> round_{0};
   std::atomic<int32_t> busy_{0};
 };

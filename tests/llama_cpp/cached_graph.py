@@ -174,11 +174,12 @@ def formats():
 
 def changed_cells():
     """As a shift or a restored state would change them."""
-    cache = Cache()
-    cells = extend(cache, [], span(0, 40))
-    cache.sides[0].stored[[1, 35]] = cache.sides[0].stored[[10, 11]]
-    cache.sides[1].stored[[2, 38], -1] ^= 1
-    cache.step((cells, [40]), exact={*kept(cells)} - {1, 35, 2, 38})
+    for batch in ([40], span(40, 140)):  # one thread takes a few copies, and all take many
+        cache = Cache()
+        cells = extend(cache, [], span(0, 40))
+        cache.sides[0].stored[[1, 35]] = cache.sides[0].stored[[10, 11]]
+        cache.sides[1].stored[[2, 38], -1] ^= 1
+        cache.step((cells, batch), exact={*kept(cells)} - {1, 35, 2, 38})
 
 
 def rejected_draft():
