@@ -196,6 +196,17 @@ TEST_P(SealedOnCpu, TheGreatestSumsDoNotOverflow) {
   }
 }
 
+// Threads share the rotations and the merge in pieces that cross from one sequence to the next.
+TEST_P(SealedOnCpu, ABatchOfLongPromptsIsRightOnSeveralThreads) {
+  const kva::Context several(options(3));
+  Subject subject(several, layer_of(KVA_FORMAT_KV4, 64), 3);
+  subject.trusts_cache = true;
+  subject.append(Selection::even({0, 1, 2}, 340));
+  const Errors errors =
+      subject.errors(Selection::even({0, 1, 2}, 100), {.precision = KVA_PRECISION_EXACT}, true);
+  EXPECT_LE(errors.share_of(1e-10), 1);
+}
+
 TEST_P(SealedOnCpu, ASequenceGetsTheSameBitsAloneAndBesideOthersOnAnyThreads) {
   for (const kva_format format :
        std::initializer_list<kva_format>{KVA_FORMAT_KV4, KVA_FORMAT_Q4_0}) {

@@ -278,7 +278,8 @@ void Attend::merge(const Part& part, const Step& step, const RowLaunch& how) con
 
 Outcome Attend::run_step(const Part& part, const Step& step, const Execution& how) {
   const Backend& backend = scratch_.backend;
-  const RowLaunch row_launch{how.queue, how.cancellation};
+  const RowLaunch row_launch{
+      .queue = how.queue, .cancellation = how.cancellation, .threads = threads_};
   upload_indices(part, step, how.queue);
   if (step.rotated_q) {
     backend.convert(rows_of(given_.q, part, step.tokens), step.rotated_q,

@@ -117,7 +117,7 @@ class Backend {
   [[nodiscard]] virtual const PageOrder* uniform_order() const { return nullptr; }
   virtual void merge(const Parts& parts, const Destination& destination,
                      const RowLaunch& how) const {
-    merge_plainly(parts, destination, how.cancellation);
+    merge_plainly(parts, destination, destination.output.all_tokens(), how.cancellation);
   }
 };
 

@@ -41,6 +41,7 @@ struct RowLaunch {
   void* queue = nullptr;
   Cancellation cancellation;     // only work on the host polls it
   bool requires_finite = false;  // KVA_LAUNCH_REQUIRE_FINITE
+  int threads = 1;               // that the CPU may rotate and merge on
 };
 
 }  // namespace kvattn

@@ -64,7 +64,7 @@ void merge(const Backend& backend, const kva_partials& partials, const RowLaunch
   backend.merge(parts, destination, how);
 }
 
-void merge_plainly(const Parts& parts, const Destination& destination,
+void merge_plainly(const Parts& parts, const Destination& destination, Range tokens,
                    const Cancellation& cancellation) {
   const kva_partials& partials = parts.given;
   const View& output = destination.output;
@@ -72,7 +72,7 @@ void merge_plainly(const Parts& parts, const Destination& destination,
   std::array<float, kMaxHeadSize> sums{};
   std::array<float, kMaxHeadSize> values{};
   CancellationPoller poller(cancellation);
-  for_each_row(output, [&](const RowIndex& at) {
+  for_each_row(output, tokens, [&](const RowIndex& at) {
     poller.advance(partials.count * output.size);
     SoftmaxState state;
     std::fill_n(sums.begin(), output.size, 0.0F);

@@ -20,8 +20,8 @@ struct Parts {
 // Validates first.
 void merge(const Backend& backend, const kva_partials& partials, const RowLaunch& how);
 
-// In host memory.
-void merge_plainly(const Parts& parts, const Destination& destination,
+// In host memory, for some of the output's all_tokens().
+void merge_plainly(const Parts& parts, const Destination& destination, Range tokens,
                    const Cancellation& cancellation);
 
 }  // namespace kvattn

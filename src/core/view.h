@@ -26,6 +26,8 @@ struct Shape {
   int64_t batches = 0, heads = 0, tokens = 0, size = 0;
 
   [[nodiscard]] int64_t rows() const { return batches * heads * tokens; }
+  // Numbered through all batches.
+  [[nodiscard]] Range all_tokens() const { return {0, rows() == 0 ? 0 : batches * tokens}; }
   bool operator==(const Shape&) const = default;
 };
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
@@ -50,14 +52,21 @@ struct View : Shape {
   [[nodiscard]] float scalar(const RowIndex& at) const { return read<float>(row(at)); }
 };
 
+// For some of shape.all_tokens().
 template <class Visit>
-void for_each_row(const Shape& shape, Visit visit) {
-  if (shape.rows() == 0) return;
-  for (int64_t batch = 0; batch < shape.batches; ++batch) {
-    for (int64_t token = 0; token < shape.tokens; ++token) {
+void for_each_row(const Shape& shape, Range tokens, Visit visit) {
+  if (tokens.empty()) return;
+  for (int64_t batch = tokens.begin / shape.tokens; batch * shape.tokens < tokens.end; ++batch) {
+    const Range own = tokens.shifted(-batch * shape.tokens).within({0, shape.tokens});
+    for (int64_t token = own.begin; token < own.end; ++token) {
       for (int64_t head = 0; head < shape.heads; ++head) visit(RowIndex{batch, head, token});
     }
   }
+}
+
+template <class Visit>
+void for_each_row(const Shape& shape, Visit visit) {
+  for_each_row(shape, shape.all_tokens(), visit);
 }
 
 struct IndexView {

@@ -116,7 +116,15 @@ class Cpu final : public Backend {
     if (transform.rotation == 0 || how.requires_finite ||
         std::max(from.size, to.size) > kMaxHeadSize)
       return convert_plainly(from, to, transform, how);
-    cpu::store({from, transform, to}, *set_.kernels, how.cancellation);
+    share_tokens(from, how, [&](Range tokens, const Cancellation& cancellation) {
+      cpu::store({from, transform, to}, tokens, *set_.kernels, cancellation);
+    });
+  }
+  void merge(const Parts& parts, const Destination& destination,
+             const RowLaunch& how) const override {
+    share_tokens(destination.output, how, [&](Range tokens, const Cancellation& cancellation) {
+      merge_plainly(parts, destination, tokens, cancellation);
+    });
   }
   [[nodiscard]] bool are_within_bounds(std::span<const Bounded> all,
                                        const RowLaunch& how) const override {
@@ -126,7 +134,8 @@ class Cpu final : public Backend {
   }
   void store(std::span<const Storing> all, std::span<void* const> /*pages*/,
              const RowLaunch& how) const override {
-    for (const Storing& one : all) cpu::store(one, *set_.kernels, how.cancellation);
+    for (const Storing& one : all)
+      cpu::store(one, one.values.all_tokens(), *set_.kernels, how.cancellation);
   }
 
   [[nodiscard]] const Sealer* sealer() const override { return &sealer_; }
@@ -136,6 +145,23 @@ class Cpu final : public Backend {
   }
 
  private:
+  // Calls work(tokens, cancellation), which may throw only when cancelled, for all of them.
+  template <class Work>
+  void share_tokens(const Shape& shape, const RowLaunch& how, Work work) const {
+    constexpr int64_t kItemValues = 1 << 14;
+    const Range all = shape.all_tokens();
+    if (how.threads == 1 || all.size() <= 1) return work(all, how.cancellation);
+    const int64_t step = ceil_div(kItemValues, shape.heads * shape.size);
+    const Plan plan{.threads = how.threads, .items = ceil_div(all.size(), step)};
+    const Outcome outcome =
+        Team(parallel_for_, plan, how.cancellation).run([&](Team::Member member) {
+          for (int64_t item = member.claim(); item != Team::kNoItem && !member.cancelled();
+               item = member.claim())
+            work(piece(item, step, all.size()), Cancellation{});
+        });
+    if (outcome == Outcome::cancelled) fail_as_cancelled();
+  }
+
   [[nodiscard]] Outcome run_as_planned(const Problem& problem, const Plan& plan,
                                        const Execution& how) const {
     Team team(parallel_for_, plan, how.cancellation, has_long_items(problem, plan));

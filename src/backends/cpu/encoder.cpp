@@ -114,7 +114,8 @@ bool is_within_bounds(const Bounded& bounded, const Kernels& kernels,
   return greatest < bounded.limit_bits << 1;
 }
 
-void store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation) {
+void store(const Storing& storing, Range tokens, const Kernels& kernels,
+           const Cancellation& cancellation) {
   if (storing.cells.size == 0) return;
   const FloatMode mode(Subnormals::keep);
   const View& values = storing.values;
@@ -123,7 +124,7 @@ void store(const Storing& storing, const Kernels& kernels, const Cancellation& c
   alignas(kCacheLine) std::array<float, kMaxHeadSize> row;
   RowEncoder encoder(*storing.cells.format, kernels);
   CancellationPoller poller(cancellation);
-  for_each_row(values, [&](const RowIndex& at) {
+  for_each_row(values, tokens, [&](const RowIndex& at) {
     poller.advance(size);
     kernels.of(*values.format).to_floats(values.row(at), static_cast<int>(values.size), row.data());
     std::fill(row.begin() + values.size, row.begin() + rotated, 0.0F);

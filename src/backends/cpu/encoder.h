@@ -44,6 +44,8 @@ void encode(const View& values, const View& cache, const Kernels& kernels, const
 // As their namesakes in core/convert.h, for rows of up to kMaxHeadSize floats.
 bool is_within_bounds(const Bounded& bounded, const Kernels& kernels,
                       const Cancellation& cancellation);
-void store(const Storing& storing, const Kernels& kernels, const Cancellation& cancellation);
+// For some of the values' all_tokens().
+void store(const Storing& storing, Range tokens, const Kernels& kernels,
+           const Cancellation& cancellation);
 
 }  // namespace kvattn::cpu
