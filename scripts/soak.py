@@ -110,6 +110,11 @@ def soak(build: Path, programs: Path, requests: int) -> tuple[Counter[str], list
             launcher, programs / "llama-server", *flags, *memory, "--slot-save-path", saved
         ) as server:
             clients = [Client(server, slot) for slot in range(SLOTS)]
+            # Buffers become resident as far as the largest batch reaches. So that comes first, and
+            # not whenever long prompts happen to meet.
+            list(pool.map(lambda client: client.request("shift"), clients))
+            for client in clients:
+                client.seen.clear()
             for _ in range(5):
                 list(pool.map(take_turns, clients))
                 resident.append(resident_bytes(server))
