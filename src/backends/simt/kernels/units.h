@@ -1,148 +1,17 @@
 // Decoders for a unit: kUnit neighbouring values of a row. Fetching its bytes is apart from
 // unpacking them, so that other work can run in between. All follow from formats/format.h.
-#pragma once
-
-#include "backends/simt/kernels/basics.h"
-
-namespace kvattn::simt {
-namespace {
-
-// A unit as it was fetched. All zeros decodes to zeros in every format.
-using Raw = std::array<Word, kUnit>;
-using Halves = Words<kUnit / 2>;
-using Floats = std::array<float, kUnit>;
-
-KVATTN_DEVICE Word both_halves(float value) { return pack_halves(value, value); }
-KVATTN_DEVICE Word low_shorts(Word a, Word b) { return pick_bytes<0, 1, 4, 5>(a, b); }
-KVATTN_DEVICE Word high_shorts(Word a, Word b) { return pick_bytes<2, 3, 6, 7>(a, b); }
-
-KVATTN_DEVICE Floats widened(const Halves& halves) {
-  Floats values;
-  KVATTN_UNROLL
-  for (int i = 0; i < kUnit; ++i)
-    values[i] = i % 2 == 0 ? low_half(halves[i / 2]) : high_half(halves[i / 2]);
-  return values;
-}
-
-KVATTN_DEVICE Halves narrowed(const Floats& values, float factor) {
-  Halves halves;
-  KVATTN_UNROLL
-  for (int i = 0; i < kUnit; i += 2)
-    halves[i / 2] = pack_halves(values[i] * factor, values[i + 1] * factor);
-  return halves;
-}
-
-KVATTN_DEVICE Halves narrowed(Floats values, float factor, const Halves& offsets) {
-  const Floats wide_offsets = widened(offsets);
-  KVATTN_UNROLL
-  for (int i = 0; i < kUnit; ++i) values[i] = mul_add(values[i], factor, wide_offsets[i]);
-  return narrowed(values, 1);
-}
-
-// What `rounded` lacks of values * factor.
-KVATTN_DEVICE Halves residual(const Floats& values, float factor, Halves rounded) {
-  KVATTN_UNROLL
-  for (Word& pair : rounded) pair ^= 0x80008000;
-  return narrowed(values, factor, rounded);
-}
-
-KVATTN_DEVICE Halves scaled(Halves halves, Word factors, const Halves& offsets) {
-  KVATTN_UNROLL
-  for (int i = 0; i < kUnit / 2; ++i) halves[i] = mul_add_halves(halves[i], factors, offsets[i]);
-  return halves;
-}
-
-// ---- Fetching. There are only four ways, which keeps the code small. ----
-
-template <int ValueBytes>
-struct FloatBytes {
-  static constexpr int kWords = ValueBytes * kUnit / 4;
-
-  // Zeros beyond the row's `size`.
-  static KVATTN_DEVICE Raw fetch(const std::byte* row, int unit, int size) {
-    const std::byte* from = row + size_t{4} * kWords * static_cast<unsigned>(unit);
-    const int count = size - kUnit * unit;
-    Raw raw{};
-    if (count >= kUnit && (!kLoadsNeedAlignment || misalignment(from, 16) == 0)) {
-      KVATTN_UNROLL
-      for (int first = 0; first < kWords; first += 4) {
-        const Words<4> words = kLoadsNeedAlignment ? load<Words<4>>(from + 4 * first)
-                                                   : load_words<4>(from + 4 * first);
-        KVATTN_UNROLL
-        for (int i = 0; i < 4; ++i) raw[first + i] = words[i];
-      }
-      return raw;
-    }
-    // Registers cannot be indexed, so each piece is shifted in from below.
-    KVATTN_ROLLED
-    for (int piece = least(count, kUnit) * kWords / 4 - 1; piece >= 0; --piece) {
-      KVATTN_UNROLL
-      for (int i = kWords - 1; i > 0; --i) raw[i] = raw[i] << 16 | raw[i - 1] >> 16;
-      raw[0] = raw[0] << 16 | load<Half>(from + 2 * piece);
-    }
-    return raw;
-  }
-
-  static KVATTN_DEVICE Raw fetch(const Cache& cache, const std::byte* row, int unit) {
-    return fetch(row, unit, cache.size);
-  }
-};
-
-struct MinifloatBytes {
-  static constexpr int kWords = kUnit / 4;
-
-  // Zeros beyond the row's end.
-  static KVATTN_DEVICE Raw fetch(const Cache& cache, const std::byte* row, int unit) {
-    const std::byte* from = row + kUnit * static_cast<size_t>(static_cast<unsigned>(unit));
-    const int count = cache.size - kUnit * unit;
-    Words<kWords> words{};
-    if (count >= kUnit) {
-      words = load_words<kWords>(from);
-    } else {
-      KVATTN_ROLLED
-      for (int byte = count - 1; byte >= 0; --byte)
-        words = {{words[0] << 8 | load<uint8_t>(from + byte), words[1] << 8 | words[0] >> 24}};
-    }
-    return {words[0], words[1]};
-  }
-};
-
-struct BlockBytes {
-  static constexpr int kWords = 4;
-  enum Slot { kLow = 0, kHeader = 2, kHigh };  // the header is the scale, then any minimum
-
-  static KVATTN_DEVICE Raw fetch(const Cache& cache, const std::byte* row, int unit) {
-    const BlockShape& shape = cache.block;
-    // Unsigned offsets, which take the fewest instructions to add to an address.
-    const unsigned block = (unit >> shape.unit_bits) * shape.bytes;
-    const unsigned within = unit & ((1 << shape.unit_bits) - 1);
-    const Words<2> low =
-        load_words<2>(row + (block + shape.low + (within * shape.low_step & shape.low_mask)));
-    return {low[0], low[1], load_words<1>(row + block)[0],
-            load<uint8_t>(row + (block + shape.high + within))};
-  }
-};
-
-// Calls use(bytes) with the way to fetch a format.
-template <class Use>
-KVATTN_DEVICE void with_bytes_of(const BlockShape& block, Use use) {
-  if (block.bytes > 4) {
-    use(BlockBytes{});
-  } else if (block.bytes == 4) {
-    use(FloatBytes<4>{});
-  } else if (block.bytes == 2) {
-    use(FloatBytes<2>{});
-  } else {
-    use(MinifloatBytes{});
-  }
-}
-
-// ---- Unpacking ----
 //
 // - staged fetches a unit from a row that kernels/staging.h has prepared.
 // - peak_bits gives the bits of an f32 that no value exceeds, and that is finite only if all are.
 // - to_floats gives the values.
 // - to_halves gives value * factor + offset, rounded once unless kRoundsTwice.
+#pragma once
+
+#include "backends/simt/kernels/halves.h"
+#include "backends/simt/kernels/unit_bytes.h"
+
+namespace kvattn::simt {
+namespace {
 
 template <int Count>
 KVATTN_DEVICE Raw load_aligned(const std::byte* row, int unit) {
@@ -556,18 +425,6 @@ KVATTN_DEVICE Words<kUnit> transposed(const std::byte* a, const std::byte* b, in
     }
     return pairs;
   }
-}
-
-// Tiles of f16 hold values times 2^-shift. Scaled magnitudes stay below 2^14, so that a difference
-// of two fits as well.
-inline constexpr int kOverflowExponent = 14;
-inline constexpr int kFreshExponent = 12;  // of the peak, just after the shift has grown
-
-// A format with f16's range is scaled up only to keep small values out of the subnormals. gfx90a
-// flushes those, so there it clears them all, though more tiles then have to be decoded again.
-KVATTN_DEVICE int first_shift(kva_format format, bool flushes) {
-  if (format == KVA_FORMAT_F32 || format == KVA_FORMAT_BF16) return -100;
-  return flushes ? -10 : -6;
 }
 
 // For f32, f16 or bf16, as is known only at run time. Zeros beyond the row's end.
