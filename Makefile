@@ -114,7 +114,7 @@ gpu:
 
 vulkan: setup $(VENV)/installed
 	@sdk=$$($(VENV)/bin/python -m scripts.vulkan_sdk tools) && \
-	  $(CONFIGURE) --preset release "-DKVATTN_VULKAN_SDK=$$sdk"
+	  $(CONFIGURE) --preset release -DKVATTN_VULKAN=ON "-DKVATTN_VULKAN_SDK=$$sdk"
 	@$(BUILD) products
 
 # Vulkan or Metal is in every build, so a machine with no module to build still has something to check.

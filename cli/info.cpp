@@ -1,9 +1,11 @@
 #include <fmt/format.h>
 
+#include <array>
 #include <kvattn/kvattn.hpp>
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "common/left_out.h"
 #include "harness/targets.h"
 
 namespace kvattn::cli {
@@ -34,8 +36,50 @@ std::vector<Gpu> gpus() {
   return all;
 }
 
+// How to get a backend that the build left out. The commands are for the source directory.
+struct Recipe {
+  std::string_view backend, needs, pip, make;
+};
+
+constexpr std::array<Recipe, 5> kRecipes{{
+    {"cpu", "only the C++ compiler", "pip install .", "make INSTRUCTION_SETS=all"},
+    {"cuda", "Linux, and the CUDA toolkit's nvcc", "KVATTN_CUDA_ARCHITECTURES=native pip install .",
+     "make gpu CUDA=native"},
+    {"hip", "Linux, and ROCm, or HIP with clang 19",
+     "KVATTN_HIP_ARCHITECTURES=native pip install .", "make gpu HIP=native"},
+    {"vulkan", "glslc and vulkan.hpp (Debian: glslc libvulkan-dev), or a Vulkan SDK in VULKAN_SDK",
+     "pip install . --config-settings cmake.define.KVATTN_VULKAN=ON", "make vulkan"},
+    {"metal", "macOS 15 on Apple silicon, and Xcode", "pip install .", "make"},
+}};
+
+// Null unless the build left the target out.
+const Recipe* recipe_for(const kva_target_info& target) {
+  if (target.unavailable == nullptr || !std::string_view(target.unavailable).ends_with(kSeeInfo))
+    return nullptr;
+  const auto* recipe = std::ranges::find(kRecipes, target.backend_name, &Recipe::backend);
+  return recipe == kRecipes.end() ? nullptr : recipe;
+}
+
+std::string reason_of(const kva_target_info& target) {
+  const std::string reason = target.unavailable;
+  return reason.substr(0, reason.rfind(kSeeInfo));
+}
+
+void print_recipes() {
+  const Recipe* last = nullptr;
+  for (const kva_target_info& target : kva::targets()) {
+    const Recipe* recipe = recipe_for(target);
+    if (recipe == nullptr || recipe == last) continue;
+    if (last == nullptr)
+      fmt::print("\nto get what this build lacks, in kvattn's source directory\n");
+    fmt::print("  {0:<14} needs: {2}\n  {1:<14} pip:   {3}\n  {1:<14} make:  {4}\n",
+               recipe->backend, "", recipe->needs, recipe->pip, recipe->make);
+    last = recipe;
+  }
+}
+
 std::string state_of(const kva_target_info& target) {
-  if (target.unavailable != nullptr) return target.unavailable;
+  if (target.unavailable != nullptr) return reason_of(target);
   return harness::is_gpu(target.backend)
              ? fmt::format("available on device {}, {}", target.device, device_of(target))
              : "available";
@@ -52,7 +96,9 @@ void print_json(const kva_context_info& cpu) {
                                {"variant", target.variant},
                                {"available", target.unavailable == nullptr}});
     if (target.unavailable != nullptr) {
-      entry["reason"] = target.unavailable;
+      entry["reason"] = reason_of(target);
+      if (const Recipe* recipe = recipe_for(target))
+        entry["to_get"] = {{"needs", recipe->needs}, {"pip", recipe->pip}, {"make", recipe->make}};
     } else {
       entry["device"] = target.device;
       entry["device_name"] = device_of(target);
@@ -86,6 +132,7 @@ void print_text(const kva_context_info& cpu) {
   for (const kva_target_info& target : kva::targets()) {
     fmt::print("  {:<14} {:<9} {}\n", target.backend_name, target.variant, state_of(target));
   }
+  print_recipes();
   const std::vector<Gpu> devices = gpus();
   if (!devices.empty()) fmt::print("\ndevices\n");
   for (const auto& [backend, number, device] : devices) {

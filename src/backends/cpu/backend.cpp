@@ -11,14 +11,16 @@
 #include "backends/cpu/sealer.h"
 #include "backends/cpu/threads.h"
 #include "common/choice.h"
+#include "common/left_out.h"
 #include "core/error.h"
 
 namespace kvattn::cpu {
 namespace {
 
 Target target_of(const InstructionSet& set) {
+  static const std::string no_kernels = left_out("kernels for it");
   const char* unavailable = !set.suits_processor()   ? set.lack
-                            : set.kernels == nullptr ? "this build leaves it out"
+                            : set.kernels == nullptr ? no_kernels.c_str()
                                                      : nullptr;
   return {KVA_BACKEND_CPU, "cpu", set.name, unavailable};
 }

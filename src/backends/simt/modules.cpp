@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "common/left_out.h"
+
 namespace kvattn::simt {
 
 // A module lies beside whatever this code is linked into: the library, the plug-in or a program.
@@ -17,7 +19,7 @@ Driver* load_driver(const char* vendor, std::string& why) {
   if (binary.empty()) binary = fs::canonical("/proc/self/exe", ignored);
   const fs::path path = binary.parent_path() / (std::string("libkvattn-") + vendor + ".so");
   if (binary.empty() || !fs::exists(path, ignored)) {
-    why = "there is no " + path.string() + "; `make gpu` builds it";
+    why = left_out(path.string());
     return nullptr;
   }
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
