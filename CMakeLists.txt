@@ -14,6 +14,7 @@ set(KVATTN_HIP_ARCHITECTURES "" CACHE STRING "Build the HIP module for these: na
 # On a Mac, Vulkan is a layer over Metal, and a second copy of OpenMP in a process ends it.
 string(COMPARE NOTEQUAL "${CMAKE_SYSTEM_NAME}" Darwin unless_macos)
 option(KVATTN_OPENMP "Use OpenMP's threads, if it is found, and not a pool of our own" ${unless_macos})
+option(KVATTN_BUNDLE_OPENMP "Put GCC's OpenMP runtime in a wheel, for machines that have none" ON)
 option(KVATTN_VULKAN "Build the Vulkan backend, if its tools are found" ${unless_macos})
 set(KVATTN_VULKAN_SDK "" CACHE PATH "Holds bin/glslc and include/vulkan, if not the system's")
 option(KVATTN_METAL "Build the Metal backend, on macOS" ON)

@@ -3,10 +3,14 @@ if(CMAKE_CROSSCOMPILING)
   add_library(fmt::fmt INTERFACE IMPORTED)  # from the build machine's headers
   target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
   set(fmt fmt::fmt)
+elseif(SKBUILD)
+  # The build requirement cmeel-fmt installs below site-packages, which is among the prefixes.
+  list(TRANSFORM CMAKE_PREFIX_PATH APPEND /cmeel.prefix OUTPUT_VARIABLE fmt_ROOT)
+  find_package(fmt REQUIRED)
+  set(fmt fmt::fmt-header-only)  # a wheel goes to machines that lack the library
 else()
   find_package(fmt REQUIRED)
-  # A wheel goes to machines that lack the library.
-  set(fmt $<IF:$<BOOL:${SKBUILD}>,fmt::fmt-header-only,fmt::fmt>)
+  set(fmt fmt::fmt)
 endif()
 
 add_library(kvattn_harness STATIC accuracy.cpp array.cpp case.cpp ceilings.cpp conformance.cpp

@@ -48,9 +48,10 @@ def test_the_manuals_examples_run(run, page):
     run(sys.executable, "-c", "\n".join(samples))
 
 
-def test_it_carries_no_other_library_and_numpy_is_all_it_imports(run):
+def test_it_carries_no_library_but_openmp_and_numpy_is_all_it_imports(run):
     libraries = {file.name for file in metadata.files("kvattn") if ".so" in file.name}
-    assert {name for name in libraries if "kvattn" not in name and "_native" not in name} == set()
+    others = {name for name in libraries if "kvattn" not in name and "_native" not in name}
+    assert others == {"libgomp.so.1"}
     modules = run(sys.executable, "-c", "import kvattn, sys; print(*sys.modules)").stdout.split()
     assert not {"torch", "transformers"} & set(modules)
 
@@ -63,7 +64,8 @@ print(kvattn.get_num_threads())
 print(open("/proc/self/maps").read())"""
     threads, maps = run(sys.executable, "-c", program).stdout.split("\n", 1)
     assert threads == "3"
-    assert len(set(re.findall(r"\S*/lib[gi]?omp\S*", maps))) == 1
+    (runtime,) = set(re.findall(r"\S*/lib[gi]?omp\S*", maps))
+    assert runtime.endswith("/torch/lib/libgomp.so.1")
 
 
 def test_the_command_runs_llama_cpp_on_the_plugin(run):
