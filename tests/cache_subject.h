@@ -74,13 +74,20 @@ class Subject {
   void append(const Selection& chosen, const Generator& key_bias = nullptr,
               const Generator& value_bias = nullptr) {
     const Array keys = random(chosen, kHeads, layer.key_size, key_bias);
-    const Array values = random(chosen, kHeads, layer.value_size, value_bias);
+    const bool is_latent = (layer.flags & KVA_CACHE_LATENT) != 0;
+    const Array own = is_latent ? Array() : random(chosen, kHeads, layer.value_size, value_bias);
+    kva_tensor values = (is_latent ? keys : own).tensor();
+    values.size = layer.value_size;
     DeviceCopies copies(context);
-    cache.append(chosen.batch(), copies.of(keys.tensor()), copies.of(values.tensor()));
+    if (is_latent) {
+      cache.append(chosen.batch(), copies.of(keys.tensor()));
+    } else {
+      cache.append(chosen.batch(), copies.of(keys.tensor()), copies.of(values));
+    }
     context.synchronize();
     for (size_t i = 0; i < chosen.sequences.size(); ++i) {
       note(chosen.part(keys.tensor(), i), records[chosen.sequences[i]].keys);
-      note(chosen.part(values.tensor(), i), records[chosen.sequences[i]].values);
+      note(chosen.part(values, i), records[chosen.sequences[i]].values);
     }
   }
 
@@ -216,6 +223,13 @@ inline kva_cache_layer layer_of(kva_format format, int64_t size = 32, uint32_t f
           .value_format = format,
           .window = window,
           .flags = flags};
+}
+
+inline kva_cache_layer latent_of(kva_format format, int64_t key_size, int64_t value_size) {
+  return {.key_size = key_size,
+          .value_size = value_size,
+          .key_format = format,
+          .flags = KVA_CACHE_LATENT};
 }
 
 inline Bytes saved(const kva::Cache& cache, int64_t sequence = KVA_ALL_SEQUENCES) {

@@ -40,6 +40,53 @@ TEST_P(Cache, TakesPlainRowsOfAnySizeInEveryFormat) {
   }
 }
 
+TEST_P(CacheOnHost, ALatentLayerHoldsOneCopyInEveryFormat) {
+  for (const kva_format format : kva::cache_formats()) {
+    SCOPED_TRACE(kva::describe(format).name);
+    Subject subject(context(), latent_of(format, 256, 128));
+    subject.append(one(360));
+    EXPECT_LE(subject.errors(one(3)).mean, bound_for(format));
+    const kva_cache_info info = subject.cache.info();
+    const int64_t row = kva::row_bytes(format, 256);
+    // The GPUs' room after a page in a kv format is a byte for each token.
+    EXPECT_EQ(info.token_bytes, kHeads * row + (kva::describe(format).header_bytes != 0 ? 1 : 0));
+    const bool seals = kva::describe(format).block_values > 1;
+    EXPECT_EQ(info.used_bytes,
+              256 * info.token_bytes + kHeads * (seals ? (128 + 4) * 512 : 128 * row));
+    const Subject::Record held = subject.held(0);
+    for (size_t i = 0; i < 360 * kHeads; ++i) {
+      ASSERT_TRUE(same_bits(std::span(held.values).subspan(i * 128, 128),
+                            std::span(held.keys).subspan(i * 256, 128)));
+    }
+  }
+}
+
+TEST_P(Cache, ALatentLayerTakesOnlyKeys) {
+  Subject subject(context(), latent_of(KVA_FORMAT_Q8_0, 48, 32));
+  EXPECT_EQ(subject.cache.layer(0).value_format, KVA_FORMAT_Q8_0);
+  subject.append(one(5));
+  const Array rows = subject.random(one(1), kHeads, 48);
+  DeviceCopies copies(context());
+  const kva_tensor keys = copies.of(rows.tensor());
+  expect_refusal([&] { subject.cache.append(kva::in_layer(0), keys, keys); },
+                 "values is given, but layer 0 is latent");
+  expect_refusal(
+      [&] { subject.append(one(1), [](const Index& at) { return at.i == 40 ? NAN : 0; }); },
+      "keys holds nan at batch 0, head 0, token 0, index 40");
+  EXPECT_EQ(subject.cache.length(), 5);
+  subject.append(one(1), [](const Index& at) { return at.i == 40 ? 3000.0F : 0; });
+  EXPECT_EQ(subject.cache.length(), 6);
+
+  const Subject plain(context(), layer_of(KVA_FORMAT_Q8_0, 48));
+  expect_refusal([&] { plain.cache.append(kva::in_layer(0), keys); },
+                 "values is null, but layer 0 is not latent");
+  expect_refusal([&] { Subject(context(), latent_of(KVA_FORMAT_F16, 48, 49)); },
+                 "value_size is 49, but a latent layer's V is the start of its K");
+  kva_cache_layer mixed = latent_of(KVA_FORMAT_Q8_0, 48, 32);
+  mixed.value_format = KVA_FORMAT_Q4_0;
+  expect_refusal([&] { Subject(context(), mixed); }, "value_format is q4_0, but a latent");
+}
+
 TEST_P(Cache, TakesOddSizesInF8AndRefusesToSaturate) {
   Subject subject(context(), layer_of(KVA_FORMAT_F8_E4M3, 21));
   subject.append(one(40));

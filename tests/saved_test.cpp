@@ -43,6 +43,26 @@ TEST_P(Saved, ACacheGoesToAnotherBackendAndBackUnchanged) {
   EXPECT_LE(subject.errors(Selection::even({0, 1, 2}, 1)).mean, 0.1);
 }
 
+TEST_P(Saved, ALatentLayerIsSavedOnceAndIsTheSameOnAnotherBackend) {
+  Subject subject(context(), latent_of(KVA_FORMAT_KV5, 48, 32));
+  fill_variously(subject);
+  const Bytes bytes = saved(subject.cache);
+  Subject other(reference(), subject.layer);
+  other.cache = load(reference(), bytes);
+  EXPECT_EQ(saved(other.cache), bytes);
+  EXPECT_TRUE(same_bits(other.held(1).values, subject.held(1).values));
+  // 256 sealed rows, and 4 first and 104 open ones in f16. The records' own numbers are few.
+  EXPECT_NEAR(subject.cache.saved_bytes(0), kHeads * (256 * 32 + 108 * 96) + 200, 200);
+  subject.cache = load(context(), bytes);
+  EXPECT_LE(subject.errors(Selection::even({0, 1, 2}, 1)).mean, 0.01);
+
+  kva_cache_layer apart = subject.cache.layer(0);
+  apart.flags = KVA_CACHE_NO_KEY_MEAN;
+  const kva_stream stream = kva::buffer_stream(bytes.data(), std::ssize(bytes));
+  expect_refusal([&] { Subject(context(), apart).cache.restore(KVA_ALL_SEQUENCES, stream); },
+                 "layer 0 has flags 6, but this cache's has 2");
+}
+
 TEST(Saving, ALoadedCacheContinuesWithTheSameBits) {
   const kva::Context context;
   for (const kva_format format : kva::cache_formats()) {

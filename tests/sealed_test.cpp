@@ -115,6 +115,47 @@ TEST_P(Sealed, ForksAndTruncationsKeepWhatWasAppended) {
   EXPECT_LE(subject.errors(Selection::even({0, 1}, 1)).mean, 4e-4);
 }
 
+// V ends with a rotated run, inside one, inside a block, and with K.
+TEST_P(Sealed, KernelsReadALatentAsKAndAsVInEveryFormat) {
+  const std::array<std::pair<int64_t, int64_t>, 4> sizes{
+      {{48, 32}, {160, 128}, {64, 21}, {40, 40}}};
+  for (int number = 0; const kva_format format : kva::cache_formats()) {
+    const auto [key_size, value_size] = sizes[number++ % sizes.size()];
+    const kva_format_info info = kva::describe(format);
+    if (info.header_bytes == 0 && !takes_next_case()) continue;
+    expect_kernels_within_table(context(), latent_of(format, key_size, value_size),
+                                info.block_bytes >= info.block_values ? 1e-5 : 2e-4);
+  }
+}
+
+TEST_P(Sealed, ALatentLayerKeepsWhatWasAppendedThroughForksAndRings) {
+  for (const int64_t exact_tokens : {int64_t{0}, KVA_NO_EXACT_TOKENS}) {
+    kva_cache_layer layer = latent_of(KVA_FORMAT_Q8_0, 48, 32);
+    layer.window = 300;
+    layer.exact_tokens = exact_tokens;
+    Subject subject(context(), layer, 2);
+    subject.append(one(360));
+    subject.copy(0, 1);
+    subject.cache.seal();
+    subject.truncate(1, 140);
+    subject.append(Selection::even({0, 1}, 250));
+    subject.append(Selection::even({0, 1}, 1));
+    EXPECT_EQ(subject.cache.dropped(), 128);
+    EXPECT_LE(subject.errors(Selection::even({0, 1}, 1)).mean, 2e-4);
+  }
+}
+
+TEST_P(SealedOnCpu, LatentsOfRealModelsAreWithinTheTable) {
+  for (const kva_format format : Numbers{KVA_FORMAT_Q4_0, KVA_FORMAT_TURBO3, KVA_FORMAT_KV3}) {
+    for (const auto& [key_size, value_size] : {std::pair(576, 512), {288, 256}}) {
+      Subject subject(context(), latent_of(format, key_size, value_size));
+      subject.query_heads = 64;
+      subject.append(one(230), [](const Index& at) { return at.i % 23 == 1 ? 20.0F : 0; });
+      expect_kernels_within(subject, one(1), {}, 5e-4, 1e-8);
+    }
+  }
+}
+
 TEST_P(SealedOnCpu, KernelsAreWithinTheTableOnHardData) {
   const Generator offset = [](const Index& at) { return at.i % 23 == 1 ? 60.0F : 0; };
   // After the rotation, all of such a key's levels are large.

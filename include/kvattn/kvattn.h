@@ -486,10 +486,13 @@ KVA_API kva_status kva_rotate(kva_context* context, kva_rotation rotation, const
  * f32, for at most 256 queries of each sequence (1,024 on a GPU). */
 typedef struct kva_cache kva_cache;
 
-/* For K and V in block formats. Neither changes what attention means, only its error. */
 enum {
+  /* For K and V in block formats. Neither changes what attention means, only its error. */
   KVA_CACHE_NO_ROTATION = 1, /* no Hadamard rotation ahead of encoding; turbo keeps its own */
-  KVA_CACHE_NO_KEY_MEAN = 2  /* do not subtract each sealed page's mean key */
+  KVA_CACHE_NO_KEY_MEAN = 2, /* do not subtract each sealed page's mean key */
+  /* For MLA: the layer stores only K, and V is the first value_size values of each row. Its
+   * value_format is its key_format, or 0. This sets KVA_CACHE_NO_KEY_MEAN too. */
+  KVA_CACHE_LATENT = 4
 };
 #define KVA_NO_EXACT_TOKENS INT64_C(-1)
 
@@ -555,7 +558,7 @@ KVA_API kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t se
 
 /* `keys` and `values` are (B, heads, tokens, size) in f32, f16 or bf16. It refuses NaN, infinity
  * and values that overflow the format or, as exact tokens, f16; and gives KVA_CACHE_FULL beyond the
- * capacity.
+ * capacity. `values` is null for a latent layer, and only for that.
  *
  * On a GPU, the tokens count at once, and a kernel finds such a value later. That append and all
  * the cache's later appends and attention, in any layer, then write nothing. The fault is reported
@@ -569,9 +572,13 @@ KVA_API kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* bat
                                     const kva_launch* launch);
 
 /* As kva_plan_attention and kva_attend. The cache supplies k, v, key_lengths, key_positions,
- * block_table, key_rows, logit_offsets and query_starts, so leave those zeroed. query_positions is
- * in host memory. Positions and a mask's columns count from a sequence's first token, even in a
- * ring.
+ * block_table, logit_offsets and query_starts, so leave those zeroed. query_positions is in host
+ * memory. Positions and a mask's columns count from a sequence's first token, even in a ring.
+ *
+ * With key_rows, all queries of a sequence see just the tokens in its list, in a ring too, and time
+ * follows the list's length. Each entry is a token that the sequence holds, or negative for
+ * padding. A mask's columns then count entries, and mark no token as padding. A window, ALiBi and
+ * query_positions give KVA_UNSUPPORTED with key_rows, and so does a GPU.
  *
  * The first call that reaches a token also informs its sealing. If the mask hides the token from
  * its own query, or from the first if the call lacks that one, it is padding: it counts neither

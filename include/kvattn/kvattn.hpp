@@ -287,6 +287,11 @@ class Cache {
               const kva_launch* launch = nullptr) const {
     check(kva_cache_append(get(), &batch, &keys, &values, launch));
   }
+  // To a latent layer.
+  void append(const kva_cache_batch& batch, const kva_tensor& keys,
+              const kva_launch* launch = nullptr) const {
+    check(kva_cache_append(get(), &batch, &keys, nullptr, launch));
+  }
 
   [[nodiscard]] kva_plan plan(const kva_cache_batch& batch, const kva_attention& attention) const {
     auto result = make<kva_plan>();

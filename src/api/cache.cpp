@@ -168,7 +168,7 @@ kva_status kva_cache_dropped(kva_cache* cache, int64_t layer, int64_t sequence, 
 kva_status kva_cache_append(kva_cache* cache, const kva_cache_batch* batch, const kva_tensor* keys,
                             const kva_tensor* values, const kva_launch* launch) {
   return in_turn(cache, [&](cache::Cache& contents) {
-    append(contents, read_sized("batch", batch), non_null("keys", keys), non_null("values", values),
+    append(contents, read_sized("batch", batch), non_null("keys", keys), values,
            row_launch_of(begin_launch(*cache, launch)));
   });
 }

@@ -45,9 +45,10 @@ class Append {
     scratch_.indices.upload(how_.queue);
     const std::array both{storing(keys_, layer_.open.keys, 0),
                           storing(values_, layer_.open.values, 1)};
-    cache_.journal().add_append(batch_, both, how_.queue);
+    const auto sides = std::span(both).first(layer_.open.stored_sides());
+    cache_.journal().add_append(batch_, sides, how_.queue);
     how_.refusal = cache_.journal().refusal();
-    scratch_.backend.store(both, scratch_.open_handles(layer_), how_);
+    scratch_.backend.store(sides, scratch_.open_handles(layer_), how_);
     commit();
   }
 
@@ -79,10 +80,11 @@ class Append {
     const Screening values(layer_, false);
     const std::array both{keys.fit(tokens_of(keys_, batch_.tokens)),
                           values.fit(tokens_of(values_, batch_.tokens))};
-    if (scratch_.backend.are_within_bounds(both, how_)) return;
+    if (scratch_.backend.are_within_bounds(std::span(both).first(layer_.open.stored_sides()), how_))
+      return;
     for (int64_t i = 0; i < batch_.count; ++i) {
       check_rows(keys_, keys, i);
-      check_rows(values_, values, i);
+      if (values_) check_rows(values_, values, i);
     }
   }
 
@@ -216,7 +218,7 @@ class Append {
   Layer& layer_;
   Scratch& scratch_;
   const View& keys_;
-  const View& values_;
+  const View& values_;  // absent for a latent layer
   RowLaunch how_;
   int64_t pages_to_keep_ = layer_.open_pool.size();
 };
@@ -224,11 +226,18 @@ class Append {
 }  // namespace
 
 void append(Cache& cache, const kva_cache_batch& batch, const kva_tensor& keys,
-            const kva_tensor& values, const RowLaunch& how) {
+            const kva_tensor* values, const RowLaunch& how) {
   const Handles handles = cache.scratch().backend.handles();
   const View k = view_of("keys", keys, handles);
-  const View v = view_of("values", values, handles);
+  const View v = values == nullptr ? View{} : view_of("values", *values, handles);
   const Batch chosen = cache.batch(batch, k);
+  if (chosen.layer.open.is_latent) {
+    require(!v, "values is given, but layer ", batch.layer,
+            " is latent: its V is the start of its K, so it takes only keys");
+  } else {
+    require(values != nullptr, "values is null, but layer ", batch.layer,
+            " is not latent, so it takes both keys and values");
+  }
   require_float(k);
   require_float(v);
   require_shape(k, {k.batches, chosen.layer.heads, k.tokens, chosen.layer.open.keys.size});
@@ -236,13 +245,14 @@ void append(Cache& cache, const kva_cache_batch& batch, const kva_tensor& keys,
   if (k.batches * chosen.tokens.size() == 0) return;
   Scratch& scratch = cache.scratch();
   if (scratch.gpu != nullptr) {
-    for (const View* rows : {&k, &v}) scratch.backend.require_usable(*rows);
+    scratch.backend.require_usable(k);
+    if (v) scratch.backend.require_usable(v);
   }
   scratch.has_queued_work |= !scratch.is_recording;
   Append(cache, chosen, k, v, how).run();
   // The host may write to its own memory as soon as the call returns.
   const bool reads_host =
-      keys.data.memory == KVA_MEMORY_HOST || values.data.memory == KVA_MEMORY_HOST;
+      keys.data.memory == KVA_MEMORY_HOST || (v && values->data.memory == KVA_MEMORY_HOST);
   if (reads_host && !scratch.is_recording) cache.journal().settle();
 }
 

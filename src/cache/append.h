@@ -7,8 +7,9 @@
 namespace kvattn::cache {
 
 // Validates first. On a GPU, the journal learns later whether the values were fit for the cache.
+// `values` is null for a latent layer.
 void append(Cache& cache, const kva_cache_batch& batch, const kva_tensor& keys,
-            const kva_tensor& values, const RowLaunch& how);
+            const kva_tensor* values, const RowLaunch& how);
 
 // Does all that an append of such keys would do, but store them. Until it is destroyed, the
 // sequences have the new length, so that the attention which follows can be prepared too.

@@ -24,10 +24,10 @@ void HostPage::fetch(const PageLayout& layout, const Page& page, void* queue) {
 }
 
 void HostPage::look_at(const PageLayout& layout, const Page& page, void* queue) {
+  layout_ = &layout;
   if (backend_.device().memory() != KVA_MEMORY_HOST || order_of(layout.keys) != nullptr ||
       order_of(layout.values) != nullptr)
     return fetch(layout, page, queue);
-  layout_ = &layout;
   start_ = page.address;
 }
 

@@ -78,7 +78,7 @@ int64_t Journal::add_entry(int64_t layer, int64_t first_part, int64_t mask_heads
   return offset;
 }
 
-void Journal::add_append(const Batch& batch, std::span<const Storing, 2> both, void* queue) {
+void Journal::add_append(const Batch& batch, std::span<const Storing> sides, void* queue) {
   if (gpu_ == nullptr) return;
   const int64_t first_part = std::ssize(parts_);
   int64_t most = 0;
@@ -91,13 +91,13 @@ void Journal::add_append(const Batch& batch, std::span<const Storing, 2> both, v
   const int64_t offset = add_entry(batch.layer_number, first_part, 0, sizeof(Findings));
   const auto field = [&](size_t at) { return log_.buffer(offset + static_cast<int64_t>(at)); };
   batch.layer.unsettled_tokens += most;
-  for (size_t side = 0; side < 2; ++side) {
+  for (size_t side = 0; side < sides.size(); ++side) {
     const Screening screening(batch.layer, side == 0);
-    const View& rows = both[side].values;
+    const View& rows = sides[side].values;
     const gpu::Report report{field(side * sizeof(gpu::Fault)), refusal()};
     gpu::launch_check(*gpu_, screening.storable(rows), report, queue);
     if (!screening.open.format->is_float()) {
-      gpu::launch_check(*gpu_, both[side], report, queue);
+      gpu::launch_check(*gpu_, sides[side], report, queue);
     } else if (!screening.sealed.format->is_float()) {
       gpu::launch_check(*gpu_, screening.fit(rows),
                         {.refusal = field(offsetof(Findings, has_large_rows))}, queue);
@@ -193,9 +193,9 @@ void Journal::check_stored_rows(const Entry& entry, const Part& part) const {
     const int64_t cell = position % kPageTokens;
     if (cell == 0 || position == part.positions.begin)
       page.fetch(layer.open, *layer.histories[part.sequence].slot_of(position).open, queue_);
-    for (const bool is_keys : {true, false}) {
-      const Screening screening(layer, is_keys);
-      const View rows = is_keys ? page.keys() : page.values();
+    for (size_t side = 0; side < layer.open.stored_sides(); ++side) {
+      const Screening screening(layer, side == 0);
+      const View rows = side == 0 ? page.keys() : page.values();
       for (int64_t head = 0; head < layer.heads; ++head) {
         decode_row(*rows.format, rows.row({0, head, cell}), rows.size, row.data());
         screening.check_row(std::span(row).first(screening.open.size),

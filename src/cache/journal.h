@@ -37,8 +37,8 @@ class Journal {
 
   // Settles if the layer has gone a page's tokens without, which is as far as a ring can go back.
   void make_room_for_append(const Layer& layer);
-  // Launches the checks of an append whose tokens do not count yet: its keys, and then its values.
-  void add_append(const Batch& batch, std::span<const Storing, 2> both, void* queue);
+  // Launches the checks of an append whose tokens do not count yet: its keys, and then any values.
+  void add_append(const Batch& batch, std::span<const Storing> sides, void* queue);
   // `entries` has one for each of the tokens and the mask's heads, and repeats over the sequences.
   void add_padding(const Batch& batch, Range sequences, Range tokens, const View& entries,
                    void* queue);

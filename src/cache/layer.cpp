@@ -13,6 +13,22 @@ constexpr int64_t kPartAlignment = 64;
 // A long prompt fills a ring with pages that it soon gives back, which it can only do by the slab.
 constexpr int64_t kMostSlabsPerAppend = 16;
 
+bool is_latent(const kva_cache_layer& layer) { return (layer.flags & KVA_CACHE_LATENT) != 0; }
+
+// Error feedback moves K's error to where queries are small, and adds to it. V would suffer that.
+bool takes_feedback(const kva_cache_layer& layer) {
+  return cache_format_of("", layer.key_format).is_uniform() && !is_latent(layer);
+}
+
+void check_latent(const kva_cache_layer& layer) {
+  require(layer.value_size <= layer.key_size, "value_size is ", layer.value_size,
+          ", but a latent layer's V is the start of its K, whose size is ", layer.key_size);
+  require(layer.value_format == layer.key_format, "value_format is ",
+          cache_format_of("", layer.value_format).name,
+          ", but a latent layer's V is the start of its K, whose format is ",
+          cache_format_of("", layer.key_format).name);
+}
+
 kva_cache_layer checked(kva_cache_layer layer) {
   require(layer.heads >= 1 && layer.heads <= kMaxHeads, "heads is ", layer.heads,
           "; it must be from 1 to ", kMaxHeads);
@@ -22,11 +38,16 @@ kva_cache_layer checked(kva_cache_layer layer) {
     require(size >= 1 && size <= kMaxHeadSize, size_name, " is ", size, "; it must be from 1 to ",
             kMaxHeadSize);
   };
+  if (is_latent(layer) && layer.value_format == 0) layer.value_format = layer.key_format;
   check_side("key_size", layer.key_size, "key_format", layer.key_format);
   check_side("value_size", layer.value_size, "value_format", layer.value_format);
-  if (layer.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN)) {
+  if (layer.flags > (KVA_CACHE_NO_ROTATION | KVA_CACHE_NO_KEY_MEAN | KVA_CACHE_LATENT)) {
     fail(KVA_UNSUPPORTED, "flags is ", layer.flags,
-         "; this version has KVA_CACHE_NO_ROTATION and KVA_CACHE_NO_KEY_MEAN");
+         "; this version has KVA_CACHE_NO_ROTATION, KVA_CACHE_NO_KEY_MEAN and KVA_CACHE_LATENT");
+  }
+  if (is_latent(layer)) {
+    check_latent(layer);
+    layer.flags |= KVA_CACHE_NO_KEY_MEAN;  // kernels add a mean back to logits, but not to V
   }
   require(layer.exact_tokens >= KVA_NO_EXACT_TOKENS, "exact_tokens is ", layer.exact_tokens,
           "; it must be at least 1, 0 for the default, or KVA_NO_EXACT_TOKENS");
@@ -35,10 +56,14 @@ kva_cache_layer checked(kva_cache_layer layer) {
   return layer;
 }
 
+// GPUs need rows of an even number of bytes.
+int padding_step(const Format& format) {
+  return format.block_bytes() == 1 ? 2 : format.block_values;
+}
+
 Side side_of(kva_format number, int64_t size, uint64_t flags) {
   const Format& format = cache_format_of("", number);
-  // GPUs need rows of an even number of bytes.
-  const int64_t padded = round_up(size, format.block_bytes() == 1 ? 2 : format.block_values);
+  const int64_t padded = round_up(size, padding_step(format));
   const bool rotates = format.encoding == Encoding::rotated ||
                        (!format.is_float() && (flags & KVA_CACHE_NO_ROTATION) == 0);
   const auto widest = static_cast<int>(std::min<int64_t>(padded & -padded, kRotationValues));
@@ -58,14 +83,15 @@ PageLayout layout_of(const kva_cache_layer& layer, int64_t tokens, bool is_exact
     const bool is_kept = !is_exact || cache_format_of("", number).is_float();
     return side_of(is_kept ? number : KVA_FORMAT_F16, size, layer.flags);
   };
-  return {layer.heads, tokens, side(layer.key_format, layer.key_size),
-          side(layer.value_format, layer.value_size)};
+  const Side keys = side(layer.key_format, layer.key_size);
+  if (is_latent(layer)) return {layer.heads, tokens, keys, layer.value_size};
+  return {layer.heads, tokens, keys, side(layer.value_format, layer.value_size)};
 }
 
 // One byte is plenty for a sample: its error is far below the moments' damping.
 PageLayout open_layout(const kva_cache_layer& layer, const Device& device) {
   PageLayout layout = layout_of(layer, kPageTokens, needs_sealing(layer));
-  if (cache_format_of("", layer.key_format).is_uniform() && device.memory() == KVA_MEMORY_HOST)
+  if (takes_feedback(layer) && device.memory() == KVA_MEMORY_HOST)
     layout.add_statistics(formats::f8_e4m3, layer.key_size, kPageTokens);
   return layout;
 }
@@ -94,6 +120,14 @@ PageLayout::PageLayout(int64_t head_count, int64_t token_count, const Side& k, c
       round_up(values.offset + tokens * heads * values.row_bytes(), kPartAlignment);
 }
 
+PageLayout::PageLayout(int64_t head_count, int64_t token_count, const Side& latent,
+                       int64_t value_size)
+    : heads(head_count), tokens(token_count), keys(latent), values(latent), is_latent(true) {
+  values.size = value_size;
+  values.padded = round_up(value_size, std::max(padding_step(*keys.format), keys.rotation));
+  bytes = statistics_offset_ = round_up(tokens * heads * keys.row_bytes(), kPartAlignment);
+}
+
 void PageLayout::add_statistics(const Format& format, int64_t size, int64_t token_count) {
   statistics_ = rows("statistics", {&format, size, size, 0}, nullptr);
   statistics_.tokens = token_count;
@@ -101,13 +135,14 @@ void PageLayout::add_statistics(const Format& format, int64_t size, int64_t toke
 }
 
 View PageLayout::rows(const char* name, const Side& side, std::byte* start) const {
+  const int64_t stride = (is_latent ? keys : side).row_bytes();
   return {{1, heads, tokens, side.padded},
           name,
           side.format,
           start == nullptr ? nullptr : start + side.offset,
           0,
-          side.row_bytes(),
-          heads * side.row_bytes()};
+          stride,
+          heads * stride};
 }
 
 View PageLayout::statistics(std::byte* start) const {
@@ -139,6 +174,8 @@ void Layer::set_window(int64_t keys_seen) {
   require(keys_seen >= 0, "window is ", keys_seen, "; it must be at least 1, or 0 for no ring");
   description.window = std::min(keys_seen, kMaxPosition);
 }
+
+bool Layer::has_feedback() const { return takes_feedback(description); }
 
 int64_t Layer::used_bytes() const {
   int64_t bytes = 0;

@@ -24,9 +24,11 @@ struct Side {
 };
 
 // A page is [token][head] of K, the same of V, and then any statistics: an open page's samples of
-// the queries, or a sealed page's mean keys.
+// the queries, or a sealed page's mean keys. A latent page has only K, and V is the start of each
+// row: as many whole blocks and rotated runs as cover its size.
 struct PageLayout {
   PageLayout(int64_t head_count, int64_t token_count, const Side& k, const Side& v);
+  PageLayout(int64_t head_count, int64_t token_count, const Side& latent, int64_t value_size);
   void add_statistics(const Format& format, int64_t size, int64_t token_count);
 
   // Of a page at `start`, which may be null.
@@ -34,8 +36,20 @@ struct PageLayout {
   // Absent if there are none.
   [[nodiscard]] View statistics(std::byte* start) const;
 
+  // How many of K and V have bytes of their own.
+  [[nodiscard]] size_t stored_sides() const { return is_latent ? 1 : 2; }
+  // Of one head of one token.
+  [[nodiscard]] int64_t stored_bytes() const {
+    return keys.row_bytes() + (is_latent ? 0 : values.row_bytes());
+  }
+  // Null if the side lies row by row. An order serves K or V, so a latent page keeps its rows.
+  [[nodiscard]] const PageOrder* order_of(const Side& side, const Backend& backend) const {
+    return side.format->is_uniform() && !is_latent ? backend.uniform_order() : nullptr;
+  }
+
   int64_t heads, tokens;
   Side keys, values;
+  bool is_latent = false;
   int64_t bytes;
 
  private:
@@ -50,7 +64,7 @@ struct Layer {
   [[nodiscard]] int64_t token_bytes() const { return (seals ? sealed : open).bytes / kPageTokens; }
   [[nodiscard]] int64_t used_bytes() const;
   [[nodiscard]] int64_t allocated_bytes() const;
-  [[nodiscard]] bool has_feedback() const { return sealed.keys.format->is_uniform(); }
+  [[nodiscard]] bool has_feedback() const;
   // Kernels reach every open page by its distance from this one, which is null if there are none.
   [[nodiscard]] std::byte* open_origin() const {
     return open_pool.origin() != nullptr ? open_pool.origin() : prompt_pool.origin();

@@ -92,7 +92,7 @@ int64_t write_cache(Cache& cache, Range sequences, int64_t size, const kva_strea
 int64_t SavedItem::bytes(const Layer& layer) const {
   if (kind == moments) return layer.moment_pool.page_bytes();
   const PageLayout& own = layout(layer);
-  return cells.size() * layer.heads * (own.keys.row_bytes() + own.values.row_bytes()) +
+  return cells.size() * layer.heads * own.stored_bytes() +
          (kind == sealed ? own.statistics(nullptr).token_stride : 0) +
          static_cast<int64_t>(has_query.count()) * layer.heads * own.keys.size;
 }

@@ -66,8 +66,9 @@ class PageSealing {
     } else {
       rows.fetch(layer_.first, *result_.before.first_rows, how_.queue);
     }
-    for (const auto& [from, to] : {std::pair(scratch_.exact.keys(), rows.keys()),
-                                   std::pair(scratch_.exact.values(), rows.values())}) {
+    const std::array sides{std::pair(scratch_.exact.keys(), rows.keys()),
+                           std::pair(scratch_.exact.values(), rows.values())};
+    for (const auto& [from, to] : std::span(sides).first(layer_.first.stored_sides())) {
       std::copy_n(from.row({0, 0, added.begin - start_}), added.size() * from.token_stride,
                   to.row({0, 0, first.size()}));
     }
@@ -91,6 +92,7 @@ class PageSealing {
                  .counted = ~slot_.padding,
                  .queries = exact.statistics(),
                  .has_query = slot_.has_query};
+    if (layer_.sealed.is_latent) page.values = {};
     const Range first = cells_of(result_.after.first, start_);
     for (int64_t cell = first.begin; cell < first.end; ++cell) page.counted.reset(cell);
     if (const PageRef& earlier = result_.before.moments; earlier || slot_.has_query.any()) {

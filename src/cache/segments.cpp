@@ -80,10 +80,11 @@ void SegmentTable::describe(Scratch& scratch, Problem& problem) const {
   };
   problem.k = in_pages(own.rows("k", own.keys, origin()));
   problem.v = in_pages(own.rows("v", own.values, origin()));
-  for (View* view : {&problem.k, &problem.v}) {
-    const PageOrder* order = scratch.backend.uniform_order();
-    if (order != nullptr && view->format->is_uniform()) view->head_stride *= order->block_tokens;
+  for (const auto& [view, side] : {std::pair(&problem.k, &own.keys), {&problem.v, &own.values}}) {
+    if (const PageOrder* order = own.order_of(*side, scratch.backend))
+      view->head_stride *= order->block_tokens;
   }
+  problem.keeps_rows = own.is_latent;
   if (&own == &layer_->sealed && own.statistics(nullptr)) {
     problem.key_means = in_pages(own.statistics(origin()));
     problem.key_means.token_stride = 0;

@@ -20,6 +20,8 @@ struct Sequence {
   int64_t begin = 0;    // no query sees a key before this one
 };
 
+class ListedRows;
+
 struct Problem {
   View q, k, v, output, log_sum_exp, mask, sinks, logit_offsets;
   IndexView key_lengths, query_positions, key_positions, block_table, query_starts, key_rows;
@@ -43,6 +45,10 @@ struct Problem {
   // What was taken off K, in f16 at multiples of 16 bytes, with a row for each kPageTokens keys.
   // With a block table, pages have that many tokens, and this has no stride for tokens.
   View key_means;
+  // Whether a uniform format lies row by row, even on a backend that has an order of its own.
+  bool keeps_rows = false;
+  // If set, it decodes the tokens in key_rows, and K and V are f32 with no memory. Host only.
+  const ListedRows* listed_rows = nullptr;
 
   [[nodiscard]] int64_t groups() const { return q.heads / group_size; }
   [[nodiscard]] bool has_indices() const {

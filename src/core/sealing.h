@@ -25,7 +25,7 @@ struct Sealing {
     View rows;     // the result, padded to whole blocks
     int rotation;  // as in Transform
   };
-  Side keys, values;
+  Side keys, values;  // V's rows are absent if it lies inside K
   // So many first rows are encoded already, and absent from `exact`. They and their mean are in
   // place, and stay as they are unless that mean is far from the new keys.
   int64_t kept = 0;

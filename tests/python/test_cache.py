@@ -54,6 +54,20 @@ def test_bytes_count_means_and_exact_tokens():
     assert cache.used_bytes == 7 * 128 * cache.token_bytes + 128 * (exact + samples) + 4 * exact
 
 
+@pytest.mark.parametrize(("formats", "bound"), [("f16", 1e-5), ("q8_0", 2e-4), ("kv4", 4e-2)])
+def test_a_latent_layer_reads_its_keys_as_values(formats, bound):
+    cache = kvattn.KVCache(1, 2, 80, formats, value_size=48, latent=True, exact_tokens=1)
+    cache.append(0, K[:1])
+    assert error(cache.attend(0, Q[:1]), attend(Q, K, K[..., :48], causal=True)[0][:1]) < bound
+    key, value = cache.read(0)
+    assert np.array_equal(value, key[..., :48])
+    assert cache.token_bytes == {"f16": 2 * 160, "q8_0": 2 * 102, "kv4": 2 * 42 + 1}[formats]
+    own = cache.describe_layer(0)
+    assert (own["latent"], own["key_mean"]) == (True, False)
+    assert cache.describe_layer(cache.add_layer(**own)) == own
+    assert not filled().describe_layer(0)["latent"]
+
+
 def test_truncate_copy_and_reorder():
     cache = filled()
     cache.truncate(150, 1)
@@ -108,6 +122,10 @@ def test_threads_may_share_it():
         (lambda: kvattn.KVCache(1, 2, 64.0), TypeError, "head_size has type float"),
         (lambda: kvattn.KVCache(formats="q4_0"), TypeError, "belong in add_layer"),
         (lambda: kvattn.KVCache(1, 2, 64, window=0), ValueError, "window is 0"),
+        (lambda: kvattn.KVCache(latent=True), TypeError, "belong in add_layer"),
+        (lambda: kvattn.KVCache(1, 2, 64, "q8_0/q4_0", latent=True), ValueError, "is q4_0, but"),
+        (lambda: kvattn.KVCache(1, 2, 80, latent=True).append(0, K[0], K[0]), ValueError, "only"),
+        (lambda: filled().append(0, K), ValueError, "layer 0 is not latent"),
         (lambda: filled().attend(1, Q), ValueError, "layer is 1"),
         (lambda: filled().append(0, V, V), ValueError, "keys"),
         (lambda: filled().truncate(5, -1), ValueError, "negative"),

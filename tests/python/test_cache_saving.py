@@ -75,6 +75,17 @@ def test_the_sample_opens_whole():
     assert saved(cache) == SAMPLE.read_bytes()
 
 
+def test_a_latent_layer_goes_on_after_loading():
+    cache = kvattn.KVCache(1, 1, 48, "kv4", value_size=32, latent=True)
+    cache.append(0, waves(0, size=48))
+    cache.seal()
+    loaded = pickle.loads(pickle.dumps(cache))
+    assert loaded.describe_layer(0) == cache.describe_layer(0)
+    for one in (cache, loaded):
+        one.append(0, waves(1, 100, 48))
+    assert np.array_equal(loaded.attend(0, waves(2, 1, 48)), cache.attend(0, waves(2, 1, 48)))
+
+
 class Records:
     def __init__(self, data):
         self.stream, self.checksum = io.BytesIO(data), 0

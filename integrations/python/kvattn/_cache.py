@@ -45,6 +45,8 @@ class KVCache:
         layers: How many to start with; `add_layer` adds others.
         heads, head_size, value_size: Of K and V. Sizes need not be whole blocks.
         formats: A name such as "q8_0", K's and V's as in "q8_0/q4_0", or one entry for each layer.
+        latent: For MLA: store only K, in one format, and read the first `value_size` values of
+            each row as V. Such a layer has no key mean.
         sequences: How many it holds side by side.
         capacity: The greatest length of a sequence; beyond it, `append` raises `CacheFullError`.
         window: Makes all layers, or each, a ring: a query sees this many keys up to its own.
@@ -63,6 +65,7 @@ class KVCache:
         formats: str | Sequence[str] = "q8_0",
         *,
         value_size: int | None = None,
+        latent: bool = False,
         sequences: int = 1,
         capacity: int | None = None,
         window: int | Sequence[int | None] | None = None,
@@ -85,11 +88,12 @@ class KVCache:
                 value_size,
                 window,
                 formats,
+                latent,
                 rotate,
                 key_mean,
                 exact_tokens,
             )
-            if options != (None, None, None, None, "q8_0", True, True, EXACT_TOKENS):
+            if options != (None, None, None, None, "q8_0", False, True, True, EXACT_TOKENS):
                 raise TypeError("layers is 0, so the options of layers belong in add_layer")
             return
         if heads is None or head_size is None:
@@ -101,6 +105,7 @@ class KVCache:
                 head_size,
                 pair,
                 value_size=value_size,
+                latent=latent,
                 window=ring,
                 rotate=rotate,
                 key_mean=key_mean,
@@ -114,6 +119,7 @@ class KVCache:
         formats: str = "q8_0",
         *,
         value_size: int | None = None,
+        latent: bool = False,
         window: int | None = None,
         rotate: bool = True,
         key_mean: bool = True,
@@ -122,9 +128,8 @@ class KVCache:
         """Returns its number."""
         sizes = (head_size, head_size if value_size is None else value_size)
         ring = _limit("window", window)
-        layer = self._native.add_layer(
-            heads, *sizes, *split_pair(formats), ring, bool(rotate), bool(key_mean), exact_tokens
-        )
+        options = (ring, bool(rotate), bool(key_mean), exact_tokens, bool(latent))
+        layer = self._native.add_layer(heads, *sizes, *split_pair(formats), *options)
         self._value_sizes[layer] = sizes[1]
         return layer
 
@@ -132,7 +137,7 @@ class KVCache:
         self,
         layer: int,
         key: Array,
-        value: Array,
+        value: Array | None = None,
         *,
         sequences: Indices | None = None,
         starts: Indices | None = None,
@@ -141,6 +146,7 @@ class KVCache:
 
         With `starts`, the batch is ragged: one row holds all its tokens, and `starts` has each
         sequence's first, and then the end of the last. NaN, infinity and overflow are refused.
+        A latent layer takes no `value`.
         """
         self._native.append(layer, sequences, starts, key, value)
 

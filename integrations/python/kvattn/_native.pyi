@@ -41,6 +41,7 @@ class Cache:
         rotate: bool,
         key_mean: bool,
         exact_tokens: int,
+        latent: bool,
         /,
     ) -> int: ...
     def describe(self) -> dict[str, int]: ...

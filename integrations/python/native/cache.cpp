@@ -106,7 +106,8 @@ class Cache {
 
   [[nodiscard]] int64_t add_layer(nb::handle heads, nb::handle key_size, nb::handle value_size,
                                   nb::handle key_format, nb::handle value_format, nb::handle window,
-                                  bool rotate, bool key_mean, nb::handle exact_tokens) const {
+                                  bool rotate, bool key_mean, nb::handle exact_tokens,
+                                  bool latent) const {
     const int64_t exact = integer("exact_tokens", exact_tokens);
     if (exact < 0) wrong_value("exact_tokens", "is negative");
     const kva_cache_layer layer{.struct_size = sizeof(kva_cache_layer),
@@ -117,7 +118,8 @@ class Cache {
                                 .value_format = format("V's format", value_format),
                                 .window = integer("window", window),
                                 .flags = (rotate ? 0 : uint32_t{KVA_CACHE_NO_ROTATION}) |
-                                         (key_mean ? 0 : uint32_t{KVA_CACHE_NO_KEY_MEAN}),
+                                         (key_mean ? 0 : uint32_t{KVA_CACHE_NO_KEY_MEAN}) |
+                                         (latent ? uint32_t{KVA_CACHE_LATENT} : 0),
                                 .exact_tokens = exact == 0 ? KVA_NO_EXACT_TOKENS : exact};
     return unlocked([&] { return cache_.add_layer(layer); });
   }
@@ -143,6 +145,7 @@ class Cache {
     fields["value_size"] = own.value_size;
     fields["formats"] = nb::str("{}/{}").format(kva::describe(own.key_format).name,
                                                 kva::describe(own.value_format).name);
+    fields["latent"] = (own.flags & KVA_CACHE_LATENT) != 0;
     fields["window"] = own.window == 0 ? nb::none() : nb::cast(own.window);
     fields["rotate"] = (own.flags & KVA_CACHE_NO_ROTATION) == 0;
     fields["key_mean"] = (own.flags & KVA_CACHE_NO_KEY_MEAN) == 0;
@@ -188,9 +191,12 @@ class Cache {
     const Batch chosen(layer, sequences, starts);
     Call call("the cache", device_);
     const kva_tensor keys = call.input("key", key);
-    const kva_tensor values = call.input("value", value);
+    const kva_tensor values = call.optional_input("value", value);
+    const kva_tensor* given = value.is_none() ? nullptr : &values;
     call.expect_faults();
-    run(call, [&](auto* launch) { cache_.append(chosen.batch, keys, values, launch); });
+    run(call, [&](auto* launch) {
+      kva::check(kva_cache_append(cache_.get(), &chosen.batch, &keys, given, launch));
+    });
   }
 
   void attend(nb::handle layer, nb::handle sequences, nb::handle starts, const nb::tuple& query,
@@ -277,7 +283,7 @@ void add_cache(nb::module_& module) {
       .def(nb::init<std::pair<int32_t, int32_t>, nb::handle, nb::handle>(), any(), any(), any())
       .def(nb::init<std::pair<int32_t, int32_t>, nb::handle, int64_t, bool>())
       .def("add_layer", &Cache::add_layer, any(), any(), any(), any(), any(), any(), any(), any(),
-           any())
+           any(), any())
       .def("describe_layer", &Cache::describe_layer, any())
       .def("describe", &Cache::describe)
       .def("length", &Cache::length, any(), any())

@@ -142,7 +142,7 @@ void BlockAttention::prefetch(const RowBlock& block, Range tile) {
     if (tile.empty()) return {};
     const int64_t first = problem_.head_offset(cache, block.groups.begin * problem_.group_size);
     const int64_t last = problem_.head_offset(cache, block.groups.end * problem_.group_size - 1);
-    if (cache.format->is_uniform()) {
+    if (is_interleaved(problem_, cache)) {
       const auto blocks = static_cast<int>(ceil_div(tile.size(), kBlockKeys));
       problem_.locate(cache, block.batch, {tile.begin, tile.begin + 1}, starts.data());
       for (int i = 1; i < blocks; ++i) starts[i] = starts[i - 1] + kBlockKeys * cache.token_stride;
@@ -180,7 +180,7 @@ void BlockAttention::attend(Range tile) {
   if (problem_.key_means) follow_page(tile.begin);
   for (const int side : {0, 1}) {
     const View& cache = side == 0 ? problem_.k : problem_.v;
-    const Range keys = cache.format->is_uniform() ? Range{tile.begin, tile.begin + 1} : tile;
+    const Range keys = is_interleaved(problem_, cache) ? Range{tile.begin, tile.begin + 1} : tile;
     problem_.locate(cache, block_.batch, keys, tokens_[side].data());
   }
   for (int64_t group = 0; group < block_.groups.size(); ++group) attend_group(group, tile);
@@ -213,7 +213,8 @@ void BlockAttention::attend_group(int64_t group, Range tile) {
         keys = visible.range();
         if (keys.empty()) continue;
         // Where sequences are interleaved in one cache, each query sees few of a tile's keys.
-        const bool has_rows = !problem_.k.format->is_uniform() && !problem_.v.format->is_uniform();
+        const bool has_rows =
+            !is_interleaved(problem_, problem_.k) && !is_interleaved(problem_, problem_.v);
         if (tiling_.is_decode && has_rows && 2 * visible.count() <= keys.end) {
           flush();
           attend_gathered(group, rows, bias, visible);

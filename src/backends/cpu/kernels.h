@@ -38,7 +38,7 @@ struct CacheRows {
   int64_t head_offset;
   int count;  // a multiple of Kernels::key_step; the last key is repeated to fill it
   int size, bytes;
-  int64_t token_stride = 0;  // in a uniform format, whose tile is found from its first token alone
+  int64_t token_stride = 0;  // if interleaved, when a tile is found from its first token alone
 };
 
 // K or V of one head as levels: value = level * scale + minimum, with a scale and a minimum for
@@ -206,7 +206,7 @@ struct FormatKernels {
   // their own levels.
   KeyPipeline keys{};
   ValuePipeline values{};
-  // In f32, for a uniform format, whose rows are not there to be read one by one.
+  // In f32, for an interleaved page, whose rows are not there to be read one by one.
   KeyPipeline float_keys{};
   ValuePipeline float_values{};
 

@@ -31,14 +31,18 @@ bool has_many_rows(const Problem& problem, const View& cache, bool is_decode) {
 }
 
 const KeyPipeline& choose_float_keys(const Problem& problem, const Kernels& kernels) {
-  const Format& format = *problem.k.format;
-  return format.is_uniform() ? kernels.of(format).float_keys : kernels.keys_f32;
+  return is_interleaved(problem, problem.k) ? kernels.of(*problem.k.format).float_keys
+                                            : kernels.keys_f32;
 }
 
 const KeyPipeline& choose_keys(const Problem& problem, const Kernels& kernels, bool is_decode) {
   const KeyPipeline& own = kernels.of(*problem.k.format).keys;
-  if (problem.k.format->is_uniform())
+  if (is_interleaved(problem, problem.k))
     return problem.exact || own.arithmetic == nullptr ? choose_float_keys(problem, kernels) : own;
+  if (problem.k.format->is_uniform()) {  // whose own pipeline takes only interleaved pages
+    const bool in_int16 = !problem.exact && kernels.keys_int16.arithmetic != nullptr;
+    return in_int16 ? kernels.keys_int16 : kernels.keys_f32;
+  }
   const bool is_float = problem.k.format->is_float();
   const bool has_bytes = own.word_values == 4;
   if (!problem.exact) {
@@ -59,9 +63,13 @@ const ValuePipeline& choose_values(const Tiling& tiling) {
   const Kernels& kernels = tiling.kernels;
   const ValuePipeline& own = kernels.of(*problem.v.format).values;
   const bool is_too_coarse = has_byte_weights(own, problem) && !tiling.averages_over(4);
-  if (problem.v.format->is_uniform()) {
+  if (is_interleaved(problem, problem.v)) {
     const bool in_bytes = !problem.exact && own.arithmetic != nullptr && !is_too_coarse;
     return in_bytes ? own : kernels.of(*problem.v.format).float_values;
+  }
+  if (problem.v.format->is_uniform()) {
+    const bool in_int16 = !problem.exact && kernels.values_int16.arithmetic != nullptr;
+    return in_int16 ? kernels.values_int16 : kernels.of(formats::f32).values;
   }
   if (!problem.exact) {
     if (own.word_values == 4 && !is_too_coarse) return own;
@@ -140,8 +148,8 @@ Leaves Tiling::leaves(int64_t queries) const {
 
 // Heads that lie side by side are read together, in address order.
 int64_t Tiling::most_groups(int64_t rows) const {
-  const auto is_token_major = [](const View& cache) {
-    return cache.format->is_uniform() ||
+  const auto is_token_major = [&](const View& cache) {
+    return is_interleaved(problem, cache) ||
            (cache.head_stride >= 0 && cache.head_stride <= 2 * cache.row_bytes());
   };
   if (!is_decode || problem.mask.heads > 1 || !is_token_major(problem.k) ||

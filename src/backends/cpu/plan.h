@@ -17,6 +17,11 @@ constexpr int64_t most_decode_queries(int64_t group_size) {
   return std::max<int64_t>(8, 16 / group_size);
 }
 
+// Whether K or V lies as interleaving.h describes.
+inline bool is_interleaved(const Problem& problem, const View& cache) {
+  return cache.format->is_uniform() && !problem.keeps_rows;
+}
+
 // In bytes, the weights of at most so many keys are rounded together. Each may cost the output
 // 1 / (4 * 255^2), so twice as many would leave no room under the bound for hard data.
 inline constexpr int64_t kShortTileKeys = 64;

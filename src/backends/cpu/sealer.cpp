@@ -48,7 +48,9 @@ class HeadSealer {
   }
 
  private:
-  static bool is_uniform(const Sealing::Side& side) { return side.rows.format->is_uniform(); }
+  static bool is_uniform(const Sealing::Side& side) {
+    return side.rows && side.rows.format->is_uniform();
+  }
   [[nodiscard]] const Format& format() const { return *side_->rows.format; }
   [[nodiscard]] float* row(int64_t token) const { return rows_ + token * stride_; }
 
@@ -174,8 +176,8 @@ class HeadSealer {
 
 void PageSealer::seal(const Sealing& page, int threads, std::vector<std::byte>& scratch,
                       const Cancellation& cancellation) const {
-  const int64_t heads = page.keys.rows.heads;
-  const Plan plan{.threads = threads, .items = 2 * heads};
+  const int64_t sides = page.values.rows ? 2 : 1;
+  const Plan plan{.threads = threads, .items = sides * page.keys.rows.heads};
   Arena one;
   const HeadSealer measured(page, kernels_, one);
   const int64_t bytes = Arena().skip(std::min<int64_t>(threads, plan.items) * one.used()).needed();
@@ -190,7 +192,7 @@ void PageSealer::seal(const Sealing& page, int threads, std::vector<std::byte>& 
         Arena arena = Arena(scratch.data()).skip(workers++ * one.used());
         sealer.emplace(page, kernels_, arena);
       }
-      sealer->seal(item % 2 == 0, item / 2);
+      sealer->seal(item % sides == 0, item / sides);
     }
   });
   if (outcome == Outcome::cancelled) fail_as_cancelled();

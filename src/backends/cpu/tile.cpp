@@ -59,7 +59,8 @@ void HeadTiles::start(const std::byte** keys, const std::byte** values, int coun
                       int64_t rows) {
   const int padded = (count + kernels_.key_step - 1) & -kernels_.key_step;
   const auto aim = [&](CacheRows& own, const View& cache, const std::byte** tokens) {
-    if (!cache.format->is_uniform()) std::fill(tokens + count, tokens + padded, tokens[count - 1]);
+    if (!is_interleaved(problem_, cache))
+      std::fill(tokens + count, tokens + padded, tokens[count - 1]);
     own.tokens = tokens;
     own.count = padded;
     // Dividing is slow, and most groups have a head of their own.

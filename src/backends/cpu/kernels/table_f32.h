@@ -8,6 +8,7 @@
 #include "backends/cpu/kernels/interleaved.h"
 #include "backends/cpu/kernels/multiply.h"
 #include "backends/cpu/kernels/softmax.h"
+#include "backends/cpu/kernels/uniform_rows.h"
 #include "backends/cpu/kernels/unpack_f32.h"
 #include "formats/codec.h"
 
@@ -26,7 +27,8 @@ constexpr Kernels f32_kernels() {
                   .values = {{"f32"}, softmax<kFineExp>, accumulate_in_place<F>},
                   .encode = narrow_floats<F>};
         } else if constexpr (F.is_uniform()) {
-          return {.float_keys = {{"f32", 1, unpack_interleaved_f32<F.low.bits, true>},
+          return {.decode = decode_uniform_row<F.low.bits>,
+                  .float_keys = {{"f32", 1, unpack_interleaved_f32<F.low.bits, true>},
                                  copy_query,
                                  score_tile<FloatDots>},
                   .float_values = {{"f32", 1, unpack_interleaved_f32<F.low.bits, false>},
