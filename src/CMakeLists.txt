@@ -40,6 +40,7 @@ add_library(kvattn_common OBJECT
   backends/cpu/encoder.cpp
   backends/cpu/engine.cpp
   backends/cpu/interleaving.cpp
+  backends/cpu/listed_tile.cpp
   backends/cpu/masking.cpp
   backends/cpu/merger.cpp
   backends/cpu/plan.cpp
@@ -72,6 +73,7 @@ add_library(kvattn_common OBJECT
   cache/pool.cpp
   cache/read.cpp
   cache/records.cpp
+  cache/row_lists.cpp
   cache/save.cpp
   cache/scratch.cpp
   cache/screening.cpp

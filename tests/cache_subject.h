@@ -129,7 +129,7 @@ class Subject {
     return record;
   }
 
-  // Attends with new queries. `options` has no operands but a mask and sinks.
+  // Attends with new queries. `options` has no operands but a mask, sinks and key_rows.
   std::vector<float> answer(const Selection& chosen, kva_attention options = {}) {
     attend(chosen, options, false);
     return values_of(output_.tensor());
@@ -171,7 +171,7 @@ class Subject {
     log_sum_exp_ = Array(KVA_FORMAT_F32, {chosen.batches(), query_heads, chosen.tokens, 1});
     options.struct_size = sizeof options;
     options.scale = kva_usual_scale(layer.key_size);
-    options.window = KVA_WINDOW_CAUSAL;
+    if (options.key_rows.type == 0) options.window = KVA_WINDOW_CAUSAL;
     options.q = q_.tensor();
     options.output = output_.tensor();
     if (wants_log_sum_exp) options.log_sum_exp = log_sum_exp_.tensor();
@@ -203,7 +203,10 @@ class Subject {
       plain.mask.data.offset += offset_of(plain.mask, {.batch = i % plain.mask.batches});
       plain.mask.batches = 1;
     }
-    if (layer.window != 0) {
+    if (kva_indices& lists = plain.key_rows; lists.type != 0) {
+      lists.count /= std::ssize(chosen.sequences);
+      lists.data.offset += i * lists.count * (lists.type == KVA_INDEX_I32 ? 4 : 8);
+    } else if (layer.window != 0) {
       plain.window = KVA_WINDOW_SLIDING;
       plain.window_left = layer.window - 1;
     }

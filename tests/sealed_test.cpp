@@ -7,6 +7,8 @@ namespace {
 
 KVATTN_TEST_SUITE(Sealed, kCpu | kGpus);
 KVATTN_TEST_SUITE(SealedOnCpu, kCpu);
+KVATTN_TEST_SUITE(CacheLists, kCpu | kReference);
+KVATTN_TEST_SUITE(CacheListsOnGpu, kGpus);
 
 kva_cache_layer pair_of(kva_format keys, kva_format values, int64_t size) {
   return {.key_size = size, .value_size = size, .key_format = keys, .value_format = values};
@@ -128,6 +130,13 @@ TEST_P(Sealed, KernelsReadALatentAsKAndAsVInEveryFormat) {
   }
 }
 
+TEST_P(Sealed, TheWidestLatentIsWithinTheTable) {
+  for (const kva_format format : Numbers{KVA_FORMAT_KV4, KVA_FORMAT_Q5_0}) {
+    if (takes_next_case())
+      expect_kernels_within_table(context(), latent_of(format, 576, 512), 2e-4);
+  }
+}
+
 TEST_P(Sealed, ALatentLayerKeepsWhatWasAppendedThroughForksAndRings) {
   for (const int64_t exact_tokens : {int64_t{0}, KVA_NO_EXACT_TOKENS}) {
     kva_cache_layer layer = latent_of(KVA_FORMAT_Q8_0, 48, 32);
@@ -154,6 +163,137 @@ TEST_P(SealedOnCpu, LatentsOfRealModelsAreWithinTheTable) {
       expect_kernels_within(subject, one(1), {}, 5e-4, 1e-8);
     }
   }
+}
+
+// A list for each sequence: its first and last tokens, and then others that it holds, in no order
+// and with padding among them.
+Numbers lists_for(const Subject& subject, const Selection& chosen, int64_t entries) {
+  std::mt19937 engine(2);
+  Numbers lists;
+  for (const int64_t sequence : chosen.sequences) {
+    const int64_t first = subject.cache.dropped(0, sequence);
+    const int64_t held = subject.cache.length(0, sequence) - first;
+    lists.insert(lists.end(), {first + held - 1, first + 1, first + 3, first + 4});
+    for (int64_t i = 4; i < entries; ++i)
+      lists.push_back(i % 9 == 0 ? -i : first + static_cast<int64_t>(engine() % held));
+  }
+  return lists;
+}
+
+TEST_P(CacheLists, ReachEverySegmentInEveryFormat) {
+  const std::vector<kva_format> formats = kva::cache_formats();
+  for (size_t i = 0; i < formats.size(); ++i) {
+    kva_cache_layer apart = pair_of(formats[i], formats[(i + 7) % formats.size()], 40);
+    apart.value_size = 21;
+    for (kva_cache_layer layer : {apart, latent_of(formats[i], 48, 32)}) {
+      if (!takes_next_case()) continue;
+      layer.exact_tokens = i % 4 == 3 ? KVA_NO_EXACT_TOKENS : 1;
+      Subject subject(context(), layer);
+      subject.query_heads = i % 2 == 0 ? 4 : 32;
+      subject.append(one(275), turning_bias(8));
+      const Numbers lists = lists_for(subject, one(1), 150);
+      for (const int64_t queries : {1, 9})
+        expect_kernels_within(subject, one(queries), {.key_rows = indices_of(lists)}, 1e-5, 1e-10);
+    }
+  }
+}
+
+TEST_P(CacheLists, AreWithinTheTableOnHardData) {
+  const Generator offset = [](const Index& at) { return at.i % 23 == 1 ? 60.0F : 0; };
+  for (const Generator& keys : {offset, turning_bias(150, 0, 1e-3F)}) {
+    Subject subject(context(), layer_of(KVA_FORMAT_Q8_0, 64));
+    subject.query_heads = 32;
+    subject.query_bias = [](const Index& at) { return at.i % 23 == 1 ? 8.0F : 0; };
+    subject.append(one(370), keys);
+    const Numbers lists = lists_for(subject, one(1), 200);
+    expect_kernels_within(subject, one(1), {.key_rows = indices_of(lists)}, 1e-4, 1e-8);
+  }
+}
+
+TEST_P(CacheLists, GoWithMasksSinksRingsAndRaggedBatches) {
+  kva_cache_layer layer = pair_of(KVA_FORMAT_KV4, KVA_FORMAT_Q8_0, 16);
+  layer.window = 200;
+  Subject subject(context(), layer, 3);
+  subject.append(Selection::ragged({0, 1, 2}, {0, 500, 860, 880}), turning_bias(8));
+  subject.append(Selection::even({0, 1, 2}, 1));
+  subject.truncate(1, 250);
+  subject.append(Selection::even({1}, 3));  // its last page is sealed in part
+  ASSERT_EQ(subject.cache.dropped(), 128);
+  const Array mask(KVA_FORMAT_F32, {.batches = 3, .tokens = 260, .size = 70});
+  fill(mask.tensor(), [](const Index& at) {
+    return (at.i + at.token + at.batch) % 3 != 0 ? -INFINITY : std::sin(0.1F * at.i);
+  });
+  const Array sinks(KVA_FORMAT_F32, {.heads = kQueryHeads});
+  fill_with(sinks.tensor(), 3);
+  // In the second, a sequence takes two steps by itself.
+  for (const Selection& chosen :
+       {Selection::even({2, 0, 1}, 2), Selection::ragged({2, 0, 1}, {1, 3, 263, 264})}) {
+    const Numbers wide = lists_for(subject, chosen, 70);
+    const std::vector<int32_t> lists(wide.begin(), wide.end());
+    expect_kernels_within(subject, chosen,
+                          {.mask = mask.tensor(),
+                           .sinks = sinks.tensor(),
+                           .softcap = 4,
+                           .key_rows = kva::indices(lists.data(), std::ssize(lists))},
+                          1e-5, 1e-10);
+  }
+}
+
+TEST_P(CacheLists, TheirMaskMarksNoTokenAsPadding) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q4_0));
+  subject.append(one(230));
+  const Array mask(KVA_FORMAT_F32, {.size = 230});
+  fill_with(mask.tensor(), -INFINITY);
+  const Numbers lists = lists_for(subject, one(1), 230);
+  EXPECT_THAT(subject.answer(one(1), {.mask = mask.tensor(), .key_rows = indices_of(lists)}),
+              Each(0.0F));
+  EXPECT_LT(key_error(subject, 0, 0, 4), kErrorOfF16);
+  EXPECT_GT(key_error(subject, 0, 4, 128), 100 * kErrorOfF16);
+}
+
+TEST_P(CacheLists, RefuseTokensThatAreNotHeldAndPositions) {
+  Subject subject(context(), layer_of(KVA_FORMAT_Q8_0, 32, 0, 10), 2);
+  const Selection both = Selection::even({1, 0}, 1);
+  subject.append(Selection::even({0, 1}, 300));
+  subject.append(both);
+  const auto refused = [&](const Numbers& lists, kva_attention options, const char* message,
+                           kva_status status = KVA_INVALID_ARGUMENT) {
+    options.key_rows = indices_of(lists);
+    expect_refusal([&] { subject.answer(both, options); }, message, status);
+  };
+  refused({128, 300, -1, 301}, {}, "token 301 in entry 1 of list 1, but sequence 0 of layer 0");
+  refused({127, 200}, {}, "holds those from 128 up to 301; its ring has dropped the others");
+  refused({200, 200, 200}, {}, "key_rows has 3 entries");
+  const Numbers lists{200, 200};
+  refused(lists, {.window = KVA_WINDOW_CAUSAL}, "window is 1", KVA_UNSUPPORTED);
+  refused(lists, {.alibi_max_bias = 8}, "alibi_max_bias is 8", KVA_UNSUPPORTED);
+  refused(lists, {.query_positions = indices_of(lists)}, "query_positions is", KVA_UNSUPPORTED);
+}
+
+TEST_P(CacheListsOnGpu, AreRefused) {
+  Subject subject(context(), layer_of(KVA_FORMAT_F16));
+  subject.append(one(1));
+  const Numbers lists{0};
+  expect_refusal([&] { subject.answer(one(1), {.key_rows = indices_of(lists)}); },
+                 "the cache is on a GPU, which takes no row lists", KVA_UNSUPPORTED);
+}
+
+TEST_P(SealedOnCpu, AListGivesTheSameBitsOnAnyThreadsInAFlatWorkspace) {
+  const auto answer = [&](int threads) {
+    const kva::Context own(options(threads));
+    Subject subject(own, latent_of(KVA_FORMAT_KV4, 48, 32));
+    subject.query_heads = 32;
+    subject.append(one(400));
+    subject.answer(one(1), {.key_rows = indices_of(lists_for(subject, one(1), 10))});
+    const int64_t workspace = own.info().workspace_bytes;
+    const int64_t allocated = subject.cache.info().allocated_bytes;
+    const std::vector<float> result =
+        subject.answer(one(1), {.key_rows = indices_of(lists_for(subject, one(1), 1500))});
+    EXPECT_EQ(own.info().workspace_bytes, workspace);
+    EXPECT_EQ(subject.cache.info().allocated_bytes, allocated);
+    return result;
+  };
+  EXPECT_TRUE(same_bits(answer(1), answer(5)));
 }
 
 TEST_P(SealedOnCpu, KernelsAreWithinTheTableOnHardData) {
@@ -246,6 +386,23 @@ TEST_P(SealedOnCpu, ABatchOfLongPromptsIsRightOnSeveralThreads) {
   const Errors errors =
       subject.errors(Selection::even({0, 1, 2}, 100), {.precision = KVA_PRECISION_EXACT}, true);
   EXPECT_LE(errors.share_of(1e-10), 1);
+}
+
+TEST_P(SealedOnCpu, OnlyACallWithEnoughWorkWakesThreads) {
+  int wakings = 0;
+  kva_context_options counted = options(2);
+  counted.parallel_for_user = &wakings;
+  counted.parallel_for = [](void* user, int32_t count, void (*task)(void*, int32_t), void* work) {
+    ++*static_cast<int*>(user);
+    for (int32_t i = 0; i < count; ++i) task(work, i);
+  };
+  const kva::Context own(counted);
+  Subject subject(own, layer_of(KVA_FORMAT_F16, 64));
+  for (const int expected : {0, 1}) {
+    subject.append(one(300));
+    subject.answer(one(1));
+    EXPECT_EQ(wakings, expected);
+  }
 }
 
 TEST_P(SealedOnCpu, ASequenceGetsTheSameBitsAloneAndBesideOthersOnAnyThreads) {

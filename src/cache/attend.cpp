@@ -25,6 +25,13 @@ View batches_of(View view, Range batches) {
 
 constexpr std::array kSegments{kBeforeFirst, kFirst, kSealed, kOpen};
 
+// Waking other threads takes longer than a call with so few multiplications, which is some 5 us.
+bool is_tiny(const Problem& problem) {
+  constexpr int64_t kMostMultiplications = 1 << 18;
+  return problem.q.rows() * problem.keys <=
+         kMostMultiplications / (problem.k.size + problem.v.size);
+}
+
 // The open segment has the sinks, and writes the zeros of a query that sees nothing.
 bool is_called(const SegmentTable& table, Segment segment) {
   return segment == kOpen || table.longest() > 0;
@@ -41,7 +48,6 @@ void require_left_to_the_cache(const kva_attention& attention) {
   absent("key_lengths", attention.key_lengths.type, attention.key_lengths.data);
   absent("key_positions", attention.key_positions.type, attention.key_positions.data);
   absent("block_table", attention.block_table.type, attention.block_table.data);
-  absent("key_rows", attention.key_rows.type, attention.key_rows.data);
   absent("query_starts", attention.query_starts.type, attention.query_starts.data);
 }
 
@@ -84,6 +90,7 @@ void Attend::validate(const kva_attention& attention, Handles handles) {
   given_.mask = optional_view_of("mask", attention.mask, handles);
   given_.sinks = optional_view_of("sinks", attention.sinks, handles);
   given_.query_positions = optional_view_of("query_positions", attention.query_positions, {});
+  given_.key_rows = RowLists::view_of(attention, handles);
   given_.query_starts = batch_.starts;
   given_.query_positions.is_elsewhere = given_.query_starts.is_elsewhere =
       handles.memory != KVA_MEMORY_HOST;
@@ -91,6 +98,10 @@ void Attend::validate(const kva_attention& attention, Handles handles) {
   // The kernel for attention may never see these two, and the output's comes last.
   scratch_.backend.require_usable(given_.q);
   scratch_.backend.require_usable(given_.output);
+  if (given_.key_rows) {
+    if (handles.required) lists_.check_entries(given_);
+    return;
+  }
   if (const int64_t window = layer_.description.window; window != 0)
     given_.window_left = std::min(given_.window_left, window - 1);
   for (int64_t i = 0; i < batch_.count; ++i) {
@@ -111,8 +122,8 @@ void Attend::check_ring(int64_t i) const {
 // Plain open pages alone need no room, and so no steps. A sequence's bits depend on its steps.
 int64_t Attend::queries_per_step(int64_t i) const {
   const History& history = batch_.history(i);
-  const bool is_plain = layer_.open.keys.is_plain() && layer_.open.values.is_plain();
-  if (!layer_.seals) return is_plain ? kMaxPosition : step_queries_;
+  const bool is_plain = layout_for(kOpen).keys.is_plain() && layout_for(kOpen).values.is_plain();
+  if (!layer_.seals || given_.key_rows) return is_plain ? kMaxPosition : step_queries_;
   const bool is_open = history.sealed.end == 0 && due_for(first_position(batch_, given_, i)) == 0;
   return is_plain && is_open && batch_.tokens_of(i).size() > step_queries_ ? kMaxPosition
                                                                            : step_queries_;
@@ -137,6 +148,7 @@ Attend::Part Attend::part_from(int64_t first) const {
     bool fits = longer.step_queries == part.step_queries &&
                 (!batch_.starts || longer.most_queries <= part.step_queries);
     for (const Segment segment : kSegments) {
+      if (given_.key_rows) break;
       SegmentTable& table = longer.tables[segment];
       table.add(keys_of(history, segment, queries == 0 ? 0 : due_for(position)));
       fits = fits && (i + 1 - first) * ceil_div(table.longest(), kPageTokens) <= table_limit_ &&
@@ -189,7 +201,7 @@ Attend::Step Attend::step_of(const Part& part, int64_t number) const {
   for (const Segment segment : kSegments) {
     if (!is_called(part.tables[segment], segment)) continue;
     // Of K's two layouts, one is plain or they are the same.
-    const PageLayout& layout = part.tables[segment].layout();
+    const PageLayout& layout = layout_for(segment);
     if (!layout.keys.is_plain() && !step.rotated_q) step.rotated_q = take("q", layout.keys.padded);
     if (step.merges || !layout.values.is_plain())
       step.outputs[segment] = take("output", layout.values.padded);
@@ -210,9 +222,13 @@ Problem Attend::problem_of(const Part& part, const Step& step, Segment segment) 
     const int64_t end = std::min(first + problem.batches, problem.mask.batches);
     problem.mask = batches_of(problem.mask, {first, end});
   }
-  part.tables[segment].describe(scratch_, problem);
+  if (given_.key_rows) {
+    lists_.describe(part.sequences, problem);
+  } else {
+    part.tables[segment].describe(scratch_, problem);
+  }
   if (batch_.starts) problem.query_starts = scratch_.indices.view("query_starts", part.starts);
-  if (step.rotated_q && !part.tables[segment].layout().keys.is_plain()) problem.q = step.rotated_q;
+  if (step.rotated_q && !layout_for(segment).keys.is_plain()) problem.q = step.rotated_q;
   if (step.outputs[segment]) problem.output = step.outputs[segment];
   if (step.merges) problem.log_sum_exp = step.log_sum_exps[segment];
   if (segment != kOpen) problem.sinks = {};
@@ -221,7 +237,7 @@ Problem Attend::problem_of(const Part& part, const Step& step, Segment segment) 
 
 // The workspace serves both kinds of page, whichever the sequences have so far.
 Plan Attend::plan() const {
-  const Segment named = layer_.seals ? kSealed : kOpen;
+  const Segment named = layer_.seals && !given_.key_rows ? kSealed : kOpen;
   Plan whole{.engine = "none"};
   int64_t bytes = 0;
   int64_t most_keys = -1;
@@ -250,8 +266,9 @@ void Attend::upload_indices(const Part& part, const Step& step, void* queue) {
   for (int64_t row = 0; row < part.sequences.size(); ++row) {
     const int64_t i = part.sequences.begin + row;
     const int64_t position = first_position(batch_, given_, i) + step.first_query;
-    for (const SegmentTable& table : part.tables)
-      table.fill(entries, row, batch_.history(i), position);
+    for (const SegmentTable& table : part.tables) {
+      if (!given_.key_rows) table.fill(entries, row, batch_.history(i), position);
+    }
     if (batch_.starts) {
       entries[part.starts.begin + row + 1] =
           std::min(batch_.starts[i + 1], step.tokens.end) - step.tokens.begin;
@@ -284,6 +301,7 @@ Outcome Attend::run_step(const Part& part, const Step& step, const Execution& ho
                              .threads = threads_,
                              .refusal = how.refusal};
   upload_indices(part, step, how.queue);
+  lists_.select(part.sequences);
   if (step.rotated_q) {
     backend.convert(rows_of(given_.q, part, step.tokens), step.rotated_q,
                     {.rotation = layer_.sealed.keys.rotation}, row_launch);
@@ -291,8 +309,9 @@ Outcome Attend::run_step(const Part& part, const Step& step, const Execution& ho
   for (const Segment segment : kSegments) {
     if (!is_called(part.tables[segment], segment)) continue;
     const Problem problem = problem_of(part, step, segment);
-    if (Job(backend, problem, threads_).run(how) == Outcome::cancelled) return Outcome::cancelled;
-    const Side& values = part.tables[segment].layout().values;
+    const Job job(backend, problem, is_tiny(problem) ? 1 : threads_);
+    if (job.run(how) == Outcome::cancelled) return Outcome::cancelled;
+    const Side& values = layout_for(segment).values;
     if (step.merges ? values.rotation == 0 : values.is_plain()) continue;
     backend.convert(problem.output,
                     step.merges ? problem.output : rows_of(given_.output, part, step.tokens),

@@ -1,8 +1,9 @@
 // Attention over a cache. A step rotates Q, makes a paged call for each segment of the keys, turns
-// their results back, and merges them.
+// their results back, and merges them. With row lists, the open segment's call stands for all.
 #pragma once
 
 #include "cache/append.h"
+#include "cache/row_lists.h"
 #include "cache/segments.h"
 
 namespace kvattn::cache {
@@ -47,6 +48,10 @@ class Attend {
   [[nodiscard]] int64_t due_for(int64_t position) const {
     return seals_ ? layer_.due_for(position) : 0;
   }
+  // How a segment's call pads and rotates.
+  [[nodiscard]] const PageLayout& layout_for(Segment segment) const {
+    return given_.key_rows ? layer_.sealed : layout_of(layer_, segment);
+  }
   [[nodiscard]] int64_t queries_per_step(int64_t i) const;
   [[nodiscard]] Part part_from(int64_t first) const;
   template <class Visit>
@@ -67,6 +72,7 @@ class Attend {
   Problem given_;
   Batch batch_;
   const Layer& layer_;
+  RowLists lists_{batch_, scratch_.backend};
   int64_t step_queries_;
   int64_t table_limit_ = 0;  // entries in any part's table
 };

@@ -14,13 +14,13 @@ class Observer {
 
   [[nodiscard]] int64_t mask_entries() const {
     int64_t count = 0;
-    for (int64_t i = 0; call_.mask && i < batch_.count; ++i)
+    for (int64_t i = 0; masks_tokens() && i < batch_.count; ++i)
       count += unobserved(i).size() * call_.mask.heads;
     return count;
   }
 
   void run() const {
-    for (int64_t first = 0, end = 0; call_.mask && first < batch_.count; first = end) {
+    for (int64_t first = 0, end = 0; masks_tokens() && first < batch_.count; first = end) {
       // A GPU is asked once for neighbours that are alike, as those of a padded batch are.
       for (end = first + 1; end < batch_.count && continues_run(end);) ++end;
       find_padding({first, end});
@@ -35,6 +35,9 @@ class Observer {
   }
 
  private:
+  // With row lists, a mask's columns are entries.
+  [[nodiscard]] bool masks_tokens() const { return call_.mask && !call_.key_rows; }
+
   [[nodiscard]] Range queries_of(int64_t i) const {
     return Range{0, batch_.tokens_of(i).size()}.shifted(first_position(batch_, call_, i));
   }

@@ -7,6 +7,7 @@
 
 #include "common/choice.h"
 #include "core/float_mode.h"
+#include "core/listed_rows.h"
 #include "formats/codec.h"
 
 namespace kvattn::reference {
@@ -52,7 +53,11 @@ class CachedHead {
   }
 
   const double* row(int64_t key) {
-    if (std::exchange(key_, key) != key) {
+    if (std::exchange(key_, key) == key) return values_.data();
+    if (p_.listed_rows != nullptr) {
+      const bool is_keys = &cache_ == &p_.k || p_.listed_rows->is_latent();
+      decode_listed(p_.listed_rows->find(is_keys, {batch_, head_, token_of(key)}));
+    } else {
       RowIndex cell = p_.block_table ? p_.page_of(batch_, key) : RowIndex{batch_, 0, token_of(key)};
       cell.head = head_;
       widen(cache_, cell, values_.data());
@@ -62,6 +67,14 @@ class CachedHead {
   }
 
  private:
+  void decode_listed(const StoredRow& row) {
+    std::array<float, kMaxHeadSize> stored{};
+    decode_row(*row.format, row.data, row.size, stored.data());
+    std::ranges::copy(stored, values_.begin());
+    if (row.mean != nullptr) add_mean(row.mean);
+    rotate_runs(values_.data(), cache_.size, row.rotation, Direction::forward);
+  }
+
   void add_mean(const std::byte* mean) {
     for (int64_t i = 0; i < cache_.size; ++i) values_[i] += from_f16(read<uint16_t>(mean + 2 * i));
   }

@@ -53,8 +53,9 @@ class Series {
     const float fault = in_.one_in(8) ? in_.any_of<float>({NAN, INFINITY}) : 0;
     const int64_t token = in_.between(0, 3);
     // V is shifted, so that no output is small by chance.
-    subject_.append(selection(260), nullptr,
-                    [=](const Index& at) { return 4 + (at.token == token ? fault : 0); });
+    const Generator shift = [=](const Index& at) { return 4 + (at.token == token ? fault : 0); };
+    const bool is_latent = (subject_.layer.flags & KVA_CACHE_LATENT) != 0;
+    subject_.append(selection(260), is_latent ? shift : nullptr, shift);
   }
 
   void attend() { judge(selection(12), {.softcap = in_.any_of({0.0F, 3.0F})}); }
@@ -108,14 +109,18 @@ class Series {
 
 void cache(Input& input) {
   const bool is_lossless = !input.one_in(2);
-  const kva_cache_layer layer{
-      .key_size = input.between(8, 72),
-      .value_size = input.between(8, 72),
-      .key_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
-      .value_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
-      .window = input.any_of({0, 0, 1, 50, 128, 129}),
-      .flags = static_cast<uint32_t>(input.between(0, 3)),
-      .exact_tokens = input.any_of({0, 1, -1, 130})};
+  kva_cache_layer layer{.key_size = input.between(8, 72),
+                        .value_size = input.between(8, 72),
+                        .key_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
+                        .value_format = is_lossless ? KVA_FORMAT_F32 : input.any_cache_format(),
+                        .window = input.any_of({0, 0, 1, 50, 128, 129}),
+                        .flags = static_cast<uint32_t>(input.between(0, 3)),
+                        .exact_tokens = input.any_of({0, 1, -1, 130})};
+  if (input.one_in(4)) {
+    layer.flags |= KVA_CACHE_LATENT;
+    layer.value_size = std::min(layer.value_size, layer.key_size);
+    layer.value_format = layer.key_format;
+  }
   Series(input, layer).run();
 }
 

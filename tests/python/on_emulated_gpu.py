@@ -49,6 +49,13 @@ assert error(out.array, expected) < 2e-4
 with pytest.raises(ValueError, match="keys holds nan"):
     cache.append(0, OnGpu(np.full_like(k, np.nan)), OnGpu(v))
 assert cache.length() == 40
+with pytest.raises(ValueError, match="takes no row lists"):
+    cache.attend(0, OnGpu(q), key_rows=OnGpu(np.array([[0]])), is_causal=False, out=out)
+
+latents = kvattn.KVCache(1, 1, 64, "q8_0", value_size=32, latent=True, device=out)
+latents.append(0, OnGpu(k))
+narrow = latents.attend(0, OnGpu(q), out=OnGpu(np.zeros((1, 2, 3, 32), np.float32)))
+assert error(narrow.array, attend(q, k, k[..., :32], causal=True)[0]) < 2e-4
 
 with pytest.raises(ValueError, match="key is on the CPU, but query is on GPU 0"):
     kvattn.attention(OnGpu(q), k, OnGpu(v), out=out)

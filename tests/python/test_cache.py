@@ -68,6 +68,36 @@ def test_a_latent_layer_reads_its_keys_as_values(formats, bound):
     assert not filled().describe_layer(0)["latent"]
 
 
+@pytest.mark.parametrize("kind", [np.int32, np.int64, list])
+def test_key_rows_choose_the_tokens_and_a_mask_counts_them(kind):
+    cache = filled("kv4/q8_0", exact_tokens=1)
+    rows = np.array([[199, 2, -1, 77, 130], [5, 127, 128, 0, -7]])
+    mask = normal(2, 1, 3, 5)
+    lists = rows.tolist() if kind is list else rows.astype(kind)
+    output = cache.attend(0, Q, mask, key_rows=lists, is_causal=False, precision="exact")
+    for i, own in enumerate(rows):
+        key, value = (held[0][:, own] for held in cache.read(0, i))
+        bias = np.where(own < 0, -np.inf, mask[i])
+        assert error(output[i], attend(Q[i], key, value, bias)[0]) < 1e-10
+    assert not cache.attend(0, Q, key_rows=rows[:, :0], is_causal=False).any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"is_causal": True}, "is_causal is True"),
+        ({"window": (3, 0)}, r"window is \(3, 0\)"),
+        ({"alibi_max_bias": 8.0}, "alibi_max_bias is 8"),
+        ({"attn_mask": normal(3, 200)}, "200 columns"),
+        ({"key_rows": [[0, 1]]}, "1 rows, but there are 2 sequences"),
+        ({"key_rows": [[0], [200]]}, "token 200 in entry 0 of list 1"),
+    ],
+)
+def test_what_cannot_go_with_key_rows_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        filled().attend(0, Q, **{"key_rows": [[0], [1]], "is_causal": False, **options})
+
+
 def test_truncate_copy_and_reorder():
     cache = filled()
     cache.truncate(150, 1)

@@ -1,6 +1,7 @@
 """A KV cache that encodes what it is given, and attends to it in place."""
 
 import io
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvattn import _files, _native
-from kvattn._arrays import Array, ArrayT, Indices, dlpack_device, shape_of
+from kvattn._arrays import Array, ArrayT, Indices, dlpack_device, indices, shape_of
 from kvattn._attention import Options, Precision, Window, count_sequences, count_tokens
 from kvattn._formats import split_pair
 from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
@@ -33,6 +34,27 @@ def _limit(name: str, given: int | None) -> int:
     if given == 0:
         raise ValueError(f"{name} is 0; it must be at least 1, or None")
     return 0 if given is None else given
+
+
+def _refuse_with_lists(**options: object) -> None:
+    for name, given in options.items():
+        if given is not None:
+            raise ValueError(
+                f"{name} is {given}, but with key_rows a cache's keys have no positions; "
+                "pass is_causal=False, and list only what the queries see or give a mask"
+            )
+
+
+def _mask_of_lists(mask: Any, lists: Array, sequences: int) -> Any:
+    """Also checks their shape, since the library sees only their entries."""
+    *rows, entries = shape_of("key_rows", lists)
+    if math.prod(rows) != sequences:
+        raise ValueError(
+            f"key_rows has {math.prod(rows)} rows, but there are {sequences} sequences"
+        )
+    if mask is None:
+        return None
+    return dense_mask(mask, sequences, entries, "that a row of key_rows lists")
 
 
 class KVCache:
@@ -126,11 +148,14 @@ class KVCache:
         exact_tokens: int = EXACT_TOKENS,
     ) -> int:
         """Returns its number."""
-        sizes = (head_size, head_size if value_size is None else value_size)
+        value_size = head_size if value_size is None else value_size
         ring = _limit("window", window)
         options = (ring, bool(rotate), bool(key_mean), exact_tokens, bool(latent))
-        layer = self._native.add_layer(heads, *sizes, *split_pair(formats), *options)
-        self._value_sizes[layer] = sizes[1]
+        key_format, value_format = split_pair(formats)
+        layer = self._native.add_layer(
+            heads, head_size, value_size, key_format, value_format, *options
+        )
+        self._value_sizes[layer] = value_size
         return layer
 
     def append(
@@ -160,6 +185,7 @@ class KVCache:
         is_causal: bool = True,
         sequences: Indices | None = None,
         starts: Indices | None = None,
+        key_rows: Array | Sequence[Sequence[int]] | None = None,
         return_lse: Literal[False] = False,
         out: ArrayT | None = None,
         **options: Unpack[Options],
@@ -174,6 +200,7 @@ class KVCache:
         is_causal: bool = True,
         sequences: Indices | None = None,
         starts: Indices | None = None,
+        key_rows: Array | Sequence[Sequence[int]] | None = None,
         return_lse: Literal[True],
         out: ArrayT | None = None,
         **options: Unpack[Options],
@@ -187,6 +214,7 @@ class KVCache:
         is_causal: bool = True,
         sequences: Any = None,
         starts: Any = None,
+        key_rows: Any = None,
         alignment: Alignment | None = None,
         scale: float | None = None,
         window: Window | None = None,
@@ -202,11 +230,24 @@ class KVCache:
 
         `sequences` and `starts` are as in `append`. A mask has a column for each token of the
         longest sequence in the call, counting those that a ring has dropped.
+
+        `key_rows`, of shape (batch, entries), lists the tokens that all of a sequence's queries
+        see, in any order. A negative entry is padding, and a mask has a column for each entry. It
+        needs `is_causal=False` and the CPU, and takes no window, ALiBi or positions.
         """
         value_size = self._value_sizes.get(layer, 1)  # the library refuses an unknown layer
         out, lse = allocate(query, value_size, out, return_lse, starts is not None)
         mask = None
-        if attn_mask is not None:
+        if key_rows is not None:
+            _refuse_with_lists(
+                is_causal=is_causal or None,
+                window=window,
+                alignment=alignment,
+                attn_mask="a causal bias" if is_causal_bias(attn_mask) else None,
+            )
+            key_rows = indices("key_rows", key_rows, query)
+            mask = _mask_of_lists(attn_mask, key_rows, count_sequences(query, starts))
+        elif attn_mask is not None:
             lengths = self._native.lengths(layer, sequences, count_sequences(query, starts))
             if is_causal_bias(attn_mask):
                 is_causal = True
@@ -227,7 +268,7 @@ class KVCache:
             )
         logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
         fields = (query, out, lse, *logits, precision)
-        self._native.attend(layer, sequences, starts, fields, query_positions)
+        self._native.attend(layer, sequences, starts, fields, query_positions, key_rows)
         return present(out, lse)
 
     def length(self, layer: int = 0, sequence: int = 0) -> int:

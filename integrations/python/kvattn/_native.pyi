@@ -54,7 +54,14 @@ class Cache:
         self, layer: int, sequences: object, starts: object, key: object, value: object, /
     ) -> None: ...
     def attend(
-        self, layer: int, sequences: object, starts: object, query: _Fields, positions: object, /
+        self,
+        layer: int,
+        sequences: object,
+        starts: object,
+        query: _Fields,
+        positions: object,
+        key_rows: object,
+        /,
     ) -> None: ...
     def truncate(self, length: int, sequence: int | None, /) -> None: ...
     def copy(self, source: int, target: int, /) -> None: ...

@@ -200,12 +200,13 @@ class Cache {
   }
 
   void attend(nb::handle layer, nb::handle sequences, nb::handle starts, const nb::tuple& query,
-              nb::handle query_positions) {
+              nb::handle query_positions, nb::handle key_rows) {
     const Batch chosen(layer, sequences, starts);
     const HostIndices positions("query_positions", query_positions);
     Call call("the cache", device_);
     kva_attention attention = read_query(call, query, !starts.is_none());
     attention.query_positions = positions.get();
+    attention.key_rows = call.optional_indices("key_rows", key_rows);
     run(call, [&](auto* launch) { cache_.attend(chosen.batch, attention, launch); });
   }
 
@@ -292,7 +293,7 @@ void add_cache(nb::module_& module) {
       .def("set_window", &Cache::set_window, any(), any())
       .def("reserve", &Cache::reserve, any())
       .def("append", &Cache::append, any(), any(), any(), any(), any())
-      .def("attend", &Cache::attend, any(), any(), any(), any(), any())
+      .def("attend", &Cache::attend, any(), any(), any(), any(), any(), any())
       .def("truncate", &Cache::truncate, any(), any())
       .def("copy", &Cache::copy, any(), any())
       .def("reorder", &Cache::reorder, any())

@@ -51,6 +51,7 @@ BlockAttention::BlockAttention(const Tiling& tiling, Arena& arena)
       kernels_(tiling.kernels),
       masking_(problem_, kernels_),
       tiles_(tiling, prefetcher_, arena),
+      listed_(tiling, arena),
       layout_(layout_of(*tiling.keys, problem_.k.size)),
       float_layout_(layout_of(*tiling.float_keys, problem_.k.size)),
       value_size_(padded_size(problem_.v.size)),
@@ -138,6 +139,7 @@ void BlockAttention::follow_page(int64_t key) {
 }
 
 void BlockAttention::prefetch(const RowBlock& block, Range tile) {
+  if (problem_.listed_rows != nullptr) return;
   const auto runs_of = [&](const View& cache, Tokens& starts) -> Prefetcher::Runs {
     if (tile.empty()) return {};
     const int64_t first = problem_.head_offset(cache, block.groups.begin * problem_.group_size);
@@ -178,12 +180,19 @@ void BlockAttention::attend(Range tile) {
   if (!std::exchange(has_queries_, true)) load_queries();
   if (!std::exchange(saw_keys_, true)) into_.clear(block_.size(), value_size_);
   if (problem_.key_means) follow_page(tile.begin);
-  for (const int side : {0, 1}) {
+  const bool is_listed = problem_.listed_rows != nullptr;
+  for (int side = 0; !is_listed && side < 2; ++side) {
     const View& cache = side == 0 ? problem_.k : problem_.v;
     const Range keys = is_interleaved(problem_, cache) ? Range{tile.begin, tile.begin + 1} : tile;
     problem_.locate(cache, block_.batch, keys, tokens_[side].data());
   }
-  for (int64_t group = 0; group < block_.groups.size(); ++group) attend_group(group, tile);
+  for (int64_t group = 0; group < block_.groups.size(); ++group) {
+    if (is_listed) {
+      listed_.decode(block_.batch, block_.groups.begin + group, tile, tokens_[0].data(),
+                     tokens_[1].data());
+    }
+    attend_group(group, tile);
+  }
 }
 
 // Puts the rows that see the tile into panels.

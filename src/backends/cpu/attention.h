@@ -5,6 +5,7 @@
 //   sums    = sums * rescale + weights times V tile   kernels/unpack.h, kernels/multiply.h
 #pragma once
 
+#include "backends/cpu/listed_tile.h"
 #include "backends/cpu/masking.h"
 #include "backends/cpu/merger.h"
 #include "backends/cpu/tile.h"
@@ -66,6 +67,7 @@ class BlockAttention {
   Masking masking_;
   Prefetcher prefetcher_;
   HeadTiles tiles_;
+  ListedTile listed_;
   QueryLayout layout_, float_layout_;
   int value_size_;
 

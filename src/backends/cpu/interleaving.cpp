@@ -130,7 +130,81 @@ void for_each_block(const View& rows, bool is_keys, Visit visit) {
   }
 }
 
+// Four words of a plane, or four of a row's codes or values.
+using Words [[gnu::vector_size(16)]] = int32_t;
+using Floats [[gnu::vector_size(16)]] = float;
+
+// Reads one of a block's rows, four values at a time.
+template <int Bits>
+class RowReader {
+ public:
+  RowReader(const std::byte* block, int key)
+      : chunks_(block + kScaleBytes),
+        key_(key),
+        scale_(from_f16(read<uint16_t>(block + 2 * key) & ~kSignBit)) {}
+
+  // A word of a field has four dimensions.
+  void decode_key(std::span<float> values) const {
+    const std::byte* lane = chunks_ + 4 * (key_ % 16);
+    for (int quad = 0; quad < 4; ++quad) {
+      const Field field = parts_of(Bits, 2 * quad + key_ / 16);
+      for (size_t chunk = 0; chunk < values.size() / kChunkSize; ++chunk) {
+        const auto word = codes<int32_t>(lane + chunk * kChunkBytes, field, 0, 0x01010101);
+        store(Words{word & 0xFF, word >> 8 & 0xFF, word >> 16 & 0xFF, word >> 24},
+              &values[chunk * kChunkSize + 4 * quad]);
+      }
+    }
+  }
+
+  // A word of a field has four keys.
+  void decode_value(std::span<float> values) const {
+    const Field field = parts_of(Bits, key_ / 4);
+    for (size_t i = 0; i < values.size(); i += 4) {
+      const std::byte* lanes = chunks_ + i / kChunkSize * kChunkBytes + 4 * (i % kChunkSize);
+      store(codes<Words>(lanes, field, key_ % 4 * 8, 1), &values[i]);
+    }
+  }
+
+ private:
+  using Field = std::array<FieldPart, 2>;
+  static constexpr int kChunkBytes = Bits * kPlaneBytes;
+
+  // From bit `first` of a field's words on, in the bytes whose lowest bit `bytes` has set.
+  template <class Word>
+  static Word codes(const std::byte* at, const Field& field, int first, int32_t bytes) {
+    const auto bits_of = [&](FieldPart part) {
+      return read<Word>(at + part.plane * kPlaneBytes) >> (first + part.shift) &
+             ((1 << part.bits) - 1) * bytes;
+    };
+    const Word low = bits_of(field[0]);
+    return field[1].bits == 0 ? low : low | bits_of(field[1]) << field[0].bits;
+  }
+
+  void store(Words four, float* values) const {
+    write(values, __builtin_convertvector(four + four - ((1 << Bits) - 1), Floats) * scale_);
+  }
+
+  const std::byte* chunks_;
+  int key_;
+  float scale_;
+};
+
+template <int Bits = 2>
+void decode_in_block(int bits, const std::byte* block, bool is_keys, int key,
+                     std::span<float> values) {
+  if constexpr (Bits < 5) {
+    if (bits != Bits) return decode_in_block<Bits + 1>(bits, block, is_keys, key, values);
+  }
+  const RowReader<Bits> row(block, key);
+  return is_keys ? row.decode_key(values) : row.decode_value(values);
+}
+
 }  // namespace
+
+void decode_interleaved(const Format& format, const std::byte* block, bool is_keys, int64_t key,
+                        std::span<float> values) {
+  decode_in_block(format.low.bits, block, is_keys, static_cast<int>(key), values);
+}
 
 void interleave(const View& rows, bool is_keys, std::byte* interleaved) {
   for_each_block(rows, is_keys, [&](auto& codes, RowIndex first, int64_t offset) {

@@ -42,4 +42,8 @@ inline constexpr float kUnusualLevels = 1.4F;  // times that
 void interleave(const View& rows, bool is_keys, std::byte* interleaved);
 void deinterleave(const std::byte* interleaved, bool is_keys, const View& rows);
 
+// The values of one of a block's rows.
+void decode_interleaved(const Format& format, const std::byte* block, bool is_keys, int64_t key,
+                        std::span<float> values);
+
 }  // namespace kvattn::cpu

@@ -3,9 +3,6 @@
 namespace kvattn::cpu {
 namespace {
 
-// A spare line keeps rows of a power-of-two size out of each other's cache sets.
-int staged_stride(int64_t size) { return padded_size(size) + kCacheLine / sizeof(float); }
-
 int64_t tile_words(const Pipeline& pipeline, const View& cache, int64_t keys) {
   if (pipeline.unpack == nullptr || !pipeline.has_words) return 0;
   return keys * padded_size(cache.size) / pipeline.word_values;

@@ -7,6 +7,9 @@
 
 namespace kvattn::cpu {
 
+// A spare line keeps rows of a power-of-two size out of each other's cache sets.
+constexpr int staged_stride(int64_t size) { return padded_size(size) + kCacheLine / sizeof(float); }
+
 struct KeyOperand {
   const KeyPipeline& pipeline;
   Operand operand;
