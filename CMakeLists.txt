@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
 project(kvattn VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Flash attention that reads any KV cache format in place")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "kvattn needs GCC 11 or later, but ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}; name another in the variable CXX")
+endif()
 
 option(KVATTN_BUILD_PLUGIN "Build the ggml plug-in" ${PROJECT_IS_TOP_LEVEL})
 option(KVATTN_BUILD_CLI "Build the kvattn command and the benchmarks" ${PROJECT_IS_TOP_LEVEL})

@@ -7,6 +7,10 @@
 
 #include "cli/system.h"
 
+#ifndef SYS_pidfd_open  // the headers may be older than the kernel, as in manylinux
+#define SYS_pidfd_open 434
+#endif
+
 namespace kvattn::cli {
 namespace {
 

@@ -99,7 +99,7 @@ struct ShortDots : DotsBase {
           constexpr int kFirst = word % 4 * 2;
           const auto words = as<I16>(four_words<word>(own));
           const I16 apart =
-              __builtin_shufflevector(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
+              KVATTN_SHUFFLE(as<I16>(levels), as<I16>(levels), 0, 2, 4, 6, 1, 3, 5, 7);
           const I32 sum = vmlal_laneq_s16(sums[row][half], vget_low_s16(apart), words, kFirst);
           sums[row][half] = vmlal_high_laneq_s16(sum, apart, words, kFirst + 1);
         });
@@ -151,8 +151,7 @@ struct SameSignDots : DotsBase {
 
  private:
   KVATTN_INLINE static F32 zip_halves(int half, F32 a, F32 b) {
-    return half == 0 ? __builtin_shufflevector(a, b, 0, 1, 4, 5)
-                     : __builtin_shufflevector(a, b, 2, 3, 6, 7);
+    return half == 0 ? KVATTN_SHUFFLE(a, b, 0, 1, 4, 5) : KVATTN_SHUFFLE(a, b, 2, 3, 6, 7);
   }
 
   // i8mm multiplies two words of two rows by those of two lanes. Until finish(), a pair's first row

@@ -23,6 +23,13 @@
 #define KVATTN_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// Picks lanes by constants, which count through `a` and then `b`. GCC 11 lacks the first form.
+#if __has_builtin(__builtin_shufflevector)
+#define KVATTN_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define KVATTN_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype((a) < (b)){__VA_ARGS__})
+#endif
+
 namespace kvattn::cpu {
 namespace {
 
@@ -108,7 +115,7 @@ KVATTN_INLINE I32 lane_indices() {
 template <int Distance>
 KVATTN_INLINE F32 swap_lanes(F32 value) {
   return []<int... I>(F32 v, std::integer_sequence<int, I...>) {
-    return __builtin_shufflevector(v, v, (I ^ Distance)...);
+    return KVATTN_SHUFFLE(v, v, (I ^ Distance)...);
   }
   (value, std::make_integer_sequence<int, kLanes>{});
 }
@@ -135,7 +142,7 @@ KVATTN_INLINE F32 exchange(F32 a, F32 b) {
       if (Distance < 4) return (lane & 2) / 2 * kLanes + (lane & ~3) + (lane & 1) * 2 + Half;
       return ((lane & Distance) != 0 ? kLanes : 0) + (lane & ~Distance) + Half * Distance;
     };
-    return __builtin_shufflevector(x, y, source(I)...);
+    return KVATTN_SHUFFLE(x, y, source(I)...);
   }
   (a, b, std::make_integer_sequence<int, kLanes>{});
 }
