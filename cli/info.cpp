@@ -47,14 +47,15 @@ constexpr std::array<Recipe, 5> kRecipes{{
      "make gpu CUDA=native"},
     {"hip", "Linux, and ROCm, or HIP with clang 19",
      "KVATTN_HIP_ARCHITECTURES=native pip install .", "make gpu HIP=native"},
-    {"vulkan", "glslc and vulkan.hpp (Debian: glslc libvulkan-dev), or a Vulkan SDK in VULKAN_SDK",
+    {"vulkan", "a Vulkan SDK in VULKAN_SDK, or glslc and vulkan.hpp (Debian: glslc libvulkan-dev)",
      "pip install . --config-settings cmake.define.KVATTN_VULKAN=ON", "make vulkan"},
     {"metal", "macOS 15 on Apple silicon, and Xcode", "pip install .", "make"},
 }};
 
 // Null unless the build left the target out.
 const Recipe* recipe_for(const kva_target_info& target) {
-  if (target.unavailable == nullptr || !std::string_view(target.unavailable).ends_with(kSeeInfo))
+  if (target.unavailable == nullptr ||
+      !std::string_view(target.unavailable).ends_with(KVATTN_SEE_INFO))
     return nullptr;
   const auto* recipe = std::ranges::find(kRecipes, target.backend_name, &Recipe::backend);
   return recipe == kRecipes.end() ? nullptr : recipe;
@@ -62,7 +63,7 @@ const Recipe* recipe_for(const kva_target_info& target) {
 
 std::string reason_of(const kva_target_info& target) {
   const std::string reason = target.unavailable;
-  return reason.substr(0, reason.rfind(kSeeInfo));
+  return reason.substr(0, reason.rfind(KVATTN_SEE_INFO));
 }
 
 void print_recipes() {

@@ -18,9 +18,9 @@ namespace kvattn::cpu {
 namespace {
 
 Target target_of(const InstructionSet& set) {
-  static const std::string no_kernels = left_out("kernels for it");
+  constexpr const char* kLeftOut = "this build leaves it out" KVATTN_SEE_INFO;
   const char* unavailable = !set.suits_processor()   ? set.lack
-                            : set.kernels == nullptr ? no_kernels.c_str()
+                            : set.kernels == nullptr ? kLeftOut
                                                      : nullptr;
   return {KVA_BACKEND_CPU, "cpu", set.name, unavailable};
 }

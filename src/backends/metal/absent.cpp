@@ -3,6 +3,6 @@
 #include "common/left_out.h"
 
 kvattn::metal::Driver* kvattn::metal::open_driver(std::string& why) {
-  why = left_out("Metal");
+  why = "this build has no Metal" KVATTN_SEE_INFO;
   return nullptr;
 }

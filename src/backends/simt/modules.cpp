@@ -19,7 +19,7 @@ Driver* load_driver(const char* vendor, std::string& why) {
   if (binary.empty()) binary = fs::canonical("/proc/self/exe", ignored);
   const fs::path path = binary.parent_path() / (std::string("libkvattn-") + vendor + ".so");
   if (binary.empty() || !fs::exists(path, ignored)) {
-    why = left_out(path.string());
+    why = "there is no " + path.string() + KVATTN_SEE_INFO;
     return nullptr;
   }
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -6,21 +6,18 @@
 namespace kvattn::vulkan {
 namespace {
 
-const char* why() {
-  static const std::string text = left_out("Vulkan");
-  return text.c_str();
-}
+constexpr const char* kWhy = "this build has no Vulkan" KVATTN_SEE_INFO;
 
 }  // namespace
 
 int device_count() { return 0; }
-DeviceListing list_device(int /*index*/) { return {"", why()}; }
+DeviceListing list_device(int /*index*/) { return {"", kWhy}; }
 
 int target_count() { return 1; }
-Target target(int /*index*/) { return {KVA_BACKEND_VULKAN, "vulkan", "tiled", why()}; }
+Target target(int /*index*/) { return {KVA_BACKEND_VULKAN, "vulkan", "tiled", kWhy}; }
 
 std::unique_ptr<Backend> create(const kva_context_options& /*options*/) {
-  fail(KVA_UNSUPPORTED, "the vulkan backend is unavailable: ", why());
+  fail(KVA_UNSUPPORTED, "the vulkan backend is unavailable: ", kWhy);
 }
 
 }  // namespace kvattn::vulkan

@@ -25,8 +25,8 @@ constexpr std::array<Variant, 3> kVariants{{{"coopmat", Shader::prefill_matrix},
 
 // Null if nothing does.
 const char* what_rules_out(const Variant& variant, const DeviceFacts& device) {
-  static const std::string no_shader = left_out("shader for it, since its glslc was too old");
-  if (code_of(variant.shader).empty()) return no_shader.c_str();
+  if (code_of(variant.shader).empty())
+    return "this build's glslc was too old for it" KVATTN_SEE_INFO;
   if (variant.shader == Shader::prefill_matrix && !device.matrix)
     return "the device has no cooperative matrices of f16 that sum in f32";
   if (variant.shader == Shader::prefill_dot && !device.has_dot)
