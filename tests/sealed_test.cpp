@@ -54,11 +54,12 @@ void expect_kernels_within(Subject& subject, const Selection& chosen, kva_attent
   }
 }
 
-void expect_kernels_within_table(const kva::Context& context, kva_cache_layer layer, double bound) {
+void expect_kernels_within_table(const kva::Context& context, kva_cache_layer layer, double bound,
+                                 int64_t most_queries = 10) {
   layer.exact_tokens = 1;
   Subject subject(context, layer);
   subject.append(one(275), turning_bias(8));
-  for (const int64_t queries : {1, 10})
+  for (const int64_t queries : {int64_t{1}, most_queries})
     expect_kernels_within(subject, one(queries), {}, bound, 1e-10);
 }
 
@@ -118,15 +119,15 @@ TEST_P(Sealed, ForksAndTruncationsKeepWhatWasAppended) {
 }
 
 // V ends with a rotated run, inside one, inside a block, and with K.
-TEST_P(Sealed, KernelsReadALatentAsKAndAsVInEveryFormat) {
+TEST_P(Sealed, ALatentIsReadAsKAndAsVInEveryFormat) {
   const std::array<std::pair<int64_t, int64_t>, 4> sizes{
       {{48, 32}, {160, 128}, {64, 21}, {40, 40}}};
   for (int number = 0; const kva_format format : kva::cache_formats()) {
     const auto [key_size, value_size] = sizes[number++ % sizes.size()];
     const kva_format_info info = kva::describe(format);
-    if (info.header_bytes == 0 && !takes_next_case()) continue;
+    if (!takes_next_case()) continue;
     expect_kernels_within_table(context(), latent_of(format, key_size, value_size),
-                                info.block_bytes >= info.block_values ? 1e-5 : 2e-4);
+                                info.block_bytes >= info.block_values ? 1e-5 : 2e-4, 36);
   }
 }
 
