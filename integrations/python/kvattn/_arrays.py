@@ -47,6 +47,20 @@ def is_tensor(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def operators_for(array: Any) -> Any:
+    """`kvattn.operators` if PyTorch is tracing the array, which then has no values, or None."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return None
+    if not torch.compiler.is_dynamo_compiling() and not (
+        type(array) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(array)
+    ):
+        return None
+    from kvattn import operators
+
+    return operators
+
+
 def _torch_of(array: Any) -> Any:
     if not is_tensor(array):
         raise TypeError(

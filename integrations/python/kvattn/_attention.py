@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 import numpy as np
 
 from kvattn import _native
-from kvattn._arrays import Array, ArrayT, Indices, empty, indices, shape_of
+from kvattn._arrays import Array, ArrayT, Indices, empty, indices, operators_for, shape_of
 from kvattn._formats import Quantized
 from kvattn._masks import Alignment, aligned_positions, bias_alignment, dense_mask, is_causal_bias
 from kvattn._results import allocate, present
@@ -161,6 +161,38 @@ def attention(
         out: Receives the output.
     """
     refuse_dropout(dropout_p)
+    layout = {
+        "key_lengths": key_lengths,
+        "query_positions": query_positions,
+        "key_positions": key_positions,
+        "block_table": block_table,
+        "query_starts": query_starts,
+        "key_rows": key_rows,
+    }
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        counts = count_tokens("query", query), [count_tokens("key", key)]
+        alignment = bias_alignment(attn_mask, *counts, alignment=alignment, **layout)
+        attn_mask, is_causal = None, True
+    if (operators := operators_for(query)) is not None:
+        results = operators.traced_attention(
+            query,
+            key,
+            value,
+            window,
+            out,
+            attn_mask=attn_mask,
+            is_causal=is_causal,
+            alignment=alignment,
+            scale=scale,
+            softcap=softcap,
+            alibi_max_bias=alibi_max_bias,
+            sinks=sinks,
+            max_queries=max_queries,
+            precision=precision,
+            **layout,
+        )
+        return results if return_lse else results[0]
+
     value_size = shape_of("value", value)[-1]
     out, lse = allocate(query, value_size, out, return_lse, query_starts is not None)
     table = indices("block_table", block_table, query)
@@ -170,21 +202,7 @@ def attention(
         if rows is not None:
             _check_rows(name, rows, count_sequences(query, starts))
     mask = None
-    if attn_mask is not None and is_causal_bias(attn_mask):
-        is_causal = True
-        alignment = bias_alignment(
-            attn_mask,
-            count_tokens("query", query),
-            [count_tokens("key", key)],
-            alignment=alignment,
-            query_positions=query_positions,
-            key_positions=key_positions,
-            key_lengths=key_lengths,
-            block_table=table,
-            key_rows=lists,
-            query_starts=starts,
-        )
-    elif attn_mask is not None:
+    if attn_mask is not None:
         mask = dense_mask(
             attn_mask, count_sequences(query, starts), *_count_keys(key, table, lists)
         )
@@ -207,7 +225,7 @@ def attention(
             result = empty(query, shape_of("out", out), "float32")
         value = (value.data, value.format)
     logits = (mask, is_causal, scale, window, softcap, alibi_max_bias, sinks)
-    layout = (
+    index_arrays = (
         indices("key_lengths", key_lengths, query),
         indices("query_positions", query_positions, query),
         indices("key_positions", key_positions, query),
@@ -216,7 +234,7 @@ def attention(
         lists,
         max_queries,
     )
-    _native.attend((query, result, lse, *logits, precision), key, value, layout)
+    _native.attend((query, result, lse, *logits, precision), key, value, index_arrays)
     if result is not out:
         if starts is None:
             _native.rotate(result, out, True)
@@ -260,6 +278,12 @@ def merge(
         )
     for weight in weights:
         shape_of("an entry of lses", weight)
+    if (operators := operators_for(parts[0])) is not None:
+        output, lse = operators.merge(
+            [operators.widened(one, out) for one in parts], weights, sinks
+        )
+        output = operators.into(out, output)
+        return (output, lse) if return_lse else output
     out, lse = allocate(parts[0], shape_of("an entry of outputs", parts[0])[-1], out, return_lse)
     _native.merge(parts, tuple(weight[..., None] for weight in weights), sinks, out, lse)
     return present(out, lse)

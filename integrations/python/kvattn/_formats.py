@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, Generic
 
 from kvattn import _native
-from kvattn._arrays import ArrayT, empty, shape_of
+from kvattn._arrays import ArrayT, empty, operators_for, shape_of
 
 _ALL = slice(None)
 
@@ -57,7 +57,8 @@ class Quantized(Generic[ArrayT]):
 
     def __post_init__(self) -> None:
         shape_of("data", self.data)
-        object.__setattr__(self, "format", _native.format_name(self.format))
+        if not (isinstance(self.format, str) and self.format in FORMATS):
+            object.__setattr__(self, "format", _native.format_name(self.format))
         if self.format not in FORMATS:
             raise ValueError(f"format is {self.format}, which only a KVCache can hold")
 
@@ -93,6 +94,8 @@ def quantize(values: ArrayT, format: str, *, out: ArrayT | None = None) -> Quant
     NaN, infinity and values beyond the format's range are refused.
     """
     *rows, size = shape_of("values", values)
+    if (operators := operators_for(values)) is not None:
+        return Quantized(operators.into(out, operators.quantize(values, format)), format)
     if out is None:
         out = empty(values, (*rows, _native.row_bytes(format, size)), "uint8")
     _native.encode(values, (out, format))
@@ -115,6 +118,10 @@ def dequantize(
     """
     if not isinstance(quantized, Quantized):
         raise TypeError(f"quantized has type {type(quantized).__name__}; it must be Quantized")
+    if (operators := operators_for(quantized.data)) is not None:
+        like: Any = empty(quantized.data, (0,), dtype) if out is None else out
+        values = operators.dequantize(quantized.data, quantized.format, like.dtype)
+        return operators.into(out, values)  # type: ignore[no-any-return]
     if out is None:
         out = empty(quantized.data, quantized.shape, dtype)
     blocks = (quantized.data, quantized.format)
