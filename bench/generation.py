@@ -1,29 +1,48 @@
 """Speed and memory of `generate` in transformers, and the cost of a call from Python.
 
-python -m bench.generation [MODEL] [--tokens 8192]
+python -m bench.generation [MODEL ...] [--tokens 128,8192] [--peers fp8,hqq]
+
+Each peer is a backend of transformers' quantized cache. All but fp8 need a package of their own.
 """
 
 import argparse
 import ctypes
+import gc
 import json
+import math
 import re
 import statistics
 import subprocess
 import time
 import timeit
 from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
+from transformers import AutoModelForCausalLM, StoppingCriteria
 
 import kvattn
-from kvattn.transformers import KVattnCache
+from kvattn.transformers import KVattnCache, disable, enable
 
-NEW_TOKENS = 32
+MODELS = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"]
+DEFAULT = "default"
+OURS = ("q8_0", "kv4")
+HEADINGS = (
+    "Depth",
+    "Cache",
+    "Prompt, tokens/s",
+    "Times the best peer",
+    "Generation, tokens/s",
+    "Times the best peer",
+    "Stated MiB",
+    "Resident MiB",
+)
+SHORT_TOKENS, NEW_TOKENS = 128, 32
+MOST_ROUNDS = 7
 MIB = 2**20
 
 
@@ -33,50 +52,74 @@ def resident_bytes(field: str) -> int:
 
 
 class Watcher(StoppingCriteria):
-    """Notes when each token comes, and starts the peak of memory afresh after the prompt."""
+    """Times each token, and starts the peak of memory afresh after the prompt."""
 
     def __init__(self) -> None:
-        self.times = [time.perf_counter()]
+        self.seconds: list[float] = []
+        self._start = time.perf_counter()
 
     def __call__(self, input_ids: Any, *_: Any, **__: Any) -> Any:
-        if len(self.times) == 1:
+        self.seconds.append(time.perf_counter() - self._start)
+        if len(self.seconds) == 1:
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
-        self.times.append(time.perf_counter())
+        self._start = time.perf_counter()
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
 
-def generate(model: Any, formats: str | None, tokens: int) -> tuple[float, float, int, int]:
-    """The rates for the prompt and for new tokens; the cache's bytes, and the peak's rise."""
-    model.set_attn_implementation("kvattn" if formats else "sdpa")
+@dataclass(frozen=True)
+class Run:
+    prompt_seconds: float
+    token_seconds: float
+    stated_bytes: float
+    """NaN for transformers' quantized cache, which states none."""
+    resident_bytes: int
+    """How far the process's peak rose after the prompt."""
+
+
+def generate(model: Any, contestant: str, tokens: int) -> Run:
+    options: dict[str, Any] = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    disable(model)
+    if contestant in OURS:
+        enable(model, contestant)
+    elif contestant != DEFAULT:
+        options |= {"cache_implementation": "quantized", "cache_config": {"backend": contestant}}
     ids = torch.randint(100, 1000, (1, tokens - NEW_TOKENS))
-    cache = KVattnCache(model.config, formats) if formats else DynamicCache(config=model.config)
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     before = resident_bytes("VmRSS")
     watcher = Watcher()
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    model.generate(ids, cache=cache, do_sample=False, stopping_criteria=[watcher], **lengths)
-    start, first, *_, last = watcher.times
+    cache = model.generate(
+        ids, do_sample=False, stopping_criteria=[watcher], return_dict_in_generate=True, **options
+    ).cache
+    rise = resident_bytes("VmHWM") - before
+    stated = math.nan
     if isinstance(cache, KVattnCache):
         stated = cache.allocated_bytes
-    else:
+    elif contestant == DEFAULT:
         stated = sum(keys.nbytes + values.nbytes for keys, values, _ in cache)
-    rise = resident_bytes("VmHWM") - before
-    return ids.numel() / (first - start), (NEW_TOKENS - 1) / (last - first), stated, rise
+    prompt, *steps = watcher.seconds
+    return Run(prompt, statistics.median(steps), stated, rise)
 
 
-def compare_caches(name: str, tokens: int, rounds: int) -> str:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    contestants = (None, "f16", "q8_0", "q4_0")
-    for formats in contestants:
-        generate(model, formats, 2 * NEW_TOKENS)
-    runs = [[generate(model, formats, tokens) for formats in contestants] for _ in range(rounds)]
+def compare_caches(model: Any, contestants: list[str], tokens: int, rounds: int) -> list[list[Any]]:
+    """The contestants take turns, and each figure is the median of their rounds."""
+    for contestant in contestants:
+        generate(model, contestant, SHORT_TOKENS)
+    runs = [[generate(model, one, tokens) for one in contestants] for _ in range(rounds)]
+    medians = [
+        Run(*map(statistics.median, zip(*map(astuple, own), strict=True)))
+        for own in zip(*runs, strict=True)
+    ]
+    peers = [run for one, run in zip(contestants, medians, strict=True) if one not in OURS]
     rows = []
-    for formats, own in zip(contestants, zip(*runs, strict=True), strict=True):
-        prompt, new, stated, rise = map(statistics.median, zip(*own, strict=True))
-        rows.append((formats or "transformers", prompt, new, stated / MIB, rise / MIB))
-    headings = ("Cache", "Prompt, tokens/s", "Generation, tokens/s", "Stated MiB", "Peak MiB")
-    return tabulate(rows, headings, "github", floatfmt=".1f")
+    for contestant, run in zip(contestants, medians, strict=True):
+        row: list[Any] = [tokens, contestant]
+        for count, name in ((tokens - NEW_TOKENS, "prompt_seconds"), (1, "token_seconds")):
+            seconds = getattr(run, name)
+            row += [count / seconds, min(getattr(peer, name) for peer in peers) / seconds]
+        rows.append([*row, run.stated_bytes / MIB, run.resident_bytes / MIB])
+    return rows
 
 
 def compare_calls() -> str:
@@ -106,12 +149,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--tokens", default=f"{SHORT_TOKENS},8192", help="depths, with commas")
+    parser.add_argument("--peers", default="fp8")
+    parser.add_argument("--dtype", default="auto", help="of the weights (default: the file's)")
+    parser.add_argument("--rounds", type=int, default=1, help="at 8,192 tokens; more at fewer")
     options = parser.parse_args()
-    print(compare_calls(), end="\n\n", flush=True)
-    print(compare_caches(options.model, options.tokens, options.rounds))
+    contestants = [DEFAULT, *options.peers.split(","), *OURS]
+    print(compare_calls(), flush=True)
+    for name in options.models:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype)
+        rows = []
+        for tokens in map(int, options.tokens.split(",")):
+            rounds = options.rounds * min(max(8192 // tokens, 1), MOST_ROUNDS)
+            rows += compare_caches(model, contestants, tokens, rounds)
+        formats = ("", "", ".0f", ".2f", ".1f", ".2f", ".1f", ".1f")
+        table = tabulate(rows, HEADINGS, "github", floatfmt=formats)
+        print(f"\n{name}, {model.dtype}\n\n{table}", flush=True)
 
 
 if __name__ == "__main__":

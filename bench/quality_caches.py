@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
-from kvattn import KVCache
 from kvattn._advise import llama_cpp, study
 from kvattn._advise.judging import Judge
 from kvattn._advise.report import Quality
@@ -66,13 +65,15 @@ def judge_against_f32(subject: Subject, passages: torch.Tensor) -> Judge:
 
 def _peak_bytes(shape: LayerShape, name: Name, tokens: int) -> int:
     """The most that a layer of kvattn's uses on the way to this length, without spare pages."""
-    options: dict[str, Any] = {"value_size": shape.sizes[1], "window": shape.window} | name.options
-    cache = KVCache(1, shape.heads, shape.sizes[0], name.format, **options)
-    key, value = (torch.ones(1, shape.heads, STEP_TOKENS, size) for size in shape.sizes)
+    cache = shape.new_cache(shape.heads, name.format, **name.options)
+    own = cache.describe_layer(0)
+    key, value = (
+        torch.ones(1, shape.heads, STEP_TOKENS, own[size]) for size in ("head_size", "value_size")
+    )
     peak = 0
     for first in range(0, tokens, STEP_TOKENS):
         rows = slice(tokens - first)
-        cache.append(0, key[:, :, rows], value[:, :, rows])
+        cache.append(0, key[:, :, rows], None if shape.is_latent else value[:, :, rows])
         cache.attend(0, key[:, :, rows])
         peak = max(peak, cache.used_bytes)
     return peak

@@ -12,7 +12,7 @@ from tiny_models import config_of, randomise
 from transformers.models.auto import modeling_auto
 
 import kvattn.transformers
-from kvattn.transformers import KVattnCache, _attention
+from kvattn.transformers import KVattnCache, _attending, enable
 
 MAPPINGS = {
     "causal": (transformers.AutoModelForCausalLM, "CAUSAL_LM"),
@@ -124,28 +124,33 @@ class _Forced(transformers.LogitsProcessor):
         return forced
 
 
-def run(architecture, model, cache=None):
+def run(architecture, model, is_enabled=False):
     """Hidden states of an encoder. Otherwise logits, through a prompt, tokens and a second turn.
 
     Our cache is saved and loaded between the turns.
     """
     model_type = architecture.split("/")[1]
-    caching = {} if cache is None else {"cache": cache}
     if _is_encoder(architecture) or model_type in FURTHER_INPUTS:
         ids, mask = _padded(40, "right")
         inputs = {"input_ids": ids, "attention_mask": mask} | FURTHER_INPUTS.get(model_type, {})
-        return model(**inputs, **caching)[0][:, :40][mask.bool()]
+        if is_enabled and not _is_encoder(architecture):
+            inputs["cache"] = KVattnCache(model.config, "f32")
+        return model(**inputs)[0][:, :40][mask.bool()]
     if model.config.is_encoder_decoder:
         start = _padded(30, "left")[0].index_fill(1, torch.tensor(0), 4)
         inputs = _encoder_inputs(architecture, model) | {"decoder_input_ids": start}
-        return torch.cat(_generate(model, 3, **inputs, **caching).logits)
+        output = _generate(model, 3, **inputs)
+        if is_enabled and model_type != "whisper":  # which gives no cache back
+            assert isinstance(output.cache.self_attention_cache, KVattnCache)
+        return torch.cat(output.logits)
     ids, mask = _padded(PROMPT, "left")
-    first = _generate(model, 3, input_ids=ids, attention_mask=mask, **caching)
+    first = _generate(model, 3, input_ids=ids, attention_mask=mask)
     ids = torch.cat([first.sequences, ids[:, -5:]], 1)
     mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - PROMPT), value=1)
+    cache = None
     if model_type not in CANNOT_CONTINUE:
-        caching = {"cache": first.cache if cache is None else reloaded(cache, model.config)}
-    second = _generate(model, 1, input_ids=ids, attention_mask=mask, **caching)
+        cache = reloaded(first.cache, model.config) if is_enabled else first.cache
+    second = _generate(model, 1, input_ids=ids, attention_mask=mask, cache=cache)
     return torch.cat(first.logits + second.logits)
 
 
@@ -170,23 +175,22 @@ def _judge(expected, attempt):
 
 @torch.no_grad()
 def outcomes(architecture):
-    """With the model's own cache, and then, if it is a decoder that uses kvattn, with ours."""
+    """With the model's own cache, and then, if that uses kvattn, after `enable`."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", ".*kvattn")
         try:
             model = build(architecture, "kvattn_exact")
         except ValueError as error:
             return [_refusal(error)]
-    expected = run(architecture, build(architecture, "eager"))
+    eager = build(architecture, "eager")
+    expected = run(architecture, eager)
     assert expected.isfinite().all()
-    with mock.patch.object(_attention, "attention", wraps=_attention.attention) as calls:
+    with mock.patch.object(_attending, "attention", wraps=_attending.attention) as calls:
         own = _judge(expected, lambda: run(architecture, model))
     if own == "right" and not calls.called:
         said = [str(one.message) for one in caught if "kvattn" in str(one.message)]
         return [f"refused: {said[0]}" if said else "no attention"]
-    if _is_encoder(architecture):
-        return [own]
     return [
         own,
-        _judge(expected, lambda: run(architecture, model, KVattnCache(model.config, "f32"))),
+        _judge(expected, lambda: run(architecture, enable(eager, "f32", precision="exact"), True)),
     ]

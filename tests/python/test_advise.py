@@ -19,7 +19,7 @@ from bench import quality
 from kvattn import CACHE_FORMATS
 from kvattn._advise import page, planning, units
 from kvattn._advise.command import advise
-from kvattn.transformers import KVattnCache
+from kvattn.transformers import enable
 from scripts import texts
 
 ODD_NAME = 'my <img src=x> "model\'s" & co'
@@ -121,12 +121,21 @@ def test_each_figure_has_an_interval_wherever_it_is_shown(folder, report, finish
     assert f"<td>{shown}</td>" in (folder.parent / "kvattn-advice.html").read_text("utf-8")
 
 
+def test_enable_takes_the_file_that_it_wrote(folder, report):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    enable(model, folder.parent / "kvattn-advice.json")
+    ids = torch.ones(1, 4, dtype=torch.long)
+    cache = model.generate(ids, max_new_tokens=1, return_dict_in_generate=True).cache
+    assert cache.token_bytes == report["recommended"]["token_bytes"]
+
+
 def test_the_printed_python_runs_and_takes_the_stated_bytes(report, finished):
     lines = finished.stdout.partition("Recommended:")[2].partition("llama.cpp")[0].splitlines()
     code = "\n".join(line[4:] for line in lines if line.startswith("    "))
     scope = {"inputs": {"input_ids": torch.ones(1, 4, dtype=torch.long), "max_new_tokens": 1}}
     exec(code, scope)
-    cache = KVattnCache(scope["model"].config, scope["formats"])
+    cache = scope["model"].generate(**scope["inputs"], return_dict_in_generate=True).cache
+    cache.reset()
     with torch.no_grad():
         for ids in torch.ones(32, 1, 32, dtype=torch.long):
             scope["model"](ids, cache=cache)

@@ -49,7 +49,9 @@ def assert_answers_afresh(model, cache, **inputs):
 # ---- One cache, many prompts ----
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "lfm2", "qwen3_next", "minicpm3", "falcon_h1", "deepseek_v32"]
+)
 def test_each_prompt_gets_its_own_answer(name):
     model, cache = model_and_cache(name)
     first = tokens(20)
@@ -306,7 +308,9 @@ def error_of(actual, expected):
 
 @pytest.mark.parametrize("formats", ["q4_0", "kv4/kv3"])
 # Moshi's mask is wider than its ring, so a long call is attended to in steps.
-@pytest.mark.parametrize(("name", "fields"), [("llama", {}), ("moshi", {"sliding_window": 380})])
+@pytest.mark.parametrize(
+    ("name", "fields"), [("llama", {}), ("moshi", {"sliding_window": 380}), ("minicpm3", {})]
+)
 def test_neither_padding_nor_a_neighbour_changes_a_row(name, fields, formats):
     model, ids, padding = build(f"causal/{name}", "kvattn_exact", **fields), tokens(360), 150
 
@@ -407,7 +411,9 @@ def test_a_ring_of_sealed_pages_gives_what_all_of_them_would(name, field):
 # ---- All layers or none ----
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "lfm2", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["gemma3_text", "lfm2", "qwen3_next", "falcon_h1", "qwen4_exp_text"]
+)
 def test_a_refused_operation_changes_no_layer(name):
     model, cache = model_and_cache(name)
     ids = tokens(605)
@@ -437,7 +443,7 @@ def test_layers_on_two_devices_are_cropped_together():
     assert lengths(cache) == [600, 600]
 
 
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_next"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_next", "falcon_h1", "qwen4_exp_text"])
 def test_a_hybrid_models_batch_can_be_repeated_and_selected(name):
     model, cache = model_and_cache(name)
     ids = tokens(20, rows=2)
@@ -447,7 +453,7 @@ def test_a_hybrid_models_batch_can_be_repeated_and_selected(name):
     assert_continues(model, cache, ids[[1, 0, 0]])
 
 
-@pytest.mark.parametrize(("name", "most"), [("lfm2", 19), ("qwen3_next", 3)])
+@pytest.mark.parametrize(("name", "most"), [("lfm2", 19), ("qwen3_next", 3), ("falcon_h1", 3)])
 def test_a_recurrent_layer_goes_back_as_far_as_it_has_recorded(name, most):
     model, cache = model_and_cache(name)
     cache.activate_past_recording(recurrent_states_to_keep=3)

@@ -96,6 +96,10 @@ def test_it_continues_with_the_same_bits_while_further_pages_are_sealed(duplicat
         ("dory", {}),  # it adds layers to its cache
         ("lfm2", {}),
         ("qwen3_next", {}),
+        ("minicpm3", {}),  # a latent
+        ("falcon_h1", {}),  # recurrent states and attention in one layer
+        ("deepseek_v32", {}),  # an indexer
+        ("qwen4_exp_text", {}),  # one that joins tokens into groups
         ("lfm2", {"dtype": torch.bfloat16}),
     ],
 )
@@ -136,7 +140,7 @@ def test_beams_keep_their_order_and_share_their_pages(duplicate):
 @in_each_way
 def test_cross_attention_continues(duplicate):
     model, ids = model_of("bart"), tokens(310)
-    states = torch.randn(1, 7, model.config.d_model)
+    states = torch.randn(1, 300, model.config.d_model)
     cache = KVattnCache(model.config, "kv4")
     returned = model(ids[:, :300], encoder_hidden_states=states, cache=cache).cache
     other = duplicate(returned, model.config)
@@ -158,7 +162,9 @@ def test_an_empty_cache_keeps_its_options(was_used, duplicate):
 
 
 @in_both_ways
-@pytest.mark.parametrize(("name", "back"), [("gemma3_text", 400), ("qwen3_next", 3)])
+@pytest.mark.parametrize(
+    ("name", "back"), [("gemma3_text", 400), ("qwen3_next", 3), ("qwen4_exp_text", 3)]
+)
 def test_it_goes_on_recording_its_past(name, back, duplicate):
     model, ids = model_of(name), tokens(450)
     cache = KVattnCache(model.config, "kv4")
@@ -218,9 +224,10 @@ def test_a_cache_whose_layers_disagree_is_not_copied(duplicate):
 
 def sample_config(**fields):
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
-    kinds = ["linear_attention", "sliding_attention", "full_attention"]
-    defaults = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 50}
-    return transformers.Qwen3Config(**sizes | defaults | {"use_sliding_window": True} | fields)
+    kinds = ["linear_attention", "sliding_attention", "hybrid", "indexed_attention"]
+    defaults = {"num_hidden_layers": 4, "layer_types": kinds, "sliding_window": 50}
+    defaults |= {"use_sliding_window": True, "kv_lora_rank": 32}
+    return transformers.Qwen3Config(**sizes | defaults | fields)
 
 
 def wave(*shape):
@@ -230,12 +237,15 @@ def wave(*shape):
 
 def make_sample():
     """The committed file is this, as the format's first version saved it. Never write it again."""
-    cache = KVattnCache(sample_config(), ["f16", "kv2", "kv4/kv3"], exact_tokens=1)
+    cache = KVattnCache(sample_config(), ["f16", "kv2", "kv4/kv3", "q8_0"], exact_tokens=1)
     with cache._step(torch.arange(130)[None]):
-        cache.update_conv_state(wave(1, 2, 130).bfloat16(), 0, conv_kernel_size=4)
-        cache.update_recurrent_state(wave(1, 2, 3), 0)
+        for layer in (0, 2):
+            cache.update_conv_state(wave(1, 2, 130).bfloat16(), layer, conv_kernel_size=4)
+            cache.update_recurrent_state(wave(1, 2, 3), layer)
         for layer in (1, 2):
             cache.update(*wave(2, 1, 1, 130, 16), layer)
+        cache.update(*wave(1, 1, 130, 64).split(32, -1), 3)
+        cache.update_compressed_states(wave(1, 130, 2), 3, torch.arange(131)[None], 130)
     WithCrossAttention(cache).cross_attention_cache.update(*wave(2, 1, 1, 2, 4), 1)
     for store in cache._stores.values():
         store.seal()
@@ -244,16 +254,20 @@ def make_sample():
 
 def test_the_first_versions_file_still_opens():
     cache = KVattnCache.load(SAMPLE, sample_config())
-    assert [int(layer.get_seq_length()) for layer in cache.layers] == [130] * 3
-    assert torch.equal(cache.get_conv_state(0), wave(1, 2, 130).bfloat16()[..., -4:])
-    assert torch.equal(cache.get_recurrent_state(0), wave(1, 2, 3))
+    assert [int(layer.get_seq_length()) for layer in cache.layers] == [130] * 4
+    for layer in (0, 2):
+        assert torch.equal(cache.get_conv_state(layer), wave(1, 2, 130).bfloat16()[..., -4:])
+        assert torch.equal(cache.get_recurrent_state(layer), wave(1, 2, 3))
+    latent = wave(1, 1, 130, 64)
+    torch.testing.assert_close(cache.read(3), (latent, latent[..., :32]), atol=0.03, rtol=0)
+    assert torch.equal(cache.layers[3].companion.compressed_states["indexer"], wave(1, 130, 2))
     expected = wave(2, 1, 1, 130, 16)
     for layer, bound in ((1, 0.5), (2, 0.2)):
         error = torch.stack(cache.read(layer)) - expected
         assert bound / 10 < error.norm() / expected.norm() < bound
         assert error[..., [0, 1, 2, 3, 128, 129], :].abs().max() < 1e-3
     cross = WithCrossAttention(cache).cross_attention_cache.layers[1]
-    assert torch.equal(torch.stack([cross.keys, cross.values]), wave(2, 1, 1, 2, 4))
+    assert torch.equal(torch.stack(cross.read(None, None)), wave(2, 1, 1, 2, 4).half().float())
     assert cache._tokens.begins(torch.arange(131)[None], 1, 130)
 
 
@@ -340,7 +354,7 @@ def rewritten(edit=lambda _: None, version=1, tensor_bytes=None):
         ({"version": 2}, "version 2 .* install a newer one"),
         ({"tensor_bytes": 1 << 60}, "cut short, in its tensors"),
         ({"edit": lambda all: all.pop("layers")}, "malformed"),
-        ({"edit": lambda all: all["layers"][1]["held"].update(store=1)}, "malformed"),
+        ({"edit": lambda all: all["layers"][1]["held"].update(store=2)}, "malformed"),
         ({"edit": lambda all: all["layers"][1]["held"].update(layer=5)}, "layer is 5"),
     ],
 )
@@ -361,8 +375,8 @@ def test_a_cache_from_a_device_that_is_not_here_needs_another():
     [
         ({"head_dim": 32}, "layer 0's head_dim is 16 there, but 32"),
         ({"sliding_window": 60}, "layer 1's window is 50 there, but 60"),
-        ({"layer_types": ["full_attention"] * 3}, "layer 0's kind is recurrent"),
-        ({"layer_types": ["full_attention"], "num_hidden_layers": 1}, "number of layers is 3"),
+        ({"layer_types": ["full_attention"] * 4}, "layer 0's kind is recurrent"),
+        ({"layer_types": ["full_attention"], "num_hidden_layers": 1}, "number of layers is 4"),
     ],
 )
 def test_a_model_of_another_shape_is_refused(fields, cause):

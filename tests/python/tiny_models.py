@@ -180,6 +180,7 @@ def config_of(model_type):
     return shrink(transformers.AutoConfig.for_model(model_type))
 
 
+@torch.no_grad()
 def randomise(model):
     """Initial weights leave attention uniform, and gates shut, so that few errors would show."""
     generator = torch.Generator().manual_seed(0)

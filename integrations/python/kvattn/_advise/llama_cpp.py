@@ -28,7 +28,12 @@ _INTERLEAVED = ("arcee", "granite", "granitemoe", "llama", "mistral", "mixtral",
 
 
 def names_for(subject: Subject, side: int) -> list[str]:
-    """The formats that it accepts for K (0) or V (1): those whose blocks divide every head."""
+    """The formats that it accepts for K (0) or V (1): those whose blocks divide every head.
+
+    What it does to a latent is not imitated.
+    """
+    if any(layer.is_latent for layer in subject.layers.values()):
+        return []
     return [
         name
         for name in NAMES

@@ -4,8 +4,10 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kvattn import KVCache
+from kvattn._formats import split_pair
 
 Formats = str | Sequence[str]
 
@@ -26,16 +28,25 @@ class LayerShape:
     sizes: tuple[int, int]
     """Of K and V."""
     window: int | None
+    is_latent: bool = False
+    """The sizes are then those of a latent and of its rotary key, which K's format holds."""
+
+    def new_cache(self, heads: int, pair: str, **options: Any) -> KVCache:
+        size, value_size = self.sizes
+        if self.is_latent:
+            size, value_size, pair = size + value_size, size, split_pair(pair)[0]
+        own: dict[str, Any] = {
+            "value_size": value_size,
+            "window": self.window,
+            "latent": self.is_latent,
+        }
+        return KVCache(1, heads, size, pair, **own | options)
 
 
 @functools.cache
 def _ask_cache(shape: LayerShape, pair: str, context: int) -> tuple[int, int]:
     """A layer's bytes for one sealed token, and in all."""
-    key_size, value_size = shape.sizes
-    one, two = (
-        KVCache(1, heads, key_size, pair, value_size=value_size, window=shape.window)
-        for heads in (1, 2)
-    )
+    one, two = (shape.new_cache(heads, pair) for heads in (1, 2))
     one.reserve(context)
     two.reserve(context)
     # The difference is one head, without the tables in host memory.

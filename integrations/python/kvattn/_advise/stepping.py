@@ -13,8 +13,9 @@ import torch
 
 from kvattn._advise.text import STEP_TOKENS
 from kvattn.transformers import KVattnCache
-from kvattn.transformers._layer import Layer, _Keys, _Values
+from kvattn.transformers._layer import Layer
 from kvattn.transformers._masks import Pattern
+from kvattn.transformers._states import CachedStates
 
 
 class SteppedLayer(Layer):
@@ -23,35 +24,36 @@ class SteppedLayer(Layer):
     reads = 0
     _waiting: tuple[torch.Tensor, ...] = ()
 
-    def update(
+    def update(  # type: ignore[override]
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[CachedStates, CachedStates]:
         if key_states.shape[2] <= STEP_TOKENS:
-            return super().update(key_states, value_states)
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        self._waiting = key_states, value_states
-        shape = len(key_states), self.get_seq_length()
-        return self._states(_Keys, *shape), self._states(_Values, *shape)
+            self.append(key_states, value_states)
+        else:
+            if not self.is_initialized:
+                self.lazy_initialization(key_states, value_states)
+            self._waiting = key_states, value_states
+        return self._states(True), self._states(False)
 
     def get_seq_length(self) -> int:
         return super().get_seq_length() + (self._waiting[0].shape[2] if self._waiting else 0)
 
-    def steps(self, pattern: Pattern, queries: int, length: int) -> Iterator[tuple[slice, Pattern]]:
+    def steps(self, pattern: Pattern, queries: int) -> Iterator[tuple[slice, Pattern]]:
         self.reads += 1
         if not self._waiting:
-            yield from super().steps(pattern, queries, length)
+            yield from super().steps(pattern, queries)
             return
+        length = self.get_seq_length()
         (keys, values), self._waiting = self._waiting, ()
         for first in range(0, queries, STEP_TOKENS):
             rows = slice(first, min(first + STEP_TOKENS, queries))
-            super().update(keys[:, :, rows], values[:, :, rows])
+            self.append(keys[:, :, rows], values[:, :, rows])
             held, seen = self.get_seq_length(), pattern
             if (bias := pattern.bias) is not None:
                 bias = bias.expand(*bias.shape[:-2], queries, length)
                 seen = replace(pattern, bias=bias[..., rows, :held])
             # A step is less than a page, so the layer does not divide it further.
-            ((_, seen),) = super().steps(seen, rows.stop - first, held)
+            ((_, seen),) = super().steps(seen, rows.stop - first)
             yield rows, seen
 
 

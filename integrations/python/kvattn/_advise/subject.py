@@ -25,15 +25,16 @@ class _Recorder(SteppedCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config, "f32")
         self.shapes: dict[int, LayerShape] = {}
-        self._settings = transformers.cache_utils.get_layer_types_and_kwargs(
-            config.get_text_config(decoder=True)
-        )[1]
+        if any(layer["kind"] == "indexed" for layer in self._shape["layers"]):
+            raise AdviceError("the model has sparse attention, whose speed advise cannot measure")
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any) -> Any:
-        sizes = (key_states.shape[-1], value_states.shape[-1])
-        window = self._settings[layer_idx].get("sliding_window")
-        self.shapes[layer_idx] = LayerShape(key_states.shape[1], sizes, window)
-        return super().update(key_states, value_states, layer_idx)
+        states = super().update(key_states, value_states, layer_idx)
+        sizes, layer = (key_states.shape[-1], value_states.shape[-1]), states[0].layer
+        self.shapes[layer_idx] = LayerShape(
+            key_states.shape[1], sizes, layer._window, layer.is_latent
+        )
+        return states
 
 
 def _first_line(error: Exception) -> str:

@@ -159,18 +159,22 @@ def _python(report: Report, choice: Choice) -> str:
     if not isinstance(choice.formats, str):
         formats = f"[\n{textwrap.indent(textwrap.fill(formats[1:-1], 84), ' ' * 4)},\n]"
     return (
-        "from kvattn.transformers import KVattnCache\n"
+        "from kvattn.transformers import enable\n"
         "from transformers import AutoModelForCausalLM\n\n"
         f"name = {report.model!r}\n"
-        'model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="kvattn")\n'
+        "model = AutoModelForCausalLM.from_pretrained(name)\n"
         f"formats = {formats}\n"
-        "model.generate(**inputs, cache=KVattnCache(model.config, formats))"
+        "enable(model, formats)\n"
+        "model.generate(**inputs)"
     )
 
 
 def _for_llama_cpp(report: Report) -> Advice:
     if report.llama_cpp is None:
-        return Advice("llama.cpp", "None of its formats fits this model and this budget.")
+        return Advice(
+            "llama.cpp",
+            "Nothing that is imitated here fits this model and this budget; try its GGUF file.",
+        )
     key, value = split_pair(name_of(report.llama_cpp))
     return Advice(
         f"llama.cpp: {key}/{value}",

@@ -1,7 +1,7 @@
 """kvattn in Hugging Face's transformers.
 
-Importing this registers `attn_implementation="kvattn"`, and `"kvattn_exact"`, which computes in
-float32 throughout.
+`enable(model)` makes a model generate with it. Importing this also registers
+`attn_implementation="kvattn"`, and `"kvattn_exact"`, which computes in float32 throughout.
 """
 
 from functools import partial
@@ -11,9 +11,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from kvattn.transformers import _hooks
 from kvattn.transformers._attention import IMPLEMENTATIONS, attention_forward
 from kvattn.transformers._cache import KVattnCache
+from kvattn.transformers._enabling import disable, enable
 from kvattn.transformers._masks import make_mask
 
-__all__ = ["KVattnCache"]
+__all__ = ["KVattnCache", "disable", "enable"]
 
 for _name, _precision in IMPLEMENTATIONS.items():
     AttentionInterface.register(_name, partial(attention_forward, _precision))

@@ -27,21 +27,19 @@ _HARMLESS = {
 _HARMLESS_NAME = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
 
 
-def _is_harmless(name: str, given: Any, has_mask: bool) -> bool:
+def _is_harmless(name: str, given: Any) -> bool:
     if given is None:
         return True
     if name == "output_attentions":
         return not given
     if name == "cache":  # K and V came from it; a paged cache, though, is for attention to fill
         return isinstance(given, Cache)
-    if name == "indices":  # sparse attention's choice of keys, which the mask repeats
-        return has_mask
     return _HARMLESS_NAME.fullmatch(name) is not None
 
 
-def refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any], has_mask: bool) -> None:
+def refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
     for name, given in arguments.items():
-        if not _is_harmless(name, given, has_mask):
+        if not _is_harmless(name, given):
             raise ValueError(
                 f"{type(module).__name__} passes {name} to attention, which kvattn does not "
                 'support; leave it out, or use attn_implementation="eager"'

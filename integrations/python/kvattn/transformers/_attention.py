@@ -1,17 +1,20 @@
 """The function that a model's layers call."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kvattn._arrays import packed
-from kvattn._attention import Options, Precision, attention
+from kvattn._attention import Options, Precision
 from kvattn.transformers import _arguments
-from kvattn.transformers._layer import CachedStates
+from kvattn.transformers._attending import Call, Tensors, attend
+from kvattn.transformers._latent import Projection
 from kvattn.transformers._masks import Pattern, pattern_of
+from kvattn.transformers._states import CachedStates
 
 IMPLEMENTATIONS: dict[str, Precision] = {"kvattn": "default", "kvattn_exact": "exact"}
+
+_SAMPLED_HEADS = 8
 
 
 def attention_forward(
@@ -19,8 +22,8 @@ def attention_forward(
     /,
     module: torch.nn.Module,
     query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    key: Any,
+    value: Any,
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -29,15 +32,21 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     block_indices: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`s_aux` has a sink for each head, and `sinks` one for each row of the output."""
+    """`s_aux` has a sink for each head, and `sinks` one for each row of the output.
+
+    `indices` are sparse attention's choice of keys, which the mask must repeat.
+    """
     if dropout:
         raise ValueError(f"dropout is {dropout}, but kvattn is for inference; call model.eval()")
-    _arguments.refuse_unknown(module, others, attention_mask is not None)
+    _arguments.refuse_unknown(module, others)
+    if attention_mask is None:
+        _arguments.refuse_unknown(module, {"indices": indices})
     batches, heads, tokens, _ = query.shape
     keys = key.shape[2]
     if sinks is not None and sinks.shape != (batches, heads, tokens, 1):
@@ -63,33 +72,46 @@ def attention_forward(
             _arguments.chosen_blocks(module, query, keys, block_indices, positions)
         )
 
-    if isinstance(key, CachedStates) or isinstance(value, CachedStates):
-        layer = CachedStates.layer_of(key, value)
-        attend: Any = layer.attend
-        steps = layer.steps(pattern, tokens, keys)
-    else:
-        attend = partial(attention, key=packed(key), value=packed(value))
-        steps = iter([(slice(None), pattern)])
     options: Options = {
-        "scale": scaling,
+        "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
         "softcap": softcap or 0.0,
         "sinks": None if s_aux is None else s_aux.float(),
         "precision": precision,
     }
-    output = query.new_empty((batches, tokens, heads, value.shape[-1]))
-    whole = packed(query), output.transpose(1, 2)
-    for rows, seen in steps:
-        queries, out = whole if rows == slice(None) else (one[:, :, rows] for one in whole)
-        result = attend(
-            queries,
-            attn_mask=seen.bias,
-            is_causal=seen.is_causal,
-            window=seen.window,
-            query_positions=None if seen.position is None else [seen.position] * batches,
-            return_lse=sinks is not None,
-            out=out,
-            **options,
-        )
-        if sinks is not None:
-            out *= torch.sigmoid(result[1][..., None] - sinks[:, :, rows])
-    return output, None
+    choices = indices if indices is not None and indices.shape[:-1] == (batches, tokens) else None
+    call = Call(pattern, choices, sinks, options)
+    if not isinstance(key, CachedStates) and not isinstance(value, CachedStates):
+        return attend(Tensors(key, value), query, value.shape[3], call), None
+    layer = CachedStates.layer_of(key, value)
+    if layer.is_latent:
+        return _attend_to_latent(query, key, value, call), None
+    if key.repeats > 1:
+        return _attend_to_repeated(query, key, value, call), None
+    return attend(layer, query, value.shape[3], call), None
+
+
+def _attend_to_repeated(
+    query: torch.Tensor, key: CachedStates, value: CachedStates, call: Call
+) -> torch.Tensor:
+    """The library wants the query heads that share K side by side."""
+    heads = torch.arange(query.shape[1], device=query.device)
+    order = heads.view(key.repeats, key.shape[1] // key.repeats, -1).transpose(0, 1).flatten()
+    output = attend(key.layer, query[:, order], value.shape[3], call.of_heads(order))
+    return output[:, :, order.argsort()]
+
+
+def _attend_to_latent(
+    query: torch.Tensor, key: CachedStates, value: CachedStates, call: Call
+) -> torch.Tensor:
+    projection = Projection(key.expander, query)
+    size = key.expander.kv_b_proj.in_features
+    if key.whole is None or call.uses_lists(key.layer):
+        return projection.of_output(attend(key.layer, projection.of_query(query), size, call))
+    # On a first call, the expanded K and V take a third of the arithmetic. The cache still learns
+    # from queries which tokens are padding and how to round, so a few heads look at their own keys.
+    heads = slice(None, None, max(query.shape[1] // _SAMPLED_HEADS, 1))
+    sample = call.of_heads(heads)
+    sample = replace(sample, pattern=replace(sample.pattern, window=(0, 0)))
+    attend(key.layer, projection.of_query(query, heads), size, sample)
+    expanded = Tensors(*key.expander.expand_kv(key.whole, value.whole))
+    return attend(expanded, query, value.shape[3], call)

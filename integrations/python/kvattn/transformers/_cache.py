@@ -4,20 +4,23 @@ import copy
 import io
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
-from kvattn._cache import EXACT_TOKENS, per_layer
+from kvattn._cache import EXACT_TOKENS, KVCache, per_layer
 from kvattn._files import File
-from kvattn._formats import split_pair
-from kvattn.transformers import _recurrent, _saving
+from kvattn.transformers import _saving
+from kvattn.transformers._cross import CrossCache, CrossLayer
+from kvattn.transformers._indexer import IndexerLayer
 from kvattn.transformers._layer import Layer, Stores, refuse_batch
+from kvattn.transformers._recurrent import RecurrentLayer
 from kvattn.transformers._saving import Contents
-from kvattn.transformers._shape import shape_of
+from kvattn.transformers._shape import LATENT_SIZES, shape_of
+from kvattn.transformers._states import CachedStates
 from kvattn.transformers._tokens import TokenRecord, embedded
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
@@ -34,16 +37,40 @@ def _in_turn(method: _Method) -> _Method:
     return cast(_Method, locked)
 
 
+def _on_states(method: Callable[..., Any]) -> Any:
+    """transformers' method, on layers in which a companion stands in for its attention layer."""
+
+    @wraps(method)
+    def routed(cache: "KVattnCache", /, *args: Any, **kwargs: Any) -> Any:
+        return method(cache._state_view(), *args, **kwargs)
+
+    return routed
+
+
+def _new_layer(shape: dict[str, Any], stores: Stores, formats: str, options: dict[str, Any]) -> Any:
+    if shape["kind"] == "none":
+        return cache_utils.DummyLayer()
+    if shape["kind"] == "recurrent":
+        return RecurrentLayer(shape["states"])
+    latent_sizes = [shape[name] for name in LATENT_SIZES if name in shape]
+    layer = Layer(stores, shape["window"], formats, latent_sizes=latent_sizes, **options)
+    if shape["kind"] == "hybrid":
+        layer.companion = RecurrentLayer(shape["states"])
+    elif shape["kind"] == "indexed":
+        layer.companion = IndexerLayer()  # type: ignore[no-untyped-call]
+    return layer
+
+
 class KVattnCache(cache_utils.Cache):
     """A quantized cache that is never expanded, for a model with `attn_implementation="kvattn"`.
 
     `generate` keeps what it holds only if that begins the new prompt. Each operation changes all
-    layers or none. Cross-attention's K and V are kept as the model gives them. It can be saved,
-    copied and pickled.
+    layers or none. It can be saved, copied and pickled.
 
     Args:
         config: The model's.
         formats: A name such as "q8_0", K's and V's as in "q8_0/q4_0", or one entry for each layer.
+            Cross-attention takes its layer's, and a latent takes K's.
         rotate, key_mean, exact_tokens: As for `kvattn.KVCache`.
     """
 
@@ -57,29 +84,51 @@ class KVattnCache(cache_utils.Cache):
         exact_tokens: int = EXACT_TOKENS,
     ) -> None:
         shape = shape_of(config)
-        stores: Stores = {}
-        layers: list[Any] = []
         pairs = per_layer("formats", formats, len(shape["layers"]))
-        for own, pair in zip(shape["layers"], pairs, strict=True):
-            split_pair(pair)  # so that a misspelt one is refused, even where it is not used
-            if own["kind"] == "attention":
-                layers.append(Layer(stores, own["window"], pair, rotate, key_mean, exact_tokens))
-            elif own["kind"] == "recurrent":
-                layers.append(_recurrent.Layer(own["states"]))
-            else:
-                layers.append(cache_utils.DummyLayer())
-        self._hold(Contents(shape, layers, stores, cache_utils.DynamicCache(), TokenRecord()))
+        options: dict[str, Any] = {
+            "rotate": rotate,
+            "key_mean": key_mean,
+            "exact_tokens": exact_tokens,
+        }
+        stores: Stores = {}
+        layers = [
+            _new_layer(own, stores, pair, options)
+            for own, pair in zip(shape["layers"], pairs, strict=True)
+        ]
+        cross = CrossCache([], {})
+        cross.layers += [CrossLayer.create(cross.stores, pair, **options) for pair in pairs]
+        self._hold(Contents(shape, layers, stores, cross, TokenRecord()))
 
     def _hold(self, contents: Contents) -> None:
         super().__init__(layers=contents.layers)
         self._shape, self._stores = contents.shape, contents.stores
         self._cross, self._tokens = contents.cross, contents.tokens
-        self._recurrent = [one for one in self.layers if isinstance(one, _recurrent.Layer)]
+        self._view = cache_utils.Cache(layers=[])
+        self._state_view()
         self._turn = threading.RLock()
         self._is_generating = False
         self._has_unchecked_prompt = False  # `generate` has begun on tokens from before it
-        self._step_start: int | None = None  # its length when the model's current call began
+        self._is_in_step = False  # the model is being called
+        self._step_start = 0  # its length when that call began
         self._is_damaged = False
+
+    def _state_view(self) -> cache_utils.Cache:
+        # A model that loops over its layers adds some.
+        for layer in self.layers[len(self._view.layers) :]:
+            companion = getattr(layer, "companion", None)
+            self._view.layers.append(layer if companion is None else companion)
+        return self._view
+
+    get_conv_state = _on_states(cache_utils.Cache.get_conv_state)
+    update_conv_state = _on_states(cache_utils.Cache.update_conv_state)
+    get_recurrent_state = _on_states(cache_utils.Cache.get_recurrent_state)
+    update_recurrent_state = _on_states(cache_utils.Cache.update_recurrent_state)
+    has_previous_state = _on_states(cache_utils.Cache.has_previous_state)
+    increase_count = _on_states(cache_utils.Cache.increase_count)
+    is_recording_past = _on_states(cache_utils.Cache.is_recording_past)
+    get_recurrent_states_to_keep = _on_states(cache_utils.Cache.get_recurrent_states_to_keep)
+    get_compression_tail = _on_states(cache_utils.Cache.get_compression_tail)
+    update_compressed_states = _on_states(cache_utils.Cache.update_compressed_states)
 
     @property
     def token_bytes(self) -> int:
@@ -88,61 +137,74 @@ class KVattnCache(cache_utils.Cache):
 
     @property
     def used_bytes(self) -> int:
-        return sum(store.used_bytes for store in self._stores.values())
+        """With cross-attention."""
+        return sum(store.used_bytes for store in self._contents().all_stores)
 
     @property
     def allocated_bytes(self) -> int:
-        """All that it holds, with recurrent states, cross-attention and the tokens' ids."""
-        tensors = [self._tokens.fingerprints]
-        for layer in self._recurrent:
-            tensors += _recurrent.tensors(layer)
-        for cross in self._cross_layers():
-            tensors += [cross.keys, cross.values]
-        stored = sum(store.allocated_bytes for store in self._stores.values())
-        return stored + sum(tensor.nbytes for tensor in tensors)
+        """All that it holds, with recurrent states, an indexer's keys and the tokens' ids."""
+        tensors = [one for layer in self._state_layers for one in layer.tensors()]
+        stored = sum(store.allocated_bytes for store in self._contents().all_stores)
+        return stored + sum(tensor.nbytes for tensor in [self._tokens.fingerprints, *tensors])
+
+    def _contents(self) -> Contents:
+        return Contents(self._shape, self.layers, self._stores, self._cross, self._tokens)
 
     @property
     def _own(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
-    def _cross_layers(self) -> list[Any]:
-        layers: list[Any] = self._cross.layers
-        return [layer for layer in layers if layer.is_initialized]
+    @property
+    def _state_layers(self) -> list[RecurrentLayer | IndexerLayer]:
+        """Those that hold tensors of the model's."""
+        layers = self._state_view().layers
+        return [layer for layer in layers if isinstance(layer, (RecurrentLayer, IndexerLayer))]
+
+    def _replace_states(self, others: Sequence[RecurrentLayer | IndexerLayer]) -> None:
+        for layer, other in zip(self._state_layers, others, strict=True):
+            layer.__dict__ = other.__dict__
 
     def _length(self) -> int:
-        return max((int(one.get_seq_length()) for one in self._own or self._recurrent), default=0)
+        lengths = [layer.get_seq_length() for layer in self._own]
+        return max(lengths or [int(layer.get_seq_length()) for layer in self._state_layers] or [0])
 
     def _rows(self) -> int:
-        for store in self._stores.values():
-            return store.sequences
-        return next(len(one) for layer in self._recurrent for one in _recurrent.tensors(layer))
+        """Of a cache that holds tokens."""
+        rows = [layer.batches for layer in self._own if layer.length]
+        return (rows or [len(one) for layer in self._state_layers for one in layer.tensors()])[0]
 
-    def update(
+    def _change_stores(self, change: Callable[[KVCache], None]) -> None:
+        for store in self._stores.values():
+            change(store)
+        for layer in self._own:
+            layer.follow_store()
+
+    def update(  # type: ignore[override]
         self,
         key_states: torch.Tensor,
         value_states: torch.Tensor,
         layer_idx: int,
         *_: Any,
         **__: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[CachedStates, CachedStates]:
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         if not isinstance(layer, Layer):
             raise ValueError(
                 f"the model stores K and V in layer {layer_idx}, which its config does not list "
                 "as attention, so it cannot use a KVattnCache"
             )
-        if self._step_start is not None and layer.get_seq_length() != self._step_start:
+        if self._is_in_step and layer.get_seq_length() != self._step_start:
             raise ValueError(
                 f"layer {layer_idx} holds {layer.get_seq_length()} tokens, but the call began with "
-                f"{self._step_start}; a model that does not fill each layer once in each call "
-                "cannot use a KVattnCache"
+                f"{self._step_start}; crop the cache if a compiled call has failed. A model that "
+                "does not fill each layer once in each call cannot use a KVattnCache"
             )
         return layer.update(key_states, value_states)
 
     @_in_turn
     def activate_past_recording(self, **options: Any) -> None:
         """From now on, `crop` can go back any distance, and sliding layers keep every token."""
-        super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
+        self._state_view().activate_past_recording(**options)
         # `generate` asks for this to undo a rejected draft, which a ring can do as it is.
         if not self._is_generating:
             for layer in self._own:
@@ -150,11 +212,9 @@ class KVattnCache(cache_utils.Cache):
 
     @_in_turn
     def reset(self) -> None:
-        for store in self._stores.values():
-            store.truncate(0)
-        for layer in self._recurrent:
-            _recurrent.clear(layer)
-        self._cross.layers.clear()
+        self._change_stores(lambda store: store.truncate(0))
+        self._replace_states([layer.cleared() for layer in self._state_layers])
+        self._cross.reset()
         self._tokens.truncate(0)
         self._is_damaged = self._has_unchecked_prompt = False
 
@@ -166,15 +226,14 @@ class KVattnCache(cache_utils.Cache):
         if length == 0:
             self.reset()
             return
-        cropped = [_recurrent.cropped(layer, held - length) for layer in self._recurrent]
+        cropped = [layer.cropped(held - length) for layer in self._state_layers]
         self._truncate(length)
-        _recurrent.replace(self._recurrent, cropped)
+        self._replace_states(cropped)
 
     def _truncate(self, length: int) -> None:
         for layer in self._own:
             layer.prepare_to_crop(length)
-        for store in self._stores.values():
-            store.truncate(length)
+        self._change_stores(lambda store: store.truncate(length))
         self._tokens.truncate(length)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
@@ -192,13 +251,10 @@ class KVattnCache(cache_utils.Cache):
         sources = torch.arange(self._rows())[torch.as_tensor(indices).cpu()]
         if sources.ndim != 1 or not len(sources):
             raise ValueError(f"indices is {indices}; it must be a list of one or more sequences")
-        reordered = [_recurrent.reordered(layer, sources) for layer in self._recurrent]
-        cross = [(one, one.keys[sources], one.values[sources]) for one in self._cross_layers()]
-        for store in self._stores.values():
-            store.reorder(sources)
-        _recurrent.replace(self._recurrent, reordered)
-        for layer, keys, values in cross:
-            layer.keys, layer.values = keys, values
+        reordered = [layer.reordered(sources) for layer in self._state_layers]
+        self._change_stores(lambda store: store.reorder(sources))
+        self._replace_states(reordered)
+        self._cross.select(sources.tolist())
         self._tokens.reorder(sources)
 
     def _start_prompt(self, prompt: torch.Tensor | None) -> None:
@@ -226,8 +282,9 @@ class KVattnCache(cache_utils.Cache):
     @contextmanager
     def _step(self, tokens: torch.Tensor | None) -> Iterator[None]:
         """Around a model's call. If that fails, the layers that it has reached are put back."""
-        with self._turn:
-            if self._step_start is not None:  # one model within another
+        is_traced = torch.compiler.is_dynamo_compiling()  # a graph can neither lock nor undo
+        with nullcontext() if is_traced else self._turn:
+            if self._is_in_step:  # one model within another
                 yield
                 return
             self._require_undamaged()
@@ -237,11 +294,12 @@ class KVattnCache(cache_utils.Cache):
                     "cache that holds an earlier one; call the cache's reset first"
                 )
             start = self._length()
+            recurrent = [one for one in self._state_layers if isinstance(one, RecurrentLayer)]
             # Ahead of the recurrent layers, which would change before they failed.
-            if start and self._recurrent and tokens is not None and len(tokens) != self._rows():
+            if recurrent and start and tokens is not None and len(tokens) != self._rows():
                 refuse_batch(len(tokens), self._rows())
-            self._step_start = start
-            histories = [_recurrent.history_lengths(layer) for layer in self._recurrent]
+            histories = [layer.history_lengths() for layer in recurrent]
+            self._is_in_step, self._step_start = True, start
             try:
                 yield
                 added = self._length() - start
@@ -249,19 +307,20 @@ class KVattnCache(cache_utils.Cache):
                     self._tokens.extend(start, tokens)
                 elif added and self._is_generating:
                     self._tokens.extend(start, embedded(self._rows(), added))
-                for layer, before in zip(self._recurrent, histories, strict=True):
-                    _recurrent.trim_history(layer, before, added)
+                for layer, before in zip(recurrent, histories, strict=True):
+                    layer.trim_history(before, added)
             except BaseException:
-                self._undo_step(start)
+                if not is_traced:
+                    self._undo_step(start)
                 raise
             finally:
-                self._step_start = None
+                self._is_in_step = False
 
     def _require_undamaged(self) -> None:
         if self._is_damaged:
             raise ValueError(
-                "an earlier call failed after changing this cache's recurrent states, which "
-                "cannot be undone; call its reset"
+                "an earlier call failed after changing this cache's recurrent states or its "
+                "indexer, which cannot be undone; call its reset"
             )
 
     def _undo_step(self, start: int) -> None:
@@ -269,7 +328,7 @@ class KVattnCache(cache_utils.Cache):
             self.reset()
             return
         self._truncate(start)
-        self._is_damaged = any(int(layer.get_seq_length()) != start for layer in self._recurrent)
+        self._is_damaged = any(int(layer.get_seq_length()) != start for layer in self._state_layers)
 
     def read(
         self, layer: int, start: int | None = None, stop: int | None = None
@@ -289,10 +348,10 @@ class KVattnCache(cache_utils.Cache):
     @contextmanager
     def _at_rest(self) -> Iterator[Contents]:
         with self._turn:
-            if self._step_start is not None:
+            if self._is_in_step:
                 raise ValueError("a KVattnCache cannot be saved or copied during the model's call")
             self._require_undamaged()
-            yield Contents(self._shape, self.layers, self._stores, self._cross, self._tokens)
+            yield self._contents()
 
     def save(self, file: File) -> None:
         """To a binary file, or to a path, which gets the whole file or stays as it was."""
@@ -352,7 +411,12 @@ class WithCrossAttention(cache_utils.EncoderDecoderCache):
     """A `KVattnCache` in the form that a decoder with cross-attention looks for."""
 
     def __init__(self, cache: KVattnCache) -> None:
-        super().__init__(cache, cache._cross)
+        cross: Any = cache_utils.DynamicCache()  # T5Gemma makes another of the same type
+        cross.layers, cross.layer_class_to_replicate = cache._cross.layers, None
+        super().__init__(cache, cross)
+        # Tracing cannot branch on the base class's comparisons with a length that varies.
+        self.is_updated = dict.fromkeys(self.is_updated, False)
+        self.is_updated |= {at: True for at, layer in enumerate(cross.layers) if layer.length > 0}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.self_attention_cache,)

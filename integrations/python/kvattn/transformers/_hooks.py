@@ -10,15 +10,17 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
+from transformers import Cache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
+from kvattn.transformers import _latent
 from kvattn.transformers._attention import IMPLEMENTATIONS
 from kvattn.transformers._cache import KVattnCache, WithCrossAttention
-from kvattn.transformers._support import choose_attention
+from kvattn.transformers._enabling import settings_of
+from kvattn.transformers._support import choose_attention, latent_classes
 from kvattn.transformers._tokens import fingerprints, has_data
 
 _CACHE_NAMES = ("cache", "past_key_values")
-_with_wrapped_generate: WeakSet[type] = WeakSet([GenerationMixin])
+_wrapped: WeakSet[type] = WeakSet([GenerationMixin])
 
 
 def _find_cache(arguments: dict[str, Any]) -> tuple[str, KVattnCache] | None:
@@ -45,18 +47,51 @@ def _call(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
         return original(model, *args, **kwargs)
 
 
+def _in_form_for(model: Any, cache: KVattnCache) -> Cache:
+    return WithCrossAttention(cache) if model.config.is_encoder_decoder else cache
+
+
+def _prepare_cache(
+    original: Callable[..., Any],
+    model: Any,
+    /,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """After `enable`, a call gets a fresh cache of ours, unless it passes or names another."""
+    settings = settings_of(model)
+    if (
+        settings is None
+        or model_kwargs.get("cache") is not None
+        or generation_config.use_cache is False
+        or generation_config.cache_implementation
+        not in (None, model.generation_config.cache_implementation)
+    ):
+        return original(model, generation_config, model_kwargs, *args, **kwargs)
+    cache = settings.new_cache(model)
+    model_kwargs["cache"] = _in_form_for(model, cache)
+    if generation_config.is_assistant:
+        cache.activate_past_recording(
+            recurrent_states_to_keep=generation_config.num_assistant_tokens
+        )
+    return None
+
+
 def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (found := _find_cache(kwargs)) is None:
-        return original(model, *args, **kwargs)
-    name, cache = found
-    if model.config.is_encoder_decoder:
-        kwargs[name] = WithCrossAttention(cache)
-    with cache._generating():
-        if kwargs.get("custom_generate") is not None:  # it need not show us its prompt
-            cache.reset()
         output = original(model, *args, **kwargs)
+    else:
+        name, cache = found
+        kwargs[name] = _in_form_for(model, cache)
+        with cache._generating():
+            if kwargs.get("custom_generate") is not None:  # it need not show us its prompt
+                cache.reset()
+            output = original(model, *args, **kwargs)
     # Whisper goes on to copy the K and V that it finds in the output, and ours cannot be read.
-    if model.config.model_type == "whisper" and isinstance(output, dict):
+    is_whisper = model.config.model_type == "whisper" and model.config.is_encoder_decoder
+    if is_whisper and isinstance(output, dict) and _find_cache(output):
         output = type(output)(**{**output, "cache": None})
     return output
 
@@ -72,9 +107,11 @@ def _generate_own_way(
 
 def _decode_assisted(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It feeds the model the whole prompt, whatever is cached."""
-    if found := _find_cache(kwargs):
+    if (found := _find_cache(kwargs)) is None:
+        return original(model, *args, **kwargs)
+    with found[1]._generating():
         found[1].reset()
-    return original(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
 
 
 def _prefill(
@@ -120,13 +157,17 @@ def _keep_only_if_continued(
 
 
 def _set_up_model(original: Callable[..., str], model: Any, /, *args: Any, **kwargs: Any) -> str:
-    """A class with a `generate` of its own may be defined at any time, so it is wrapped here."""
+    """A model's own classes may be defined at any time, so they are wrapped here."""
     name = choose_attention(original, model, *args, **kwargs)
     if name in IMPLEMENTATIONS:
-        for owner in type(model).__mro__:
-            if "generate" in vars(owner) and owner not in _with_wrapped_generate:
-                _with_wrapped_generate.add(owner)
-                _wrap(owner, "generate", _generate_own_way)
+        hooks: list[tuple[type, str, Callable[..., Any]]] = [
+            *((owner, "generate", _generate_own_way) for owner in type(model).__mro__),
+            *((owner, "expand_kv", _latent.expand) for owner in latent_classes(type(model))),
+        ]
+        for owner, method, hook in hooks:
+            if method in vars(owner) and owner not in _wrapped:
+                _wrapped.add(owner)
+                _wrap(owner, method, hook)
     return name
 
 
@@ -144,6 +185,7 @@ def install() -> None:
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _set_up_model)
     _wrap(PreTrainedModel, "__call__", _call)
     _wrap(GenerationMixin, "generate", _generate)
+    _wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
     # Some models have a `generate` of their own, which goes straight to this.
     _wrap(GenerationMixin, "_sample", _generate)
     _wrap(GenerationMixin, "_assisted_decoding", _decode_assisted)

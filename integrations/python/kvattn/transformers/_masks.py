@@ -60,8 +60,18 @@ class ImplicitMask(torch.Tensor):
         return function(*args, **kwargs)
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _changes(mask: torch.Tensor) -> torch.Tensor:
+    """Its length counts the mask's changes in place. Tracing can branch only on a shape."""
+    return mask.new_empty(0 if mask.is_inference() else mask._version)
+
+
 def pattern_of(mask: torch.Tensor, queries: int, keys: int) -> Pattern:
-    if isinstance(mask, ImplicitMask):
+    if torch.compiler.is_compiling() and hasattr(mask, "traced"):
+        pattern, changes = mask.traced
+        if len(_changes(mask)) == changes and mask.shape[2:] == (queries, keys):
+            return pattern  # type: ignore[no-any-return]
+    elif isinstance(mask, ImplicitMask):
         # Once it has been built, the model may have changed it in place.
         if "dense" not in vars(mask) and mask.shape[2:] == (queries, keys):
             return mask.pattern
@@ -119,10 +129,16 @@ def make_mask(
     if pattern is None or (pattern != Pattern() and q_offset + q_length != kv_offset + kv_length):
         return dense()  # type: ignore[no-any-return]
 
+    is_traced = torch.compiler.is_compiling()
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         seen = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-        pattern = pattern if seen.all() else pattern.plus(additive(seen))
+        pattern = pattern if not is_traced and seen.all() else pattern.plus(additive(seen))
+    if is_traced:
+        # The compiler leaves out the dense mask, unless the model computes with it.
+        built = dense()
+        built.traced = pattern, len(_changes(built))
+        return built  # type: ignore[no-any-return]
     shape = (batch_size, 1, q_length, kv_length)
     mask = ImplicitMask(shape, options.get("dtype", torch.float32), options.get("device", "cpu"))
     mask.pattern, mask.build = pattern, dense

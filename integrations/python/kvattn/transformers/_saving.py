@@ -10,13 +10,18 @@ from transformers import cache_utils
 
 from kvattn import _files
 from kvattn._cache import KVCache
-from kvattn.transformers import _container, _recurrent
+from kvattn.transformers import _container
+from kvattn.transformers._cross import CrossCache, CrossLayer
+from kvattn.transformers._indexer import IndexerLayer
 from kvattn.transformers._layer import Layer, Stores
+from kvattn.transformers._recurrent import RecurrentLayer
 from kvattn.transformers._shape import require_same
 from kvattn.transformers._tokens import TokenRecord
 
 _Place = Callable[[str], torch.device]
 """Where something goes that was on the device of this name."""
+
+_STATE_LAYERS: dict[str, Any] = {layer.kind: layer for layer in (RecurrentLayer, IndexerLayer)}
 
 
 @dataclass
@@ -24,8 +29,12 @@ class Contents:
     shape: dict[str, Any]
     layers: list[Any]
     stores: Stores
-    cross: cache_utils.DynamicCache
+    cross: CrossCache
     tokens: TokenRecord
+
+    @property
+    def all_stores(self) -> list[KVCache]:
+        return [*self.stores.values(), *self.cross.stores.values()]
 
 
 def _describe(contents: Contents) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -38,9 +47,10 @@ def _describe(contents: Contents) -> tuple[dict[str, Any], dict[str, torch.Tenso
 
     def describe_layer(layer: Any) -> dict[str, Any]:
         if isinstance(layer, Layer):
-            return {"kind": "attention"} | layer.describe()
-        if isinstance(layer, _recurrent.Layer):
-            return {"kind": "recurrent"} | _recurrent.describe(layer, keep)
+            companion = None if layer.companion is None else describe_layer(layer.companion)
+            return {"kind": "attention", "companion": companion} | layer.describe()
+        if isinstance(layer, RecurrentLayer | IndexerLayer):
+            return {"kind": layer.kind} | layer.describe(keep)
         if type(layer) is cache_utils.DummyLayer:
             return {"kind": "none"}
         raise ValueError(
@@ -48,16 +58,16 @@ def _describe(contents: Contents) -> tuple[dict[str, Any], dict[str, torch.Tenso
             "cannot save or copy"
         )
 
-    cross: list[Any] = contents.cross.layers
     fingerprints = contents.tokens.fingerprints
     description = {
         "model": contents.shape,
-        "stores": [{"device": str(device)} for device, _ in contents.stores],
-        "layers": [describe_layer(layer) for layer in contents.layers],
-        "cross": [
-            {"keys": keep(one.keys), "values": keep(one.values)} if one.is_initialized else None
-            for one in cross
+        "stores": [
+            {"device": str(device), "holds": holds}
+            for holds, stores in (("layers", contents.stores), ("cross", contents.cross.stores))
+            for device, _ in stores
         ],
+        "layers": [describe_layer(layer) for layer in contents.layers],
+        "cross": [layer.describe() for layer in contents.cross.layers],
         "tokens": keep(fingerprints)["tensor"] if fingerprints.numel() else None,
     }
     return description, tensors
@@ -70,40 +80,42 @@ def _build(
     place: _Place,
 ) -> Contents:
     """It takes the stores over, and copies the tensors."""
-    devices = [place(store["device"]) for store in description["stores"]]
-    by_device = {
-        (device, devices[:number].count(device)): store
-        for number, (device, store) in enumerate(zip(devices, stores, strict=True))
-    }
+    by_device: dict[str, Stores] = {"layers": {}, "cross": {}}
+    for record, store in zip(description["stores"], stores, strict=True):
+        device, own = place(record["device"]), by_device[record["holds"]]
+        own[device, sum(other == device for other, _ in own)] = store
 
     def fetch(reference: dict[str, str]) -> torch.Tensor:
         return tensors[reference["tensor"]].detach().to(place(reference["device"]), copy=True)
 
-    builders: dict[str, Callable[[dict[str, Any]], Any]] = {
-        "attention": lambda record: Layer.restored(record, by_device),
-        "recurrent": lambda record: _recurrent.restored(record, fetch),
-        "none": lambda _: cache_utils.DummyLayer(),
-    }
-    layers = [builders[record["kind"]](record) for record in description["layers"]]
-    cross = cache_utils.DynamicCache()
-    for number, record in enumerate(description["cross"]):
-        if record is not None:
-            cross.update(fetch(record["keys"]), fetch(record["values"]), number)
+    def build_layer(record: dict[str, Any]) -> Any:
+        if record["kind"] == "none":
+            return cache_utils.DummyLayer()
+        if record["kind"] != "attention":
+            return _STATE_LAYERS[record["kind"]].restored(record, fetch)
+        layer = Layer.restored(record, by_device["layers"])
+        if record["companion"] is not None:
+            layer.companion = build_layer(record["companion"])
+        return layer
+
+    layers = [build_layer(record) for record in description["layers"]]
+    crossed = [CrossLayer.restored(record, by_device["cross"]) for record in description["cross"]]
+    cross = CrossCache(crossed, by_device["cross"])
     tokens = TokenRecord()
     if description["tokens"] is not None:
         tokens.extend(0, tensors[description["tokens"]])
-    return Contents(description["model"], layers, by_device, cross, tokens)
+    return Contents(description["model"], layers, by_device["layers"], cross, tokens)
 
 
 def duplicate(contents: Contents) -> Contents:
-    stores = copy.deepcopy(list(contents.stores.values()))
+    stores = copy.deepcopy(contents.all_stores)
     return _build(*_describe(contents), stores, torch.device)
 
 
 def save(contents: Contents, file: _files.File) -> None:
     description, tensors = _describe(contents)
     with _files.writing(file) as stream:
-        _container.write(stream, description, tensors, list(contents.stores.values()))
+        _container.write(stream, description, tensors, contents.all_stores)
 
 
 def _usable(device: Any) -> torch.device:

@@ -8,13 +8,18 @@ _KINDS = {
     "full_attention": "attention",
     "sliding_attention": "attention",
     "chunked_attention": "attention",
+    "indexed_attention": "indexed",
+    "hybrid": "hybrid",
+    "hybrid_sliding": "hybrid",
     "conv": "recurrent",
     "linear_attention": "recurrent",
     "dummy": "none",
 }
+LATENT_SIZES = ("kv_lora_rank", "swa_kv_lora_rank")
 # As in config.json. A model has only some of them.
 _SIZES = (
     "hidden_size num_attention_heads num_key_value_heads head_dim v_head_dim "
+    "kv_lora_rank swa_kv_lora_rank qk_rope_head_dim index_head_dim "
     "conv_kernel conv_L_cache state_size ssm_state_size mamba_d_conv mamba_d_state mamba_expand "
     "linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_value_heads"
 )

@@ -26,6 +26,17 @@ def _has_only_own_attention(names: dict[str, Any]) -> bool:
     )
 
 
+def latent_classes(model_class: type) -> list[type]:
+    """Attention with an `expand_kv`. Only transformers' own is known to be a projection."""
+    return [
+        member
+        for member in _names_in_source(model_class).values()
+        if isinstance(member, type)
+        and "expand_kv" in vars(member)
+        and member.__module__.startswith("transformers.models.")
+    ]
+
+
 def _has_other_parts(model: PreTrainedModel) -> bool:
     """Whether it holds other models, or is being built within one, which only the stack shows."""
     if any(getattr(kind, "model_type", "auto") for kind in model.config.sub_configs.values()):
