@@ -19,12 +19,6 @@ class HostPage {
 
   [[nodiscard]] View keys() const { return layout_->rows("K", layout_->keys, start_); }
   [[nodiscard]] View values() const { return layout_->rows("V", layout_->values, start_); }
-  // K, and then V unless that lies inside K.
-  template <class Visit>
-  void for_each_stored_side(Visit visit) const {
-    visit(keys());
-    if (!layout_->is_latent) visit(values());
-  }
   [[nodiscard]] View statistics() const { return layout_->statistics(start_); }
   [[nodiscard]] int64_t bytes() const { return bytes_of(bytes_); }
 

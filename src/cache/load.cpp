@@ -107,7 +107,7 @@ class LayerReader {
         if (data != nullptr) std::copy_n(bytes.data(), count, data);
         bytes = bytes.subspan(count);
       });
-      page_.for_each_stored_side([&](const View& rows) { check_scales(rows); });
+      for (const View& rows : {page_.keys(), page_.values()}) check_scales(rows);
       page_.write_to(*page, queue_);
     }
     items_.emplace_back(item, page);

@@ -28,9 +28,9 @@ struct SavedItem {
   // room for queries, so their data is then null.
   template <class Visit>
   void for_each_run(const Layer& layer, const HostPage& page, Visit visit) const {
-    page.for_each_stored_side([&](const View& rows) {
+    const std::array sides{page.keys(), page.values()};
+    for (const View& rows : std::span(sides).first(layer.open.stored_sides()))
       visit(rows.row({0, 0, cells.begin}), cells.size() * rows.token_stride);
-    });
     const View statistics = page.statistics();
     if (kind == sealed && statistics) visit(statistics.data, statistics.token_stride);
     for (int64_t cell = cells.begin; cell < cells.end; ++cell) {
