@@ -209,7 +209,7 @@ tools-hosts: tools-gpu tools-vulkan
 	@$(VENV)/bin/python -m scripts.conda_forge
 
 tools-python: tools-hosts $(VENV)/with-torch
-	@scripts/install-packages python3-dev
+	@scripts/install-packages python3-dev espeak-ng
 
 tools-sanitizers: tools-core
 	@scripts/install-packages $(SANITIZER_PACKAGES) $(VULKAN_PACKAGES)

@@ -27,8 +27,15 @@ def make_subject(folder, config):
     return Subject(str(folder))
 
 
-# Full attention, rings, masks of chunks, recurrent layers, and layers that share K and V.
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "llama4_text", "lfm2", "gemma4_text"])
+def test_a_latent_is_counted_once_and_in_ks_format(tmp_path):
+    subject = make_subject(tmp_path, config_of("youtu"))
+    assert Sizes(subject.layers, 1024).per_token("f16/f32") == 2 * (32 + 16) * 2
+
+
+# Full attention, rings, masks of chunks, recurrent layers, a latent, and layers that share K and V.
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gemma2", "llama4_text", "lfm2", "youtu", "gemma4_text"]
+)
 def test_it_predicts_what_calls_of_a_few_tokens_do(tmp_path, model_type):
     subject = make_subject(tmp_path, config_of(model_type))
     trial = make_trial(torch.randint(VOCABULARY, (512,)))

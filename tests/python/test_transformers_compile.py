@@ -72,17 +72,25 @@ def test_a_compiled_model_fills_a_cache_that_generate_can_continue():
     )
 
 
-def test_a_failed_step_of_a_compiled_forward_is_undone():
+@pytest.mark.parametrize("is_whole_call", [False, True])
+def test_a_failed_compiled_step_is_undone_or_must_be(is_whole_call):
     model, ids = build("causal/llama", "kvattn_exact"), tokens(21)
     expected, cache = model(ids).logits[:, 20:], KVattnCache(model.config, "f32")
     model(ids[:, :20], cache=cache)
-    model.compile(fullgraph=True, backend="aot_eager")
+    if is_whole_call:
+        model = torch.compile(model, fullgraph=True, backend="aot_eager")
+    else:
+        model.compile(fullgraph=True, backend="aot_eager")
     weight = model.model.layers[1].self_attn.k_proj.weight
     sound = weight.clone()
     weight.fill_(torch.nan)
     with pytest.raises(ValueError, match=r"(?i)nan"):
         model(ids[:, 20:], cache=cache)
     weight.copy_(sound)
+    if is_whole_call:
+        with pytest.raises(Exception, match="a compiled call failed"):
+            model(ids[:, 20:], cache=cache)
+        cache.crop(20)
     torch.testing.assert_close(model(ids[:, 20:], cache=cache).logits, expected, atol=2e-4, rtol=0)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from sweep import build
-from tiny_models import config_of, tokens
+from tiny_models import config_of, randomise, tokens
 
 from kvattn.transformers import KVattnCache, disable, enable
 
@@ -54,6 +54,8 @@ def test_it_overrides_the_cache_that_a_checkpoint_prefers():
     model = build("causal/llama", "sdpa")
     model.generation_config.cache_implementation = "static"
     assert isinstance(generated(enable(model)).cache, KVattnCache)
+    named = generated(model, cache_implementation="static", disable_compile=True).cache
+    assert isinstance(named, transformers.StaticCache)
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "falcon_h1", "minicpm3", "deepseek_v32"])
@@ -93,6 +95,7 @@ def test_another_attention_gets_transformers_cache_again():
     model = enable(build("causal/llama", "sdpa"))
     model.set_attn_implementation("eager")
     assert type(generated(model).cache) is transformers.DynamicCache
+    assert implementations(disable(enable(model)))[0] == "eager"
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
@@ -149,7 +152,11 @@ def test_mistakes_are_named_and_change_nothing(tmp_path):
     [
         ("causal/bloom", "attention of its own"),
         ("encoder/deberta", "attention of its own"),
+        ("causal/git", "attention of its own"),
         ("causal/minimax", "cache of its own"),
+        ("causal/diffllama", "cache of its own"),
+        ("causal/doge", "cache of its own"),
+        ("seq2seq/t5gemma2", "cache of its own"),
     ],
 )
 def test_a_model_that_cannot_use_it_is_refused_at_once(name, cause):
@@ -157,6 +164,23 @@ def test_a_model_that_cannot_use_it_is_refused_at_once(name, cause):
     with pytest.raises(ValueError, match=cause):
         enable(model)
     assert set(implementations(model)) == {"eager"}
+
+
+def test_a_generate_that_prepares_no_cache_gets_one_too():
+    config = transformers.MusicgenConfig(
+        text_encoder=config_of("t5"),
+        audio_encoder=transformers.EncodecConfig(hidden_size=16, num_filters=2, codebook_size=128),
+        decoder=config_of("musicgen").decoder,
+    )
+    config.decoder.num_codebooks = 2
+    model = transformers.MusicgenForConditionalGeneration._from_config(config).eval()
+    randomise(model)
+    options = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True}
+    options |= {"decoder_start_token_id": 128, "pad_token_id": 128, "bos_token_id": 128}
+    expected = model.generate(tokens(9), **options)
+    actual = enable(model, "f32", precision="exact").generate(tokens(9), **options)
+    assert isinstance(actual.cache.self_attention_cache, KVattnCache)
+    assert torch.equal(actual.sequences, expected.sequences)
 
 
 def test_a_pipeline_uses_it():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sweep import build
-from tiny_models import tokens
+from sweep import build, reloaded
+from tiny_models import config_of, randomise, tokens
 
 import kvattn
 from kvattn.transformers import KVattnCache, _attending, disable, enable
@@ -86,8 +86,31 @@ def test_sparse_attention_reads_only_the_keys_that_it_picks(name):
     ):
         with spy as calls:
             assert_close(in_calls(model, cache, ids, sizes), expected)
-        widths = {call.kwargs["key_rows"].shape[1] for call in calls.call_args_list}
+        reading = [
+            call.kwargs for call in calls.call_args_list if call.kwargs.get("window") != (0, 0)
+        ]
+        widths = {options["key_rows"].shape[1] for options in reading}
         assert 0 < max(widths) < 20
+
+
+def test_a_sparse_models_padding_is_not_among_its_exact_first_tokens():
+    model, ids = build("causal/deepseek_v32", "kvattn_exact"), tokens(400)
+    mask = (torch.arange(400) >= 20).long()[None]
+    cache, whole = KVattnCache(model.config, "kv2"), KVattnCache(model.config, "f32")
+    for one in (cache, whole):
+        model(ids, attention_mask=mask, cache=one)
+    errors = (cache.read(0)[0] - whole.read(0)[0]).norm(dim=-1)[0, 0, :256]
+    assert (errors[:20] > 0.1).all()
+    assert 1 <= (errors < 0.01).sum() <= 4
+
+
+@pytest.mark.parametrize("name", ["minimax_m3_vl_text", "deepseek_v32", "qwen4_exp_text"])
+def test_padding_stays_hidden_among_the_chosen_keys(name):
+    model, ids = build(f"causal/{name}", "eager"), tokens(14, rows=2)
+    mask = (torch.arange(14) >= torch.tensor([[0], [5]])).long()
+    expected = model(ids, attention_mask=mask).logits[mask.bool()]
+    enable(model, precision="exact")
+    assert_close(model(ids, attention_mask=mask).logits[mask.bool()], expected)
 
 
 def test_a_sparse_model_is_cropped_with_its_indexer():
@@ -140,6 +163,21 @@ def test_cross_attention_follows_any_selection_of_rows():
         inputs = {"encoder_hidden_states": states[rows], "encoder_attention_mask": mask[rows]}
         actual = model(ids[rows, position, None], **inputs, cache=cache).logits
         assert_close(actual, expected[rows, position, None])
+
+
+def test_cross_attention_may_lie_among_the_other_layers():
+    config = config_of("mllama")
+    model = transformers.MllamaTextModel._from_config(
+        config.text_config, attn_implementation="eager"
+    ).eval()
+    randomise(model)
+    ids, image = tokens(12, rows=2), torch.randn(2, 30, config.text_config.hidden_size)
+    expected = model(ids, cross_attention_states=image)[0][[1, 0], 10:]
+    cache = KVattnCache(enable(model, precision="exact").config, "f32")
+    model(ids[:, :11], cross_attention_states=image, cache=cache)
+    cache.crop(-1)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert_close(model(ids[[1, 0], 10:], cache=reloaded(cache, model.config))[0], expected)
 
 
 def assert_same_text(model, decode, inputs, **options):
@@ -202,3 +240,14 @@ def test_whisper_gives_the_same_text(speech, beams):
     inputs = processor(speech, sampling_rate=16000, return_tensors="pt")
     found = assert_same_text(model, processor.batch_decode, inputs, language="en", num_beams=beams)
     assert "tomorrow morning" in found[1]
+
+
+def test_whispers_token_timestamps_leave_it_on_kvattn(speech):
+    name = "openai/whisper-tiny"
+    model = enable(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name))
+    inputs = transformers.AutoProcessor.from_pretrained(name)(
+        speech[1], sampling_rate=16000, return_tensors="pt"
+    )
+    output = model.generate(**inputs, language="en", return_token_timestamps=True)
+    assert output["token_timestamps"].max() > 1
+    assert model.config._attn_implementation == "kvattn"

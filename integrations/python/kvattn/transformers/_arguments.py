@@ -65,22 +65,3 @@ def packed_sequences(
     sequence = torch.bucketize(positions, query_starts.to(positions), right=True)
     mask: torch.Tensor = additive((sequence[:, None] == sequence)[None, None])
     return mask
-
-
-def chosen_blocks(
-    module: Any, query: torch.Tensor, keys: int, blocks: torch.Tensor, positions: Any
-) -> torch.Tensor:
-    """The mask for MiniMax-M3's `block_indices`, which are (batch, group, query, choice)."""
-    size = getattr(getattr(module, "indexer", None), "block_size", None)
-    if size is None or positions is None:
-        raise ValueError(
-            f"{type(module).__name__} passes block_indices to attention, but no block size or "
-            'positions; use attn_implementation="eager"'
-        )
-    count = -(-keys // size)
-    chosen = blocks.new_zeros((*blocks.shape[:-1], count + 1), dtype=torch.bool)
-    chosen.scatter_(-1, blocks.long() % (count + 1), True)  # -1 is no block
-    key = torch.arange(keys, device=query.device)
-    seen = chosen[..., key // size] & (key <= positions[:, None])
-    mask: torch.Tensor = additive(seen.repeat_interleave(query.shape[1] // seen.shape[1], 1))
-    return mask

@@ -90,6 +90,9 @@ def _calls(
     """Views of the arrays, which are (batch, head, token, size), and what those queries see."""
     batches, _, queries, _ = arrays[0].shape
     if call.uses_lists(source):
+        if isinstance(source, Layer) and queries > 1:
+            # A cache finds padding only in a dense mask. The lists overwrite this call's output.
+            yield arrays, {"attn_mask": call.pattern.bias, "is_causal": False, "window": (0, 0)}
         yield from _listed_calls(call.choices, call.pattern.bias, arrays)
         return
     for rows, seen in source.steps(call.pattern, queries):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvattn._attention import Options, Precision
-from kvattn.transformers import _arguments
+from kvattn.transformers import _arguments, _sparse
 from kvattn.transformers._attending import Call, Tensors, attend
 from kvattn.transformers._latent import Projection
 from kvattn.transformers._masks import Pattern, pattern_of
@@ -40,13 +40,15 @@ def attention_forward(
 ) -> tuple[torch.Tensor, None]:
     """`s_aux` has a sink for each head, and `sinks` one for each row of the output.
 
-    `indices` are sparse attention's choice of keys, which the mask must repeat.
+    `indices` and `block_indices` are sparse attention's choice of keys, which the mask must repeat.
     """
     if dropout:
         raise ValueError(f"dropout is {dropout}, but kvattn is for inference; call model.eval()")
     _arguments.refuse_unknown(module, others)
     if attention_mask is None:
-        _arguments.refuse_unknown(module, {"indices": indices})
+        _arguments.refuse_unknown(module, {"indices": indices, "block_indices": block_indices})
+    elif indices is not None or block_indices is not None:
+        attention_mask = _sparse.skippable(attention_mask)
     batches, heads, tokens, _ = query.shape
     keys = key.shape[2]
     if sinks is not None and sinks.shape != (batches, heads, tokens, 1):
@@ -56,8 +58,6 @@ def attention_forward(
 
     if attention_mask is not None:
         pattern = pattern_of(attention_mask, tokens, keys)
-    elif block_indices is not None:
-        pattern = Pattern()
     else:
         pattern = Pattern(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     if position_bias is not None:
@@ -65,11 +65,6 @@ def attention_forward(
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         pattern = pattern.plus(
             _arguments.packed_sequences(query, keys, cu_seq_lens_q, cu_seq_lens_k)
-        )
-    if block_indices is not None and attention_mask is None:
-        positions = others.get("cache_position")
-        pattern = pattern.plus(
-            _arguments.chosen_blocks(module, query, keys, block_indices, positions)
         )
 
     options: Options = {

@@ -91,12 +91,13 @@ class KVattnCache(cache_utils.Cache):
             "exact_tokens": exact_tokens,
         }
         stores: Stores = {}
-        layers = [
-            _new_layer(own, stores, pair, options)
-            for own, pair in zip(shape["layers"], pairs, strict=True)
-        ]
         cross = CrossCache([], {})
         cross.layers += [CrossLayer.create(cross.stores, pair, **options) for pair in pairs]
+        # Mllama keeps its cross-attention among the other layers.
+        layers = [
+            crossed if own["kind"] == "cross" else _new_layer(own, stores, pair, options)
+            for own, pair, crossed in zip(shape["layers"], pairs, cross.layers, strict=True)
+        ]
         self._hold(Contents(shape, layers, stores, cross, TokenRecord()))
 
     def _hold(self, contents: Contents) -> None:
@@ -152,7 +153,8 @@ class KVattnCache(cache_utils.Cache):
 
     @property
     def _own(self) -> list[Layer]:
-        return [layer for layer in self.layers if isinstance(layer, Layer)]
+        """Those of self-attention."""
+        return [one for one in self.layers if isinstance(one, Layer) and not one.is_cross]
 
     @property
     def _state_layers(self) -> list[RecurrentLayer | IndexerLayer]:
@@ -193,11 +195,11 @@ class KVattnCache(cache_utils.Cache):
                 f"the model stores K and V in layer {layer_idx}, which its config does not list "
                 "as attention, so it cannot use a KVattnCache"
             )
-        if self._is_in_step and layer.get_seq_length() != self._step_start:
+        if self._is_in_step and not layer.is_cross and layer.get_seq_length() != self._step_start:
             raise ValueError(
                 f"layer {layer_idx} holds {layer.get_seq_length()} tokens, but the call began with "
-                f"{self._step_start}; crop the cache if a compiled call has failed. A model that "
-                "does not fill each layer once in each call cannot use a KVattnCache"
+                f"{self._step_start}; a model that does not fill each layer once in each call "
+                "cannot use a KVattnCache"
             )
         return layer.update(key_states, value_states)
 
@@ -212,10 +214,9 @@ class KVattnCache(cache_utils.Cache):
 
     @_in_turn
     def reset(self) -> None:
-        self._change_stores(lambda store: store.truncate(0))
+        self._truncate_stores(0)
         self._replace_states([layer.cleared() for layer in self._state_layers])
         self._cross.reset()
-        self._tokens.truncate(0)
         self._is_damaged = self._has_unchecked_prompt = False
 
     @_in_turn
@@ -233,8 +234,13 @@ class KVattnCache(cache_utils.Cache):
     def _truncate(self, length: int) -> None:
         for layer in self._own:
             layer.prepare_to_crop(length)
+        self._truncate_stores(length)
+
+    def _truncate_stores(self, length: int) -> None:
         self._change_stores(lambda store: store.truncate(length))
         self._tokens.truncate(length)
+        for layer in self._own:
+            layer.is_in_graph = False
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -261,7 +267,8 @@ class KVattnCache(cache_utils.Cache):
         """Keeps its tokens only if they begin the prompt. None is a prompt of more than tokens."""
         rows, length = self._rows(), self._length()
         # `generate` asks only the first layer, which some models never fill.
-        is_usable = not self._is_damaged and self.get_seq_length() == length
+        is_sound = not self._is_damaged and not any(layer.is_in_graph for layer in self._own)
+        is_usable = is_sound and self.get_seq_length() == length
         if prompt is None or not is_usable or not self._tokens.begins(prompt, rows, length):
             self.reset()
         elif len(prompt) > rows:
@@ -317,6 +324,11 @@ class KVattnCache(cache_utils.Cache):
                 self._is_in_step = False
 
     def _require_undamaged(self) -> None:
+        if any(layer.is_in_graph for layer in self._own):
+            raise ValueError(
+                "a compiled call failed after adding to this cache; crop it to its length before "
+                "that call, or call its reset"
+            )
         if self._is_damaged:
             raise ValueError(
                 "an earlier call failed after changing this cache's recurrent states or its "

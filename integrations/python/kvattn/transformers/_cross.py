@@ -16,6 +16,7 @@ class CrossLayer(Layer):
     Reordering the batch changes only which sequence each row reads.
     """
 
+    is_cross = True
     _rows: Sequence[int] = ()
 
     @classmethod

@@ -21,6 +21,8 @@ _Implementations = list[tuple[PreTrainedConfig, str | None]]
 
 _SETTINGS = "_kvattn_settings"
 _MOST_ADVICE_BYTES = 1 << 26
+# They compute with cached K or V, which the cache could refuse only once they run.
+_READ_THEIR_CACHE = ("diffllama", "doge", "t5gemma2")
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def enable(
     if isinstance(formats, Sequence) and not isinstance(formats, str):
         formats = list(formats)
     before = _implementations(own)
-    former = vars(own).get(_SETTINGS)
+    former = settings_of(own)
     options = {"rotate": rotate, "key_mean": key_mean, "exact_tokens": exact_tokens}
     settings = Settings(formats, options, before if former is None else former.earlier)
     if own.can_generate():
@@ -132,13 +134,16 @@ def enable(
             split_pair(pair)
     try:
         own.set_attn_implementation(names[precision])
-        if not _decoder_uses_kvattn(own):
+        # Only GIT's vision part can take another attention.
+        if not _decoder_uses_kvattn(own) or own.config.model_type == "git":
             raise ValueError(
                 f"{type(own).__name__} has attention of its own, which kvattn cannot replace"
             )
-        if own.can_generate() and not own._supports_default_dynamic_cache():
+        if own.can_generate() and (
+            own.config.model_type in _READ_THEIR_CACHE or not own._supports_default_dynamic_cache()
+        ):
             raise ValueError(
-                f"{type(own).__name__} has a cache of its own, so it cannot use a KVattnCache; "
+                f"{type(own).__name__} needs a cache of its own, so it cannot use a KVattnCache; "
                 'load it with attn_implementation="kvattn" instead'
             )
     except BaseException:

@@ -5,6 +5,8 @@ They change nothing for a model that uses neither kvattn's attention nor its cac
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 from weakref import WeakSet
@@ -12,15 +14,17 @@ from weakref import WeakSet
 import torch
 from transformers import Cache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
-from kvattn.transformers import _latent
+from kvattn.transformers import _latent, _sparse
 from kvattn.transformers._attention import IMPLEMENTATIONS
 from kvattn.transformers._cache import KVattnCache, WithCrossAttention
 from kvattn.transformers._enabling import settings_of
-from kvattn.transformers._support import choose_attention, latent_classes
+from kvattn.transformers._support import choose_attention, transformers_classes
 from kvattn.transformers._tokens import fingerprints, has_data
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _wrapped: WeakSet[type] = WeakSet([GenerationMixin])
+# In the call's config, its own `cache_implementation` looks the same as the checkpoint's.
+_names_a_cache = ContextVar("names_a_cache", default=False)
 
 
 def _find_cache(arguments: dict[str, Any]) -> tuple[str, KVattnCache] | None:
@@ -64,6 +68,7 @@ def _prepare_cache(
     settings = settings_of(model)
     if (
         settings is None
+        or _names_a_cache.get()
         or model_kwargs.get("cache") is not None
         or generation_config.use_cache is False
         or generation_config.cache_implementation
@@ -96,13 +101,35 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
     return output
 
 
+def _generate_usual_way(
+    original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    token = _names_a_cache.set(kwargs.get("cache_implementation") is not None)
+    try:
+        return _generate(original, model, *args, **kwargs)
+    finally:
+        _names_a_cache.reset(token)
+
+
+def _sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Some models' own `generate` prepares no cache, and comes straight here."""
+    settings = settings_of(model)
+    if settings is not None and kwargs.get("use_cache") and kwargs.get("cache") is None:
+        kwargs["cache"] = settings.new_cache(model)
+    return _generate(original, model, *args, **kwargs)
+
+
 def _generate_own_way(
     original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if (found := _find_cache(kwargs)) is None:
-        return original(model, *args, **kwargs)
-    with found[1]._generating():
-        return original(model, *args, **kwargs)
+    found, attention = _find_cache(kwargs), model.config._attn_implementation
+    try:
+        with nullcontext() if found is None else found[1]._generating():
+            return original(model, *args, **kwargs)
+    finally:
+        # Whisper switches to eager attention for its token timestamps, and never switches back.
+        if attention in IMPLEMENTATIONS and model.config._attn_implementation != attention:
+            model.config._attn_implementation = attention
 
 
 def _decode_assisted(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -160,9 +187,15 @@ def _set_up_model(original: Callable[..., str], model: Any, /, *args: Any, **kwa
     """A model's own classes may be defined at any time, so they are wrapped here."""
     name = choose_attention(original, model, *args, **kwargs)
     if name in IMPLEMENTATIONS:
+        known = transformers_classes(type(model))
         hooks: list[tuple[type, str, Callable[..., Any]]] = [
             *((owner, "generate", _generate_own_way) for owner in type(model).__mro__),
-            *((owner, "expand_kv", _latent.expand) for owner in latent_classes(type(model))),
+            *((owner, "expand_kv", _latent.expand) for owner in known),
+            *(
+                (owner, "forward", _sparse.choose_tokens)
+                for owner in known
+                if owner.__name__ == "MiniMaxM3VLIndexer"
+            ),
         ]
         for owner, method, hook in hooks:
             if method in vars(owner) and owner not in _wrapped:
@@ -184,9 +217,8 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
 def install() -> None:
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _set_up_model)
     _wrap(PreTrainedModel, "__call__", _call)
-    _wrap(GenerationMixin, "generate", _generate)
+    _wrap(GenerationMixin, "generate", _generate_usual_way)
     _wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
-    # Some models have a `generate` of their own, which goes straight to this.
-    _wrap(GenerationMixin, "_sample", _generate)
+    _wrap(GenerationMixin, "_sample", _sample)
     _wrap(GenerationMixin, "_assisted_decoding", _decode_assisted)
     _wrap(GenerationMixin, "_prefill", _prefill)

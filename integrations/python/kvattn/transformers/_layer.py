@@ -42,7 +42,9 @@ def layer_with(handle: torch.Tensor) -> "Layer":
     "kvattn::layer_append", mutates_args=["layer"], tags=[torch.Tag.cudagraph_unsafe]
 )
 def layer_append(layer: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-    layer_with(layer).append(key, value)
+    own = layer_with(layer)
+    own.is_in_graph = True
+    own.append(key, value)
 
 
 class Layer(cache_utils.CacheLayerMixin):
@@ -59,6 +61,7 @@ class Layer(cache_utils.CacheLayerMixin):
 
     is_croppable = True
     supports_early_init = False
+    is_cross = False
 
     def __init__(
         self,
@@ -77,6 +80,8 @@ class Layer(cache_utils.CacheLayerMixin):
         self.is_sliding = window is not None
         self.record_past = False
         self.batches = self.length = 0
+        self.is_in_graph = False
+        """A compiled graph has appended and not finished. If none is running, it has failed."""
         self.companion: Any = None
         """What else the model keeps in this layer: recurrent states, or an indexer's keys."""
         self._window = window
@@ -158,6 +163,8 @@ class Layer(cache_utils.CacheLayerMixin):
         start = self.length
         if torch.compiler.is_dynamo_compiling():
             layer_append(self.handle, key_states, value_states)
+            # These assignments take effect once the whole graph has run.
+            self.is_in_graph = False
             self._note_states(key_states, value_states)
             self.batches, self.length = key_states.shape[0], start + key_states.shape[2]
         else:

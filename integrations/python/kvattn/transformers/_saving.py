@@ -46,6 +46,8 @@ def _describe(contents: Contents) -> tuple[dict[str, Any], dict[str, torch.Tenso
         return {"tensor": name, "device": str(tensor.device)}
 
     def describe_layer(layer: Any) -> dict[str, Any]:
+        if isinstance(layer, CrossLayer):
+            return {"kind": "cross"}
         if isinstance(layer, Layer):
             companion = None if layer.companion is None else describe_layer(layer.companion)
             return {"kind": "attention", "companion": companion} | layer.describe()
@@ -98,8 +100,11 @@ def _build(
             layer.companion = build_layer(record["companion"])
         return layer
 
-    layers = [build_layer(record) for record in description["layers"]]
     crossed = [CrossLayer.restored(record, by_device["cross"]) for record in description["cross"]]
+    layers = [
+        crossed[number] if record["kind"] == "cross" else build_layer(record)
+        for number, record in enumerate(description["layers"])
+    ]
     cross = CrossCache(crossed, by_device["cross"])
     tokens = TokenRecord()
     if description["tokens"] is not None:

@@ -32,11 +32,15 @@ def shape_of(config: PreTrainedConfig) -> dict[str, Any]:
     if not hasattr(decoder, "num_hidden_layers"):
         raise ValueError(f"{type(config).__name__} describes no decoder's layers to hold")
     kinds, settings = cache_utils.get_layer_types_and_kwargs(decoder)
-    layers = []
+    layers: list[dict[str, Any]] = []
     for kind, setting, own in zip(kinds, settings, decoder.per_layer_config, strict=False):
         if kind not in _KINDS:
             raise ValueError(f"the model has layers of type {kind!r}, which kvattn cannot hold")
-        layer = {"kind": _KINDS[kind], "window": setting.get("sliding_window")}
+        is_crossed = len(layers) in (getattr(decoder, "cross_attention_layers", None) or ())
+        layer = {
+            "kind": "cross" if is_crossed else _KINDS[kind],
+            "window": setting.get("sliding_window"),
+        }
         if "number_of_states" in setting:
             layer["states"] = setting["number_of_states"]
         sizes = {name: getattr(own, name, None) for name in _SIZES.split()}

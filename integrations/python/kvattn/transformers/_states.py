@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 def _refuse(operation: str) -> NoReturn:
     raise ValueError(
         f"the model applies {operation} to K or V from a KVattnCache, which only kvattn can read. "
-        'Call kvattn.transformers.enable, or load it with attn_implementation="kvattn"; if you '
-        "have, this model cannot use the cache."
+        'Without attn_implementation="kvattn", set that. With it, this model cannot use the cache: '
+        'leave it out, or after enable, pass cache_implementation="dynamic".'
     )
 
 

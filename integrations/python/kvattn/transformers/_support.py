@@ -26,14 +26,12 @@ def _has_only_own_attention(names: dict[str, Any]) -> bool:
     )
 
 
-def latent_classes(model_class: type) -> list[type]:
-    """Attention with an `expand_kv`. Only transformers' own is known to be a projection."""
+def transformers_classes(model_class: type) -> list[type]:
+    """Those of transformers' models that its source names. Their methods are known to us."""
     return [
         member
         for member in _names_in_source(model_class).values()
-        if isinstance(member, type)
-        and "expand_kv" in vars(member)
-        and member.__module__.startswith("transformers.models.")
+        if isinstance(member, type) and member.__module__.startswith("transformers.models.")
     ]
 
 
