@@ -52,7 +52,7 @@ def resident_bytes(field: str) -> int:
 
 
 class Watcher(StoppingCriteria):
-    """Times each token, and starts the peak of memory afresh after the prompt."""
+    """Times each token. The peak of memory starts afresh at the second, which seals the prompt."""
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
@@ -60,7 +60,7 @@ class Watcher(StoppingCriteria):
 
     def __call__(self, input_ids: Any, *_: Any, **__: Any) -> Any:
         self.seconds.append(time.perf_counter() - self._start)
-        if len(self.seconds) == 1:
+        if len(self.seconds) == 2:
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         self._start = time.perf_counter()
@@ -74,7 +74,7 @@ class Run:
     stated_bytes: float
     """NaN for transformers' quantized cache, which states none."""
     resident_bytes: int
-    """How far the process's peak rose after the prompt."""
+    """How far the process's peak rose, once the prompt was sealed."""
 
 
 def generate(model: Any, contestant: str, tokens: int) -> Run:

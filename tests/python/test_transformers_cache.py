@@ -50,7 +50,7 @@ def assert_answers_afresh(model, cache, **inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma3_text", "lfm2", "qwen3_next", "minicpm3", "zamba2", "deepseek_v32"]
+    "name", ["llama", "gemma3_text", "lfm2", "qwen3_next", "minicpm3", "zaya", "deepseek_v32"]
 )
 def test_each_prompt_gets_its_own_answer(name):
     model, cache = model_and_cache(name)
