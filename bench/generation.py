@@ -42,7 +42,7 @@ HEADINGS = (
     "Resident MiB",
 )
 SHORT_TOKENS, NEW_TOKENS = 128, 32
-MOST_ROUNDS = 7
+MOST_ROUNDS = 15
 MIB = 2**20
 
 

@@ -198,7 +198,7 @@ kva_status kva_cache_prepare(kva_cache* cache, const kva_cache_batch* batch, con
       cache::Attend call(contents, chosen, read_sized("attention", attention),
                          context.backend->handles(false), context.threads, false);
       call.prepare(trial ? &*trial : nullptr, row_launch_of(how));
-      const Workspace workspace(context, how, call.problem(), call.plan().workspace_bytes);
+      const Workspace workspace(context, how, call.problem(), call.workspace_bytes());
     }
     contents.journal().finish_queued_work();
   });
@@ -212,12 +212,12 @@ kva_status kva_cache_attend(kva_cache* cache, const kva_cache_batch* batch,
     const cache::Scratch& scratch = contents.scratch();
     cache::Attend call(contents, read_sized("batch", batch), read_sized("attention", attention),
                        context.backend->handles(), context.threads, !scratch.is_recording);
-    const int64_t needed = call.plan().workspace_bytes;
+    const int64_t needed = call.workspace_bytes();
     if (how.workspace.handle == nullptr && context.workspace_bytes < needed)
       scratch.require_no_recording("a workspace");
     std::optional<Workspace> workspace(std::in_place, context, how, call.problem(), needed);
     if (call.observe(workspace->execution()))
-      workspace.emplace(context, how, call.problem(), call.plan().workspace_bytes);
+      workspace.emplace(context, how, call.problem(), call.workspace_bytes());
     require_finished(call.run(workspace->execution()));
   });
 }

@@ -26,10 +26,13 @@ View batches_of(View view, Range batches) {
 constexpr std::array kSegments{kBeforeFirst, kFirst, kSealed, kOpen};
 
 // Waking other threads takes longer than a call with so few multiplications, which is some 5 us.
-bool is_tiny(const Problem& problem) {
+// Listed rows cost far more to decode than to multiply.
+int threads_for(const Problem& problem, int threads) {
   constexpr int64_t kMostMultiplications = 1 << 18;
-  return problem.q.rows() * problem.keys <=
-         kMostMultiplications / (problem.k.size + problem.v.size);
+  const bool is_tiny =
+      problem.listed_rows == nullptr &&
+      problem.q.rows() * problem.keys <= kMostMultiplications / (problem.k.size + problem.v.size);
+  return is_tiny ? 1 : threads;
 }
 
 // The open segment has the sinks, and writes the zeros of a query that sees nothing.
@@ -235,28 +238,39 @@ Problem Attend::problem_of(const Part& part, const Step& step, Segment segment) 
   return problem;
 }
 
-// The workspace serves both kinds of page, whichever the sequences have so far.
-Plan Attend::plan() const {
+// Those of both kinds of page, whichever the sequences have so far.
+template <class Visit>
+void Attend::for_each_kind_of_call(Visit visit) const {
   const Segment named = layer_.seals && !given_.key_rows ? kSealed : kOpen;
-  Plan whole{.engine = "none"};
-  int64_t bytes = 0;
-  int64_t most_keys = -1;
   for_each_part([&](const Part& part) {
     // All steps but the last are alike.
     for (int64_t number = step_count(part) - 1; number >= 0;
          number = std::min<int64_t>(number, 1) - 1) {
       const Step step = step_of(part, number);
-      for (int segment = named; segment <= kOpen; ++segment) {
-        const Problem problem = problem_of(part, step, static_cast<Segment>(segment));
-        const Plan own = Job(scratch_.backend, problem, threads_).plan();
-        bytes = std::max(bytes, own.workspace_bytes);
-        if (segment != named || problem.keys < most_keys) continue;
-        whole = own;
-        most_keys = problem.keys;
-      }
+      for (int segment = named; segment <= kOpen; ++segment)
+        visit(problem_of(part, step, static_cast<Segment>(segment)), segment == named);
     }
   });
-  whole.workspace_bytes = bytes;
+}
+
+// For all threads, even in a tiny call, so that it serves any number of keys.
+int64_t Attend::workspace_bytes() const {
+  int64_t bytes = 0;
+  for_each_kind_of_call([&](const Problem& problem, bool /*is_named*/) {
+    bytes = std::max(bytes, Job(scratch_.backend, problem, threads_).plan().workspace_bytes);
+  });
+  return bytes;
+}
+
+Plan Attend::plan() const {
+  Plan whole{.engine = "none"};
+  int64_t most_keys = -1;
+  for_each_kind_of_call([&](const Problem& problem, bool is_named) {
+    if (!is_named || problem.keys < most_keys) return;
+    whole = Job(scratch_.backend, problem, threads_for(problem, threads_)).plan();
+    most_keys = problem.keys;
+  });
+  whole.workspace_bytes = workspace_bytes();
   return whole;
 }
 
@@ -309,7 +323,7 @@ Outcome Attend::run_step(const Part& part, const Step& step, const Execution& ho
   for (const Segment segment : kSegments) {
     if (!is_called(part.tables[segment], segment)) continue;
     const Problem problem = problem_of(part, step, segment);
-    const Job job(backend, problem, is_tiny(problem) ? 1 : threads_);
+    const Job job(backend, problem, threads_for(problem, threads_));
     if (job.run(how) == Outcome::cancelled) return Outcome::cancelled;
     const Side& values = layout_for(segment).values;
     if (step.merges ? values.rotation == 0 : values.is_plain()) continue;

@@ -18,6 +18,7 @@ class Attend {
   [[nodiscard]] const Problem& problem() const { return given_; }
   // Names the kernel for the sealed pages, if the layer has such.
   [[nodiscard]] Plan plan() const;
+  [[nodiscard]] int64_t workspace_bytes() const;
   // Comes before run(). Returns whether it has found first tokens, which may change the plan.
   [[nodiscard]] bool observe(const Execution& how);
   [[nodiscard]] Outcome run(const Execution& given);
@@ -56,6 +57,8 @@ class Attend {
   [[nodiscard]] Part part_from(int64_t first) const;
   template <class Visit>
   void for_each_part(Visit visit) const;
+  template <class Visit>
+  void for_each_kind_of_call(Visit visit) const;
   [[nodiscard]] static int64_t step_count(const Part& part);
   [[nodiscard]] View rows_of(const View& view, const Part& part, Range tokens) const;
   [[nodiscard]] Step step_of(const Part& part, int64_t number) const;

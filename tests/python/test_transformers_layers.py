@@ -13,7 +13,7 @@ from tiny_models import config_of, randomise, tokens
 
 import kvattn
 from kvattn.transformers import KVattnCache, _attending, disable, enable
-from kvattn.transformers._cache import WithCrossAttention
+from kvattn.transformers._encoder_decoder import WithCrossAttention
 from scripts import texts
 
 

@@ -17,7 +17,7 @@ from tiny_models import count_fed_tokens, tokens
 
 import kvattn
 from kvattn.transformers import KVattnCache
-from kvattn.transformers._cache import WithCrossAttention
+from kvattn.transformers._encoder_decoder import WithCrossAttention
 
 SAMPLE = Path(__file__).parents[1] / "saved" / "transformers-1.kvattn"
 HEADER = struct.Struct("<8sIIQQII")

@@ -16,8 +16,9 @@ from transformers import Cache, EncoderDecoderCache, GenerationMixin, PreTrained
 
 from kvattn.transformers import _latent, _sparse
 from kvattn.transformers._attention import IMPLEMENTATIONS
-from kvattn.transformers._cache import KVattnCache, WithCrossAttention
+from kvattn.transformers._cache import KVattnCache
 from kvattn.transformers._enabling import settings_of
+from kvattn.transformers._encoder_decoder import WithCrossAttention
 from kvattn.transformers._support import choose_attention, transformers_classes
 from kvattn.transformers._tokens import fingerprints, has_data
 

@@ -25,6 +25,11 @@ _SIZES = (
 )
 
 
+def _sizes_in(config: PreTrainedConfig) -> dict[str, int]:
+    sizes = {name: getattr(config, name, None) for name in _SIZES.split()}
+    return {name: size for name, size in sizes.items() if type(size) is int}
+
+
 def shape_of(config: PreTrainedConfig) -> dict[str, Any]:
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config has type {type(config).__name__}; pass model.config")
@@ -33,6 +38,7 @@ def shape_of(config: PreTrainedConfig) -> dict[str, Any]:
         raise ValueError(f"{type(config).__name__} describes no decoder's layers to hold")
     kinds, settings = cache_utils.get_layer_types_and_kwargs(decoder)
     layers: list[dict[str, Any]] = []
+    last, sizes = None, {}
     for kind, setting, own in zip(kinds, settings, decoder.per_layer_config, strict=False):
         if kind not in _KINDS:
             raise ValueError(f"the model has layers of type {kind!r}, which kvattn cannot hold")
@@ -43,8 +49,9 @@ def shape_of(config: PreTrainedConfig) -> dict[str, Any]:
         }
         if "number_of_states" in setting:
             layer["states"] = setting["number_of_states"]
-        sizes = {name: getattr(own, name, None) for name in _SIZES.split()}
-        layers.append(layer | {name: size for name, size in sizes.items() if type(size) is int})
+        if own is not last:  # a config is slow to read, and most layers share one
+            last, sizes = own, _sizes_in(own)
+        layers.append(layer | sizes)
     return {"type": decoder.model_type, "layers": layers}
 
 
