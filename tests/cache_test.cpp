@@ -70,9 +70,10 @@ TEST_P(Cache, ALatentLayerTakesOnlyKeys) {
   const kva_tensor keys = copies.of(rows.tensor());
   expect_refusal([&] { subject.cache.append(kva::in_layer(0), keys, keys); },
                  "values is given, but layer 0 is latent");
-  expect_refusal(
-      [&] { subject.append(one(1), [](const Index& at) { return at.i == 40 ? NAN : 0; }); },
-      "keys holds nan at batch 0, head 0, token 0, index 40");
+  // Just one, since a GPU reports whichever it finds first.
+  const auto spoil = [](const Index& at) { return at.head == 1 && at.i == 40 ? NAN : 0; };
+  expect_refusal([&] { subject.append(one(1), spoil); },
+                 "keys holds nan at batch 0, head 1, token 0, index 40");
   EXPECT_EQ(subject.cache.length(), 5);
   subject.append(one(1), [](const Index& at) { return at.i == 40 ? 3000.0F : 0; });
   EXPECT_EQ(subject.cache.length(), 6);
