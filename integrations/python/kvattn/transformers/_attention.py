@@ -14,8 +14,6 @@ from kvattn.transformers._states import CachedStates
 
 IMPLEMENTATIONS: dict[str, Precision] = {"kvattn": "default", "kvattn_exact": "exact"}
 
-_SAMPLED_HEADS = 8
-
 
 def attention_forward(
     precision: Precision,
@@ -98,15 +96,15 @@ def _attend_to_repeated(
 def _attend_to_latent(
     query: torch.Tensor, key: CachedStates, value: CachedStates, call: Call
 ) -> torch.Tensor:
-    projection = Projection(key.expander, query)
     size = key.expander.kv_b_proj.in_features
     if key.whole is None or call.uses_lists(key.layer):
+        projection = Projection(key.expander, query)
         return projection.of_output(attend(key.layer, projection.of_query(query), size, call))
-    # On a first call, the expanded K and V take a third of the arithmetic. The cache still learns
-    # from queries which tokens are padding and how to round, so a few heads look at their own keys.
-    heads = slice(None, None, max(query.shape[1] // _SAMPLED_HEADS, 1))
-    sample = call.of_heads(heads)
-    sample = replace(sample, pattern=replace(sample.pattern, window=(0, 0)))
-    attend(key.layer, projection.of_query(query, heads), size, sample)
+    # On a first call, the expanded K and V take a third of the arithmetic. The cache finds padding
+    # only in a call's mask, so one blank head still looks at its own keys.
+    batches, _, tokens, _ = query.shape
+    blank = query.new_zeros((batches, 1, tokens, size + value.whole.shape[3]))  # type: ignore[union-attr]
+    own_keys = replace(call, pattern=replace(call.pattern, window=(0, 0)))
+    attend(key.layer, blank, size, own_keys.of_heads(slice(1)))
     expanded = Tensors(*key.expander.expand_kv(key.whole, value.whole))
     return attend(expanded, query, value.shape[3], call)

@@ -51,10 +51,10 @@ class Projection:
         matrix = torch.unflatten(_matrix_of(module.kv_b_proj, query), 0, (-1, sum(sizes)))
         self._keys, self._values = torch.split(matrix, sizes, 1)
 
-    def of_query(self, query: torch.Tensor, heads: slice = slice(None)) -> torch.Tensor:
+    def of_query(self, query: torch.Tensor) -> torch.Tensor:
         size = self._keys.shape[1]
-        latent = torch.einsum("bhts,hsl->bhtl", query[:, heads, :, :size], self._keys[heads])
-        return torch.cat([latent, query[:, heads, :, size:]], -1)
+        latent = torch.einsum("bhts,hsl->bhtl", query[..., :size], self._keys)
+        return torch.cat([latent, query[..., size:]], -1)
 
     def of_output(self, output: torch.Tensor) -> torch.Tensor:
         return torch.einsum("bthl,hsl->bths", output, self._values).contiguous()
